@@ -1,0 +1,147 @@
+//! Percentiles of a time.
+
+use hdrhistogram::Histogram;
+use serde::{Serialize, Serializer};
+
+use crate::units::millis;
+
+/// A percentile, which among all calls can land on one that was never answered.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Latency {
+    Ms(f64),
+    Unanswered,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Distribution {
+    pub count: u64,
+    pub mean: Latency,
+    pub p50: Latency,
+    pub p90: Latency,
+    pub p95: Latency,
+    pub p99: Latency,
+    pub max: Latency,
+}
+
+#[derive(Default)]
+pub struct Times {
+    /// Three significant digits. It grows to fit, so no value is ever clipped.
+    histogram: Option<Histogram<u64>>,
+    sum_us: u128,
+    max_us: u64,
+}
+
+impl Times {
+    pub fn add(&mut self, micros: Option<u64>) {
+        let Some(micros) = micros else { return };
+        let histogram =
+            self.histogram.get_or_insert_with(|| Histogram::new(3).expect("3 digits are valid"));
+        // It can grow to half the range of a u64, which is far more than any clock shows.
+        histogram.record(micros.min(u64::MAX >> 2)).expect("the histogram grows");
+        self.sum_us += u128::from(micros);
+        self.max_us = self.max_us.max(micros);
+    }
+
+    pub fn count(&self) -> u64 {
+        self.histogram.as_ref().map_or(0, Histogram::len)
+    }
+
+    pub fn distribution(&self) -> Option<Distribution> {
+        self.with_unanswered(0)
+    }
+
+    /// Ranks that many more calls after the slowest.
+    pub fn with_unanswered(&self, unanswered: u64) -> Option<Distribution> {
+        let (answered, count) = (self.count(), self.count() + unanswered);
+        let at = |percent: u64| match ((count * percent).div_ceil(100), &self.histogram) {
+            (rank, Some(histogram)) if rank <= answered => {
+                // Aimed between two ranks, so that no rounding of the float picks the wrong one.
+                let value = histogram.value_at_quantile((rank as f64 - 0.5) / answered as f64);
+                Latency::Ms(millis(value.min(self.max_us)))
+            }
+            _ => Latency::Unanswered,
+        };
+        (count > 0).then(|| Distribution {
+            count,
+            mean: match unanswered {
+                0 => Latency::Ms((self.sum_us as f64 / count as f64).round() / 1e3),
+                _ => Latency::Unanswered,
+            },
+            p50: at(50),
+            p90: at(90),
+            p95: at(95),
+            p99: at(99),
+            max: at(100),
+        })
+    }
+}
+
+impl Latency {
+    pub fn ms(self) -> Option<f64> {
+        match self {
+            Self::Ms(ms) => Some(ms),
+            Self::Unanswered => None,
+        }
+    }
+}
+
+impl std::fmt::Display for Latency {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.write_str(&self.ms().map_or("unanswered".to_owned(), crate::units::time_ms))
+    }
+}
+
+impl Serialize for Latency {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self {
+            Self::Ms(ms) => serializer.serialize_f64(*ms),
+            Self::Unanswered => serializer.collect_str(self),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn times(values: impl IntoIterator<Item = u64>) -> Times {
+        let mut times = Times::default();
+        values.into_iter().for_each(|micros| times.add(Some(micros)));
+        times
+    }
+
+    #[test]
+    fn no_calls_give_no_percentiles_rather_than_zeros() {
+        assert_eq!(Times::default().distribution(), None);
+        assert_eq!(Times::default().with_unanswered(3).unwrap().p50, Latency::Unanswered);
+    }
+
+    #[test]
+    fn percentiles_are_the_exact_ranks_at_every_count() {
+        for count in 1..=400 {
+            let found = times(1..=count).distribution().unwrap();
+            let expected = [50, 90, 95, 99, 100]
+                .map(|percent| Latency::Ms(millis((count * percent).div_ceil(100))));
+            assert_eq!(
+                [found.p50, found.p90, found.p95, found.p99, found.max],
+                expected,
+                "{count}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_long_time_is_kept_to_three_digits_and_never_understated() {
+        let p50 =
+            times([1, 5_000_000_123, 9_000_000_000]).distribution().unwrap().p50.ms().unwrap();
+        assert!((5_000_000.123..5_005_000.0).contains(&p50), "{p50}");
+    }
+
+    #[test]
+    fn unanswered_calls_rank_last() {
+        let all = times(1..=95).with_unanswered(5).unwrap();
+        assert_eq!((all.count, all.p95, all.p99), (100, Latency::Ms(0.095), Latency::Unanswered));
+        assert_eq!(times(1..=94).with_unanswered(6).unwrap().p95, Latency::Unanswered);
+        assert_eq!((all.mean, all.max), (Latency::Unanswered, Latency::Unanswered));
+    }
+}

@@ -1,0 +1,68 @@
+//! Where each figure comes from, or why it is unknown.
+
+use std::collections::BTreeMap;
+
+use super::Summary;
+use super::evidence::Evidence;
+use crate::workload::Kind;
+
+pub const PER_REQUEST_FLAG: &str = "--enable-per-request-metrics";
+const MEASURED: &str = "measured";
+const SERVER: &str = "server";
+const DERIVED: &str = "derived";
+
+pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, String> {
+    let (_, stats) = summary.headline();
+    let is_vllm = evidence.run.header.pin.server_kind() == Some(Kind::Vllm);
+    let for_vllm = |flag: &str, otherwise: &str| match is_vllm {
+        true => format!("start vLLM with {flag}"),
+        false => otherwise.to_owned(),
+    };
+    let untimed = for_vllm(PER_REQUEST_FLAG, "the server does not report its prefill time");
+    let uncounted = "the server did not count the tokens of every answer";
+    let uncached = for_vllm("--enable-prompt-tokens-details", "the server does not report it");
+    let unstreamed = "the answers were not streamed";
+    let no_rate = match stats.output_tokens {
+        Some(_) => "no answer had two tokens that came apart in time",
+        None => uncounted,
+    };
+    let decode = if stats.ttft_ms.is_some() { MEASURED } else { SERVER };
+
+    let of_answers = [
+        ("e2e_ms", stats.e2e_ms.is_some(), MEASURED, ""),
+        ("ttft_ms", stats.ttft_ms.is_some(), MEASURED, unstreamed),
+        ("queue_wait_ms", stats.queue_wait_ms.is_some(), DERIVED, &untimed),
+        ("prefill_ms", stats.prefill_ms.is_some(), SERVER, &untimed),
+        ("decode_ms", stats.decode_ms.is_some(), decode, unstreamed),
+        ("tpot_ms", stats.tpot_ms.is_some(), DERIVED, no_rate),
+        ("output_tokens", stats.output_tokens.is_some(), SERVER, uncounted),
+        ("prompt_tokens", stats.prompt_tokens.is_some(), SERVER, uncounted),
+        ("cached_tokens", stats.cached_tokens.is_some(), SERVER, &uncached),
+    ]
+    .map(|(figure, is_known, source, why)| match stats.completed {
+        0 => (figure, false, source, "no call completed"),
+        _ => (figure, is_known, source, why),
+    });
+
+    let why = |figure: &str| evidence.unavailable.get(figure).map(String::as_str);
+    let no_metric = why("server_metrics").unwrap_or("the server's /metrics does not report it");
+    let no_gpu = |figure| why(figure).or(why("gpu")).unwrap_or("no sample was taken");
+    let gpu = summary.gpu.as_ref().map(|gpu| &gpu.total);
+    let of_gpu = |figure, value: Option<f64>| (figure, value.is_some(), MEASURED, no_gpu(figure));
+    let others = [
+        ("send_lag_ms", stats.send_lag_ms.is_some(), MEASURED, "no call was sent"),
+        ("timely", stats.timely.is_some(), MEASURED, "the workload has no deadline"),
+        ("server_means", stats.server_means.is_some(), SERVER, no_metric),
+        ("server_queue", stats.peak_server_queue.is_some(), SERVER, no_metric),
+        ("kv_use", stats.peak_kv_use_pct.is_some(), SERVER, no_metric),
+        ("gpu", gpu.is_some(), MEASURED, no_gpu("gpu")),
+        of_gpu("gpu_memory", gpu.and_then(|gpu| gpu.peak_memory_mib)),
+        of_gpu("gpu_server_memory", gpu.and_then(|gpu| gpu.peak_server_memory_mib)),
+        of_gpu("gpu_utilisation", gpu.and_then(|gpu| gpu.mean_utilisation_pct)),
+        of_gpu("gpu_power", gpu.and_then(|gpu| gpu.mean_power_w)),
+    ];
+    let describe = |(figure, is_known, source, why): (&'static str, bool, &str, &str)| {
+        (figure, if is_known { source.to_owned() } else { format!("unknown: {why}") })
+    };
+    of_answers.into_iter().chain(others).map(describe).collect()
+}

@@ -1,0 +1,249 @@
+//! The figures of one group of calls: cold, warm, a repeat or a phase.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+
+use super::distribution::{Distribution, Times};
+use super::samples::{Sampled, ServerMeans};
+use crate::policy::Outcome;
+use crate::record::{CallRecord, Figures};
+use crate::units::seconds;
+
+/// Errors that quote numbers all differ; past this many kinds they count as "other errors".
+const MOST_ERROR_KINDS: usize = 50;
+
+#[derive(Debug, Serialize)]
+pub struct Stats {
+    pub calls: u64,
+    pub completed: u64,
+    pub timely: Option<u64>,
+    pub attempts: u64,
+    pub executions: u64,
+    /// Token counts are of completed calls, and unknown if any of them lacks one.
+    pub output_tokens: Option<u64>,
+    pub prompt_tokens: Option<u64>,
+    pub cached_tokens: Option<u64>,
+    /// What the per-hour figures divide by.
+    pub span_s: f64,
+    pub completed_per_hour: Option<f64>,
+    pub timely_per_hour: Option<f64>,
+    /// Of calls that arrive at a set rate: as planned, and as their first attempts went out.
+    pub offered_per_s: Option<f64>,
+    pub sent_per_s: Option<f64>,
+    pub outcomes: BTreeMap<Outcome, u64>,
+    /// The commonest first.
+    pub errors: Vec<ErrorCount>,
+    /// Answers are not checked, which is not the same as all passing.
+    pub quality: (),
+    pub ttft_ms: Option<Distribution>,
+    pub first_answer_ms: Option<Distribution>,
+    pub client_wait_ms: Option<Distribution>,
+    pub retry_ms: Option<Distribution>,
+    pub queue_wait_ms: Option<Distribution>,
+    pub prefill_ms: Option<Distribution>,
+    pub decode_ms: Option<Distribution>,
+    pub tpot_ms: Option<Distribution>,
+    pub e2e_ms: Option<Distribution>,
+    pub send_lag_ms: Option<Distribution>,
+    pub ttft_all_ms: Option<Distribution>,
+    pub e2e_all_ms: Option<Distribution>,
+    pub breakdown_ms: Option<Breakdown>,
+    pub server_means: Option<ServerMeans>,
+    pub peak_server_queue: Option<f64>,
+    pub peak_kv_use_pct: Option<f64>,
+    pub peak_gpu_memory_mib: Option<f64>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct ErrorCount {
+    pub message: String,
+    pub calls: u64,
+}
+
+/// Means over the completed calls, which add up to the mean of `e2e_ms`.
+#[derive(Debug, Serialize)]
+pub struct Breakdown {
+    pub client_wait: f64,
+    pub send_lag: f64,
+    pub retry: f64,
+    pub queue_wait: Option<f64>,
+    pub prefill: Option<f64>,
+    pub unsplit: f64,
+    pub decode: Option<f64>,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    outcomes: BTreeMap<Outcome, u64>,
+    timely: u64,
+    attempts: u64,
+    pub executions: u64,
+    output_tokens: TokenSum,
+    prompt_tokens: TokenSum,
+    cached_tokens: TokenSum,
+    errors: BTreeMap<String, u64>,
+    ttft: Times,
+    first_answer: Times,
+    client_wait: Times,
+    retry: Times,
+    queue_wait: Times,
+    prefill: Times,
+    decode: Times,
+    tpot: Times,
+    e2e: Times,
+    send_lag: Times,
+    /// In the order of `Breakdown`'s fields.
+    part_sums_us: [f64; 7],
+    pub spans: Spans,
+    pub sampled: Sampled,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Spans {
+    pub measured_us: u64,
+    pub paced_calls: u64,
+    pub paced_us: u64,
+    pub sending_us: u64,
+}
+
+#[derive(Default)]
+struct TokenSum {
+    sum: u64,
+    has_gaps: bool,
+}
+
+impl Tally {
+    pub fn add(&mut self, call: &CallRecord, figures: Option<&Figures>, is_timely: bool) {
+        *self.outcomes.entry(call.outcome).or_default() += 1;
+        self.timely += u64::from(is_timely);
+        self.attempts += call.attempts.len() as u64;
+        self.send_lag.add(call.send_lag_us());
+        let Some((figures, answer)) = figures.zip(call.answer()) else {
+            return self.add_error(call);
+        };
+
+        self.output_tokens.add(answer.output_tokens);
+        self.prompt_tokens.add(answer.prompt_tokens);
+        self.cached_tokens.add(answer.cached_tokens);
+        self.ttft.add(figures.ttft_us);
+        self.first_answer.add(figures.first_answer_us);
+        self.client_wait.add(Some(figures.client_wait_us));
+        self.retry.add(Some(figures.retry_us));
+        self.queue_wait.add(figures.queue_wait_us);
+        self.prefill.add(figures.prefill_us);
+        self.decode.add(figures.decode_us);
+        self.tpot.add(figures.tpot_us);
+        self.e2e.add(Some(figures.e2e_us));
+        let parts = [
+            figures.client_wait_us,
+            figures.send_lag_us,
+            figures.retry_us,
+            figures.queue_wait_us.unwrap_or(0),
+            figures.prefill_us.unwrap_or(0),
+            figures.unsplit_us,
+            figures.decode_us.unwrap_or(0),
+        ];
+        self.part_sums_us.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part as f64);
+    }
+
+    fn add_error(&mut self, call: &CallRecord) {
+        let Some(message) = call.last_execution.as_ref().and_then(|last| last.error.as_deref())
+        else {
+            return;
+        };
+        let has_room = self.errors.len() < MOST_ERROR_KINDS || self.errors.contains_key(message);
+        *self
+            .errors
+            .entry(if has_room { message } else { "other errors" }.to_owned())
+            .or_default() += 1;
+    }
+
+    pub fn stats(&self, has_deadline: bool, streamed: bool) -> Stats {
+        let outcomes: BTreeMap<_, _> = Outcome::ALL
+            .map(|outcome| (outcome, self.outcomes.get(&outcome).copied().unwrap_or(0)))
+            .into();
+        let (calls, completed) = (outcomes.values().sum::<u64>(), outcomes[&Outcome::Completed]);
+        let timely = has_deadline.then_some(self.timely);
+        let per_second =
+            |count: u64, span_us| (span_us > 0).then(|| count as f64 / seconds(span_us));
+        let per_hour = |count: u64| per_second(count * 3600, self.spans.measured_us);
+        let mut errors: Vec<_> = self
+            .errors
+            .iter()
+            .map(|(message, &calls)| ErrorCount { message: message.clone(), calls })
+            .collect();
+        errors.sort_by_key(|error| std::cmp::Reverse(error.calls));
+        let has_ttft = streamed && self.ttft.count() == completed;
+        Stats {
+            calls,
+            completed,
+            timely,
+            attempts: self.attempts,
+            executions: self.executions,
+            output_tokens: self.output_tokens.total(),
+            prompt_tokens: self.prompt_tokens.total(),
+            cached_tokens: self.cached_tokens.total(),
+            span_s: seconds(self.spans.measured_us),
+            completed_per_hour: per_hour(completed),
+            timely_per_hour: timely.and_then(per_hour),
+            offered_per_s: per_second(self.spans.paced_calls, self.spans.paced_us),
+            sent_per_s: per_second(self.spans.paced_calls, self.spans.sending_us),
+            outcomes,
+            errors,
+            quality: (),
+            ttft_ms: self.ttft.distribution(),
+            first_answer_ms: self.first_answer.distribution(),
+            client_wait_ms: self.client_wait.distribution(),
+            retry_ms: self.retry.distribution(),
+            queue_wait_ms: self.queue_wait.distribution(),
+            prefill_ms: self.prefill.distribution(),
+            decode_ms: self.decode.distribution(),
+            tpot_ms: self.tpot.distribution(),
+            e2e_ms: self.e2e.distribution(),
+            send_lag_ms: self.send_lag.distribution(),
+            ttft_all_ms: self.ttft.with_unanswered(calls - completed).filter(|_| has_ttft),
+            e2e_all_ms: self.e2e.with_unanswered(calls - completed),
+            breakdown_ms: (completed > 0).then(|| self.breakdown(completed)),
+            server_means: self.sampled.server_means(),
+            peak_server_queue: self.sampled.peak_queue,
+            peak_kv_use_pct: self.sampled.peak_kv_use_pct,
+            peak_gpu_memory_mib: self.sampled.peak_gpu_memory_mib,
+        }
+    }
+
+    fn breakdown(&self, completed: u64) -> Breakdown {
+        let [client_wait, send_lag, retry, queue_wait, prefill, unsplit, decode] =
+            self.part_sums_us.map(|sum| (sum / completed as f64).round() / 1e3);
+        let if_known = |times: &Times, mean| (times.count() > 0).then_some(mean);
+        Breakdown {
+            client_wait,
+            send_lag,
+            retry,
+            queue_wait: if_known(&self.queue_wait, queue_wait),
+            prefill: if_known(&self.prefill, prefill),
+            unsplit,
+            decode: if_known(&self.decode, decode),
+        }
+    }
+}
+
+impl Spans {
+    pub fn add(&mut self, other: Self) {
+        self.measured_us = self.measured_us.saturating_add(other.measured_us);
+        self.paced_calls += other.paced_calls;
+        self.paced_us = self.paced_us.saturating_add(other.paced_us);
+        self.sending_us = self.sending_us.saturating_add(other.sending_us);
+    }
+}
+
+impl TokenSum {
+    fn add(&mut self, tokens: Option<u64>) {
+        self.sum = self.sum.saturating_add(tokens.unwrap_or(0));
+        self.has_gaps |= tokens.is_none();
+    }
+
+    fn total(&self) -> Option<u64> {
+        (!self.has_gaps).then_some(self.sum)
+    }
+}

@@ -1,0 +1,173 @@
+//! Doubts about a run's figures: what was seen, the likely cause, and what to try.
+
+use super::evidence::Evidence;
+use super::{Stats, Summary, verdict};
+use crate::record::{RunEnd, Warning};
+use crate::units::{count, counted, figure, millis, share, time_ms};
+use crate::workload::Reuse;
+
+type Check = fn(&Summary, &Evidence) -> Option<String>;
+
+const CHECKS: [(&str, Check); 11] = [
+    ("server_died", |_, evidence| verdict::death(evidence)),
+    ("incomplete", incomplete),
+    ("generator_lag", generator_lag),
+    ("unfinished", unfinished),
+    ("prompt_cache", prompt_cache),
+    ("prompt_truncated", prompt_truncated),
+    ("short_output", short_output),
+    ("hidden_reasoning", hidden_reasoning),
+    ("no_usage", no_usage),
+    ("few_calls", few_calls),
+    ("below_capacity", below_capacity),
+];
+
+pub fn of(summary: &Summary, evidence: &Evidence) -> Vec<Warning> {
+    let found = CHECKS
+        .iter()
+        .filter_map(|(code, check)| Some(Warning::new(code, check(summary, evidence)?)));
+    found.chain(evidence.warnings.iter().cloned()).collect()
+}
+
+fn incomplete(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let (whole, planned) = (evidence.whole_repeats(), evidence.run.schedule.repeats.len());
+    let bias = match summary.ended {
+        RunEnd::CutOff => {
+            "; calls that were still open are missing, and they tend to be the slow ones"
+        }
+        _ => "",
+    };
+    let cause = verdict::why_incomplete(evidence);
+    (!summary.complete).then(|| format!("{cause}: {whole} of {planned} repeats are whole{bias}"))
+}
+
+/// Late enough to matter: on the scale of the latency measured, or by any standard.
+fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
+    let lagging = |&(state, stats): &(&str, &Stats)| {
+        let lag = stats.send_lag_ms?;
+        let (p99, max) = (lag.p99.ms()?, lag.max.ms()?);
+        let typical =
+            stats.ttft_ms.or(stats.e2e_ms).and_then(|times| times.p50.ms()).unwrap_or(0.0);
+        let rates = stats.sent_per_s.zip(stats.offered_per_s).map(|(sent, offered)| {
+            format!(", and sent {} calls/s of the {} planned", figure(sent), figure(offered))
+        });
+        (p99 > (typical / 10.0).max(5.0) || max > 100.0).then(|| {
+            format!(
+                "the generator sent {state} calls late (p99 {}, at worst {}){}; the delay is part \
+                 of their latency, so give stormgauge a core of its own",
+                lag.p99,
+                lag.max,
+                rates.unwrap_or_default()
+            )
+        })
+    };
+    summary.states().iter().rev().find_map(lagging)
+}
+
+fn unfinished(_: &Summary, evidence: &Evidence) -> Option<String> {
+    let (youngest, oldest) = evidence.oddities.unfinished_ages_us?;
+    Some(format!(
+        "the run stopped waiting with {} still open, aged {} to {}; they count as unanswered",
+        counted(evidence.oddities.unfinished, "call"),
+        time_ms(millis(youngest)),
+        time_ms(millis(oldest))
+    ))
+}
+
+fn prompt_cache(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let (_, stats) = summary.headline();
+    let hits = stats.cached_tokens.zip(stats.prompt_tokens);
+    let seen = hits.map(|(cached, all)| {
+        format!("{} of prompt tokens came from the server's cache", share(cached, all))
+    });
+    if evidence.run.workload.prompts.reuse == Reuse::Fresh {
+        let expected = evidence.run.header.prompts.shared_messages > 0;
+        let mostly_cached = hits.is_some_and(|(cached, all)| cached > all / 2);
+        return seen.filter(|_| mostly_cached && !expected).map(|seen| {
+            format!(
+                "{seen} although reuse is \"fresh\"; a long template or shared tools can do that"
+            )
+        });
+    }
+    let calls: u64 = summary.states().iter().map(|(_, stats)| stats.calls).sum();
+    let prompts = evidence.oddities.prompts_used.len() as u64;
+    let cause = match calls > prompts {
+        true => format!("{} served {}", counted(prompts, "prompt"), counted(calls, "call")),
+        false => "an earlier run may have sent the same prompts".to_owned(),
+    };
+    let seen =
+        seen.unwrap_or("the server's prefix cache may have spared it the prefill".to_owned());
+    Some(format!("{cause}, and {seen}; set reuse = \"fresh\" to give each call a unique prefix"))
+}
+
+fn prompt_truncated(_: &Summary, evidence: &Evidence) -> Option<String> {
+    let (calls, (least, kept)) = (evidence.oddities.truncated, evidence.oddities.worst_truncation);
+    let example = match kept < least {
+        true => format!("of at least {} tokens it counted {}", count(least), count(kept)),
+        false => format!("one fills its whole context of {} tokens", count(kept)),
+    };
+    (calls > 0).then(|| {
+        format!(
+            "the server seems to have truncated the prompts of {}: {example}; raise its context \
+             length (Ollama: num_ctx)",
+            counted(calls, "call")
+        )
+    })
+}
+
+fn short_output(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let ((_, stats), sampling) = (summary.headline(), &evidence.run.workload.sampling);
+    let mean = stats.output_tokens.filter(|_| stats.completed > 0)? as f64 / stats.completed as f64;
+    let cause = match sampling.ignore_eos {
+        true if evidence.oddities.shorter_than_asked > 0 => "the server did not keep to ignore_eos",
+        false if mean < sampling.max_tokens as f64 / 4.0 => {
+            "ignore_eos = true forces the length, except on Ollama"
+        }
+        _ => return None,
+    };
+    Some(format!(
+        "answers averaged {} tokens of the {} allowed; {cause}",
+        figure(mean),
+        count(sampling.max_tokens)
+    ))
+}
+
+fn hidden_reasoning(_: &Summary, evidence: &Evidence) -> Option<String> {
+    let calls = evidence.oddities.with_hidden_reasoning;
+    (calls > 0).then(|| {
+        format!(
+            "the reasoning tokens of {} were counted but never streamed; their time is part of TTFT, \
+             and the time per token covers the streamed tokens only",
+            counted(calls, "call")
+        )
+    })
+}
+
+fn no_usage(summary: &Summary, _: &Evidence) -> Option<String> {
+    summary.headline().1.output_tokens.is_none().then(|| {
+        "the server did not report usage for every answer, so token counts are unknown; chunks \
+         are not tokens, and are not counted in their place"
+            .to_owned()
+    })
+}
+
+fn few_calls(summary: &Summary, _: &Evidence) -> Option<String> {
+    let (state, stats) = summary.headline();
+    (1..100).contains(&stats.calls).then(|| {
+        format!(
+            "with {} {state}, p95 and p99 rest on under 5 of them; 100 or more steady p95",
+            counted(stats.calls, "call")
+        )
+    })
+}
+
+fn below_capacity(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let (_, stats) = summary.headline();
+    let is_paced = evidence.run.schedule.phases.iter().all(|phase| phase.is_paced());
+    let kept_up = stats.completed_per_hour? >= stats.offered_per_s? * 3600.0 * 0.9;
+    (is_paced && kept_up && stats.completed > 0).then(|| {
+        "the server kept up over the run as a whole, so calls per hour only echo the offered load \
+         and are not its capacity"
+            .to_owned()
+    })
+}

@@ -1,0 +1,134 @@
+//! `stormgauge check`
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use serde_json::json;
+
+use crate::error::Result;
+use crate::input::Node;
+use crate::policy::Policy;
+use crate::runner::Job;
+use crate::schedule::PlannedPhase;
+use crate::secrets::masked_url;
+use crate::units::{self, counted};
+use crate::workload::{Arrivals, Length, Load, Phase, Workload, written};
+use crate::{console, files, render};
+
+#[derive(clap::Args)]
+pub struct Args {
+    workload: PathBuf,
+    /// A policy file, or no-retry, immediate or backoff
+    #[arg(long, value_name = "POLICY")]
+    policy: Option<PathBuf>,
+    /// Print the plan as JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn execute(args: &Args) -> Result<()> {
+    let job = Job::load(files::stem(&args.workload), Workload::read(Node::load(&args.workload)?)?)?;
+    let policy = args.policy.as_deref().map(Policy::load).transpose()?.unwrap_or_default();
+    job.prompts.notes.iter().for_each(console::warning);
+    if let Err(missing) = job.require_pin() {
+        console::warning(missing);
+    }
+    let workload = &job.workload;
+    if args.json {
+        let plan = json!({
+            "prompts": job.prompts.prompts.len(),
+            "calls": calls(workload),
+            "max_attempts": policy.retry.attempts,
+            "duration_s": length(workload).map(|length| length.as_secs_f64()),
+            "prompts_sha256": job.prompts.sha256,
+            "workload": workload.resolved(),
+            "policy": policy.resolved(),
+        });
+        return console::result(&format!("{plan:#}"));
+    }
+
+    let server = &workload.server;
+    let started = server
+        .is_started_by_us()
+        .then(|| format!(", started with {}", server.masked_command().join(" ")));
+    let deadline = workload
+        .deadline
+        .map_or("none, so timeliness and recovery are not judged".to_owned(), written);
+    let mut facts = vec![
+        ("Plan", outline(workload)),
+        ("Server", masked_url(&server.url) + &started.unwrap_or_default()),
+        ("Pin", workload.pin.as_ref().map_or("none".to_owned(), |path| path.display().to_string())),
+        ("Prompts", units::count(job.prompts.prompts.len() as u64)),
+        ("Deadline", deadline),
+        ("Policy", policy.describe()),
+    ];
+    facts.extend(
+        workload
+            .phases
+            .iter()
+            .map(|phase| ("Phase", format!("{}: {}", phase.name, describe(phase)))),
+    );
+    console::result(&render::labelled(&facts))
+}
+
+/// The size of a run, in one line.
+pub fn outline(workload: &Workload) -> String {
+    let repeats = workload.repeats;
+    let content = match &workload.phases[..] {
+        [only] => describe(only),
+        phases => {
+            counted(phases.len() as u64, "phase")
+                + &calls(workload)
+                    .map(|calls| format!(", {}", counted(calls, "call")))
+                    .unwrap_or_default()
+        }
+    };
+    let total = length(workload).filter(|length| !length.is_zero()).map(|length| {
+        let whole_seconds =
+            (length.as_secs_f64() * (repeats.cold + repeats.warm) as f64).ceil() as u64;
+        format!("; {} of load in all", written(Duration::from_secs(whole_seconds)))
+    });
+    format!(
+        "{} cold and {} warm repeats of {content}{}",
+        repeats.cold,
+        repeats.warm,
+        total.unwrap_or_default()
+    )
+}
+
+fn describe(phase: &Phase) -> String {
+    let arrivals = if phase.arrivals == Arrivals::Even { "even" } else { "Poisson" };
+    let load = match phase.load {
+        Load::Rate(rate) => format!("{rate} calls/s ({arrivals})"),
+        Load::Share(percent) => format!("{percent}% of capacity ({arrivals})"),
+        Load::Burst(calls) => format!("{} at once", counted(calls, "call")),
+        Load::Closed => format!("a closed loop of {}", phase.concurrency.unwrap_or(1)),
+    };
+    let length = match (phase.length, phase.load) {
+        (Length::Duration(duration), _) => format!(" for {}", written(duration)),
+        (Length::Calls(_), Load::Burst(_)) => String::new(),
+        (Length::Calls(calls), _) => format!(" for {}", counted(calls, "call")),
+    };
+    let cap = phase.concurrency.filter(|_| phase.load != Load::Closed);
+    format!(
+        "{load}{length}{}",
+        cap.map(|cap| format!(", at most {cap} in flight")).unwrap_or_default()
+    )
+}
+
+/// In one repeat, where that does not depend on the server.
+fn calls(workload: &Workload) -> Option<u64> {
+    let of = |phase: &Phase| match phase.length {
+        Length::Calls(calls) => Some(calls),
+        Length::Duration(_) => PlannedPhase::new(phase, None)?.calls(),
+    };
+    workload.phases.iter().map(of).sum()
+}
+
+fn length(workload: &Workload) -> Option<Duration> {
+    let of = |phase: &Phase| match phase.length {
+        Length::Duration(duration) => Some(duration),
+        Length::Calls(_) => PlannedPhase::new(phase, None)?.length(),
+    };
+    workload.phases.iter().map(of).sum()
+}

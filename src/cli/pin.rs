@@ -1,0 +1,52 @@
+//! `stormgauge pin`
+
+use std::path::{Path, PathBuf};
+
+use super::flags::TargetFlags;
+use crate::error::{Error, Result};
+use crate::input::Node;
+use crate::pin::Pin;
+use crate::runner::Host;
+use crate::server::Server;
+use crate::workload::Workload;
+use crate::{console, render};
+
+#[derive(clap::Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Args {
+    workload: PathBuf,
+    #[command(flatten)]
+    target: TargetFlags,
+}
+
+pub async fn execute(args: Args) -> Result<()> {
+    let mut tree = Node::load(&args.workload)?;
+    args.target.apply(&mut tree)?;
+    let workload = Workload::read(tree)?;
+    let path = workload.pin.as_deref().ok_or_else(|| {
+        Error::input("this workload names no pin")
+            .at(workload.origin("pin"))
+            .help(r#"add pin = "../pinned/NAME.toml" above its first table, or give --pin"#)
+    })?;
+    // What cannot be read as a pin may be some other file, or a newer pin, and is not overwritten.
+    let earlier = path.exists().then(|| Pin::load(path)).transpose()?;
+
+    let mut host = Host::default();
+    let server = host.connect(&workload).await?;
+    let pin = host.take_pin(&server, &workload).await;
+    for change in earlier.iter().flat_map(|earlier| earlier.differences(&pin)) {
+        console::progress(format_args!(
+            "Changed {}: {} -> {}",
+            change.name, change.pinned, change.found
+        ));
+    }
+    save(&pin, path, &server, &workload)
+}
+
+pub fn save(pin: &Pin, path: &Path, server: &Server, workload: &Workload) -> Result<()> {
+    pin.save(path)?;
+    console::result(&render::pin(pin))?;
+    server.ignored_sampling(&workload.sampling).iter().for_each(console::warning);
+    console::progress(format_args!("Wrote {}", path.display()));
+    Ok(())
+}

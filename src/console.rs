@@ -1,0 +1,47 @@
+//! The only way to the terminal: results to standard output, the rest to standard error.
+
+use std::fmt::Display;
+use std::io::{self, ErrorKind, Write};
+
+use crate::error::{Error, Result};
+
+pub fn result(text: &str) -> Result<()> {
+    match writeln!(io::stdout().lock(), "{}", inert(text.trim_end())) {
+        Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
+            Err(Error::failed(format!("cannot write the result: {cause}")))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub fn progress(text: impl Display) {
+    // A closed standard error must not cost the user their run.
+    let _ = writeln!(io::stderr().lock(), "{}", inert(&text.to_string()));
+}
+
+pub fn warning(text: impl Display) {
+    progress(format_args!("warning: {text}"));
+}
+
+/// Spells out whatever could steer a terminal. The spelling is JSON's, so JSON stays valid.
+pub fn inert(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for symbol in text.chars() {
+        let reorders_text = matches!(symbol, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+        if (symbol.is_control() && symbol != '\n') || reorders_text {
+            safe.push_str(&format!("\\u{:04x}", u32::from(symbol)));
+        } else {
+            safe.push(symbol);
+        }
+    }
+    safe
+}
+
+/// Outside text as one line of at most `limit` characters, so it cannot pose as a line of ours.
+pub fn excerpt(text: &str, limit: usize) -> String {
+    let line = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    match line.char_indices().nth(limit) {
+        Some((cut, _)) => format!("{}…", &line[..cut]),
+        None => line,
+    }
+}

@@ -1,0 +1,15 @@
+//! Settings from TOML files, flags and stored runs, as one tree whose values know their place.
+//!
+//! Messages name a place and never quote its line, because a line may hold a credential.
+
+mod node;
+mod table;
+mod text;
+mod tree;
+
+pub use node::{Item, Node, Origin};
+pub use table::Table;
+pub use text::read_text;
+
+/// The version of workloads, policies and pins that this release reads and writes.
+pub const FORMAT: u64 = 1;

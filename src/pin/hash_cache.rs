@@ -1,0 +1,71 @@
+//! Hashes a large file once, and remembers the hash for as long as the file is untouched.
+
+use std::env;
+use std::fs::{self, File, Metadata};
+use std::io::{self, Read};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use sha2::{Digest, Sha256};
+
+use crate::{console, digest, files, units};
+
+const WORTH_A_NOTE: u64 = 64 << 20;
+
+pub fn sha256(path: &Path) -> Result<String, String> {
+    remembered_or_read(path).map_err(|cause| format!("the weights cannot be read: {cause}"))
+}
+
+pub fn user_cache() -> Option<PathBuf> {
+    folder_from_env("XDG_CACHE_HOME").or_else(|| Some(folder_from_env("HOME")?.join(".cache")))
+}
+
+pub fn folder_from_env(variable: &str) -> Option<PathBuf> {
+    env::var_os(variable).filter(|folder| !folder.is_empty()).map(PathBuf::from)
+}
+
+fn remembered_or_read(path: &Path) -> io::Result<String> {
+    let metadata = fs::metadata(path)?;
+    if !metadata.is_file() {
+        return Err(io::Error::other("not a regular file"));
+    }
+    let before = stamp(&metadata);
+    let name = format!("stormgauge/hashes/{}-{}", metadata.dev(), metadata.ino());
+    let memo = user_cache().map(|cache| cache.join(name));
+    let remembered = memo.as_ref().and_then(|memo| fs::read_to_string(memo).ok());
+    if let Some(hash) = remembered.as_ref().and_then(|text| text.strip_prefix(&before)) {
+        return Ok(hash.to_owned());
+    }
+
+    if metadata.len() >= WORTH_A_NOTE {
+        console::progress(format_args!(
+            "Hashing {} MiB of weights",
+            units::count(metadata.len() >> 20)
+        ));
+    }
+    let (mut file, mut hasher, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
+    while let read @ 1.. = file.read(&mut buffer)? {
+        hasher.update(&buffer[..read]);
+    }
+    if stamp(&file.metadata()?) != before {
+        return Err(io::Error::other("the file changed while it was read"));
+    }
+    let hash = digest::finish(hasher);
+    if let Some(memo) = memo {
+        // Without a cache the file is only read again.
+        let _ = files::replace(&memo, &format!("{before}{hash}"));
+    }
+    Ok(hash)
+}
+
+/// With the change time, which unlike the modification time cannot be set back by `cp -p`.
+fn stamp(file: &Metadata) -> String {
+    format!(
+        "{} {}.{} {}.{} ",
+        file.len(),
+        file.mtime(),
+        file.mtime_nsec(),
+        file.ctime(),
+        file.ctime_nsec()
+    )
+}

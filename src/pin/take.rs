@@ -1,0 +1,55 @@
+//! Takes a pin of a running server.
+
+use serde_json::{Value, json};
+
+use super::{Field, Pin, Source, names, weights};
+use crate::server::Server;
+use crate::server::local::LocalServer;
+use crate::telemetry::Gpus;
+use crate::workload::Workload;
+
+/// `local` and `gpus` fail with why this machine's files, or its GPUs, are not the server's.
+pub async fn take(
+    server: &Server,
+    workload: &Workload,
+    local: &Result<LocalServer, String>,
+    gpus: &Result<Gpus, String>,
+) -> Pin {
+    let found = server.describe(workload).await;
+    let mut pin = found.pin;
+    pin.set("model.name", Field::known(Source::Reported, server.model.as_str()));
+
+    let (given, local) = (workload.server.weights.clone(), local.clone());
+    let inspect = move || weights::inspect(given, found.weights, found.revision, &local);
+    let on_disk = tokio::task::spawn_blocking(inspect).await.unwrap_or_default();
+    for (name, field) in on_disk.fields() {
+        // Our own hash beats a reported one; for the rest, the server knows best what it loaded.
+        if pin.value(&name).is_none() || (name == "model.weights" && field.value().is_some()) {
+            pin.set(&name, field.clone());
+        }
+    }
+
+    let of_gpus = |read: fn(&Gpus) -> Result<String, String>| {
+        Field::new(Source::Reported, gpus.as_ref().map_err(String::clone).and_then(read))
+    };
+    pin.set("hardware.gpu", of_gpus(Gpus::models));
+    pin.set("hardware.driver", of_gpus(Gpus::driver));
+    for field in pin.0.values_mut() {
+        if let Field::Known { value: Value::String(text), source: Source::Reported } = field {
+            *text = server.endpoint.secrets.quote(text);
+        }
+    }
+
+    pin.set("runtime.server", Field::known(Source::Reported, json!(server.kind)));
+    for (name, value) in json!(workload.sampling).as_object().into_iter().flatten() {
+        pin.set(&format!("sampling.{name}"), Field::known(Source::Declared, value.clone()));
+    }
+    for name in names() {
+        match (pin.get(&name), workload.declared.get(&name)) {
+            (Some(Field::Known { .. }), _) | (Some(_), None) => {}
+            (_, Some(value)) => pin.set(&name, Field::known(Source::Declared, value.clone())),
+            (None, None) => pin.set(&name, Field::unknown(Field::NOT_REPORTED)),
+        }
+    }
+    pin
+}

@@ -1,0 +1,76 @@
+//! How an attempt, or a call, ends.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Outcome {
+    Completed,
+    /// A 429 or 503, also inside a 200.
+    Refused,
+    TimedOut,
+    /// Any other bad status, an error event, or a failed connection.
+    Error,
+    /// Ended with no finish reason.
+    BrokenStream,
+    /// Finished with no output.
+    Empty,
+    /// Still open when the run stopped waiting.
+    Unfinished,
+}
+
+impl Outcome {
+    pub const ALL: [Self; 7] = [
+        Self::Completed,
+        Self::Refused,
+        Self::TimedOut,
+        Self::Error,
+        Self::BrokenStream,
+        Self::Empty,
+        Self::Unfinished,
+    ];
+
+    pub fn words(self) -> &'static str {
+        match self {
+            Self::Completed => "completed",
+            Self::Refused => "refused",
+            Self::TimedOut => "timed out",
+            Self::Error => "ended in an error",
+            Self::BrokenStream => "broke off",
+            Self::Empty => "came back empty",
+            Self::Unfinished => "unfinished",
+        }
+    }
+}
+
+/// What a retry layer can see of an attempt's end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    Completed,
+    Empty,
+    /// The HTTP status, or the code of an error inside a 200.
+    Status {
+        code: u16,
+        retry_after: Option<Duration>,
+    },
+    /// An error inside a 200 that has no code, or bytes that are no answer.
+    ErrorEvent,
+    ConnectionFailed,
+    BrokenStream,
+    TimedOut,
+}
+
+impl Ending {
+    pub fn outcome(self) -> Outcome {
+        match self {
+            Self::Completed => Outcome::Completed,
+            Self::Empty => Outcome::Empty,
+            Self::Status { code: 429 | 503, .. } => Outcome::Refused,
+            Self::Status { .. } | Self::ErrorEvent | Self::ConnectionFailed => Outcome::Error,
+            Self::BrokenStream => Outcome::BrokenStream,
+            Self::TimedOut => Outcome::TimedOut,
+        }
+    }
+}

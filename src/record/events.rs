@@ -1,0 +1,91 @@
+//! Lines of `events.jsonl`: what happened around the calls.
+
+use serde::{Deserialize, Serialize};
+
+use crate::pin::Pin;
+use crate::schedule::Repeat;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(tag = "event", rename_all = "snake_case")]
+pub enum RunEvent {
+    MadeCold {
+        method: ColdMethod,
+        /// From starting the server's process until it was ready.
+        startup_us: Option<u64>,
+        /// Why nothing colder was done.
+        why: Option<String>,
+    },
+    RepeatStarted {
+        #[serde(flatten)]
+        repeat: Repeat,
+        at_us: u64,
+    },
+    /// The next phase starts at the same moment.
+    PhaseEnded {
+        #[serde(flatten)]
+        repeat: Repeat,
+        phase: String,
+        at_us: u64,
+    },
+    RepeatEnded {
+        #[serde(flatten)]
+        repeat: Repeat,
+        at_us: u64,
+        /// False if it was stopped early.
+        whole: bool,
+        /// How many calls it recorded, so that a folder that lost some cannot pass for complete.
+        calls: u64,
+    },
+    ServerDied {
+        #[serde(flatten)]
+        repeat: Repeat,
+        at_us: u64,
+        sign: String,
+    },
+    /// Why a sampled figure is missing.
+    Unavailable {
+        figure: String,
+        why: String,
+    },
+    Warning(Warning),
+    /// The pin as found after the last repeat.
+    PinChecked {
+        pin: Pin,
+    },
+    RunEnded {
+        how: RunEnd,
+        detail: Option<String>,
+    },
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ColdMethod {
+    Restart,
+    Unload,
+    CacheEmptied,
+    CacheBypassed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RunEnd {
+    Finished,
+    Interrupted,
+    ServerDied,
+    Failed,
+    /// Never recorded: it is what the lack of an end means.
+    CutOff,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Warning {
+    pub code: String,
+    pub message: String,
+}
+
+impl Warning {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), message: message.into() }
+    }
+}

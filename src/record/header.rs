@@ -1,0 +1,80 @@
+//! `run.json`: everything that was settled before the first measured call.
+
+use std::path::PathBuf;
+
+use chrono::{DateTime, Utc};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::pin::Pin;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Header {
+    pub format: u64,
+    /// The release that made the run.
+    pub stormgauge: String,
+    pub id: String,
+    /// The wall-clock time of 0 on the run's clock.
+    pub started_at: DateTime<Utc>,
+    pub simulated: bool,
+    /// From the run folder to where the workload's relative paths start.
+    pub directory: PathBuf,
+    pub workload_name: String,
+    pub workload: Value,
+    pub policy_name: String,
+    pub policy: Value,
+    pub prompts: PromptsInfo,
+    pub pin: Pin,
+    pub capacity: Option<Capacity>,
+    pub schedule_sha256: String,
+    /// The id of the run whose schedule this one replays.
+    pub like: Option<String>,
+    pub machine: Machine,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct PromptsInfo {
+    pub count: usize,
+    pub sha256: String,
+    /// The system messages that `fresh` left to the cache.
+    pub shared_messages: usize,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Capacity {
+    pub calls_per_s: f64,
+    /// It was measured with this many calls in flight, over this many calls.
+    pub concurrency: u64,
+    pub calls: u64,
+}
+
+/// Where the load came from.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Machine {
+    pub os: String,
+    pub kernel: String,
+    pub arch: String,
+    pub cores: Option<usize>,
+    /// Empty unless the server runs here too.
+    pub gpus: Vec<GpuInfo>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuInfo {
+    pub index: u32,
+    pub name: String,
+    pub uuid: Option<String>,
+    pub total_memory_mib: Option<f64>,
+}
+
+impl Machine {
+    pub fn this(gpus: Vec<GpuInfo>) -> Self {
+        Self {
+            os: std::env::consts::OS.to_owned(),
+            kernel: rustix::system::uname().release().to_string_lossy().into_owned(),
+            arch: std::env::consts::ARCH.to_owned(),
+            cores: std::thread::available_parallelism().ok().map(usize::from),
+            gpus,
+        }
+    }
+}

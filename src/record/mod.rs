@@ -1,0 +1,29 @@
+//! The run folder. Its records are the truth: every figure is computed from them.
+//!
+//! The types here are the stored format. A field may be added, but none renamed or removed.
+//! Every `_us` time counts microseconds from the start of the run.
+
+mod calls;
+mod events;
+mod figures;
+mod header;
+mod reader;
+mod samples;
+mod writer;
+
+pub use calls::{AttemptRecord, CallRecord, ExecutionRecord, Observed};
+pub use events::{ColdMethod, RunEnd, RunEvent, Warning};
+pub use figures::Figures;
+pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo};
+pub use reader::Run;
+pub use samples::{GpuReading, Reading, Sample, ServerReading, Total, Totals};
+pub use writer::{Claim, Record, Recorder, Writer};
+
+pub const FORMAT: u64 = 1;
+
+const HEADER: &str = "run.json";
+const CALLS: &str = "calls.jsonl";
+const EXECUTIONS: &str = "executions.jsonl";
+const SAMPLES: &str = "samples.jsonl";
+const EVENTS: &str = "events.jsonl";
+pub const SUMMARY: &str = "summary.json";

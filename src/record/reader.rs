@@ -1,0 +1,115 @@
+//! Opens a run folder, whole or cut short.
+
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+
+use super::{CALLS, EVENTS, EXECUTIONS, FORMAT, HEADER, SAMPLES};
+use super::{CallRecord, ExecutionRecord, Header, RunEvent, Sample};
+use crate::error::{Error, Result};
+use crate::input::{Node, Origin, read_text};
+use crate::policy::Policy;
+use crate::schedule::Schedule;
+use crate::workload::Workload;
+
+const LONGEST_LINE: u64 = 1 << 30;
+const RESTORE: &str = "restore the folder from a copy; its files are not meant to be edited";
+
+pub struct Run {
+    pub folder: PathBuf,
+    pub header: Header,
+    pub workload: Workload,
+    pub policy: Policy,
+    pub schedule: Schedule,
+}
+
+impl Run {
+    pub fn open(folder: &Path) -> Result<Self> {
+        let path = folder.join(HEADER);
+        if !path.is_file() {
+            return Err(Error::input(format!(
+                "{} holds no run: it has no {HEADER}",
+                folder.display()
+            ))
+            .help("name a folder that `stormgauge run` wrote; with several arms, one inside it"));
+        }
+        let damaged = |cause: serde_json::Error| {
+            Error::input(format!("this file is damaged: {cause}")).at(path.display()).help(RESTORE)
+        };
+        let json: Value = serde_json::from_str(&read_text(&path, 16)?).map_err(damaged)?;
+        if let Some(newer) = json["format"].as_u64().filter(|&format| format > FORMAT) {
+            return Err(Error::input(format!(
+                "this run is format {newer}, and this release reads {FORMAT}"
+            ))
+            .at(path.display())
+            .help("upgrade stormgauge"));
+        }
+        let header: Header = serde_json::from_value(json).map_err(damaged)?;
+        let origin = Origin { place: path.display().to_string(), base: Path::new("").into() };
+        let workload = Workload::read(Node::from_json("", &header.workload, &origin))?;
+        let policy = Policy::read(
+            header.policy_name.clone(),
+            &Node::from_json("", &header.policy, &origin),
+        )?;
+        let capacity = header.capacity.map(|capacity| capacity.calls_per_s);
+        let schedule = Schedule::new(&workload, capacity, header.prompts.count)?;
+        Ok(Self { folder: folder.into(), header, workload, policy, schedule })
+    }
+
+    pub fn header_path(&self) -> PathBuf {
+        self.folder.join(HEADER)
+    }
+
+    pub fn events(&self, each: impl FnMut(RunEvent) -> Result<(), String>) -> Result<()> {
+        self.lines(EVENTS, each)
+    }
+
+    pub fn calls(&self, each: impl FnMut(CallRecord) -> Result<(), String>) -> Result<()> {
+        self.lines(CALLS, each)
+    }
+
+    pub fn executions(
+        &self,
+        each: impl FnMut(ExecutionRecord) -> Result<(), String>,
+    ) -> Result<()> {
+        self.lines(EXECUTIONS, each)
+    }
+
+    pub fn samples(&self, each: impl FnMut(Sample) -> Result<(), String>) -> Result<()> {
+        self.lines(SAMPLES, each)
+    }
+
+    fn lines<T: DeserializeOwned>(
+        &self,
+        name: &str,
+        mut each: impl FnMut(T) -> Result<(), String>,
+    ) -> Result<()> {
+        let path = self.folder.join(name);
+        let unreadable =
+            |cause| Error::input(format!("cannot read {}: {cause}", path.display())).help(RESTORE);
+        let mut reader = BufReader::new(File::open(&path).map_err(unreadable)?);
+        let mut line = Vec::new();
+        for number in 1u64.. {
+            line.clear();
+            let read = (&mut reader)
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut line)
+                .map_err(unreadable)?;
+            let taken = match serde_json::from_slice(&line) {
+                Ok(record) => each(record),
+                // The end of the file, or a last line that a kill or a full disk tore.
+                Err(_) if !line.ends_with(b"\n") && (read as u64) < LONGEST_LINE => break,
+                Err(cause) => Err(cause.to_string()),
+            };
+            taken.map_err(|why| {
+                Error::input(format!("this record is damaged: {why}"))
+                    .at(format_args!("{}:{number}", path.display()))
+                    .help(RESTORE)
+            })?;
+        }
+        Ok(())
+    }
+}

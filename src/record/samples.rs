@@ -1,0 +1,52 @@
+//! Lines of `samples.jsonl`.
+
+use serde::{Deserialize, Serialize};
+
+use crate::schedule::Repeat;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Sample {
+    #[serde(flatten)]
+    pub repeat: Repeat,
+    pub at_us: u64,
+    #[serde(flatten)]
+    pub reading: Reading,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reading {
+    Gpus(Vec<GpuReading>),
+    Server(ServerReading),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct GpuReading {
+    pub index: u32,
+    pub memory_mib: Option<f64>,
+    pub server_memory_mib: Option<f64>,
+    pub utilisation_pct: Option<f64>,
+    pub power_w: Option<f64>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct ServerReading {
+    pub waiting: Option<f64>,
+    pub running: Option<f64>,
+    pub kv_use_pct: Option<f64>,
+    pub totals: Option<Totals>,
+}
+
+/// vLLM's counters since it started, of requests that finished.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Totals {
+    pub queue: Total,
+    pub prefill: Total,
+    pub decode: Total,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Total {
+    pub seconds: f64,
+    pub requests: f64,
+}

@@ -1,0 +1,173 @@
+//! Writes records as they come, on a thread of its own, off the timing path.
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+
+use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES};
+use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample};
+use crate::error::{Error, Result};
+use crate::files;
+
+const LINE_FILES: [&str; 4] = [CALLS, EXECUTIONS, SAMPLES, EVENTS];
+/// Records are flushed whenever none is waiting, and under a steady flow at least this often.
+const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
+/// Past this backlog the generator waits for the disk, which then shows as send lag.
+const BACKLOG: usize = 1 << 16;
+
+pub enum Record {
+    Call(Box<CallRecord>),
+    Execution(Box<ExecutionRecord>),
+    Sample(Box<Sample>),
+    Event(Box<RunEvent>),
+}
+
+/// A folder that is ours to write a run into. Unless the run starts, dropping it leaves no trace.
+pub struct Claim {
+    folder: PathBuf,
+    /// Deepest first.
+    made_folders: Vec<PathBuf>,
+    files: Vec<File>,
+}
+
+#[derive(Clone)]
+pub struct Recorder {
+    /// `None` asks the thread to finish.
+    sender: SyncSender<Option<Record>>,
+    folder: Arc<Path>,
+    failure: Arc<OnceLock<io::Error>>,
+}
+
+pub struct Writer {
+    pub recorder: Recorder,
+    thread: JoinHandle<()>,
+}
+
+impl Claim {
+    pub fn new(folder: &Path) -> Result<Self> {
+        let taken = || {
+            Error::input(format!("{} already holds a run", folder.display()))
+                .help("a run is never overwritten: choose another folder with --out")
+        };
+        if folder.join(HEADER).exists() {
+            return Err(taken());
+        }
+        let missing = folder.ancestors().take_while(|path| !path.exists()).map(Path::to_owned);
+        let mut claim =
+            Self { folder: folder.into(), made_folders: missing.collect(), files: Vec::new() };
+        fs::create_dir_all(folder).map_err(|cause| Error::unwritable(folder, &cause))?;
+        for name in LINE_FILES {
+            let path = folder.join(name);
+            claim.files.push(File::create_new(&path).map_err(|cause| match cause.kind() {
+                io::ErrorKind::AlreadyExists => taken(),
+                _ => Error::unwritable(&path, &cause),
+            })?);
+        }
+        Ok(claim)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn start(mut self, header: &Header) -> Result<Writer> {
+        let text = serde_json::to_string_pretty(header)
+            .map_err(|cause| Error::failed(cause.to_string()))?;
+        files::replace(&self.folder.join(HEADER), &format!("{text}\n"))?;
+        self.made_folders.clear();
+        let files = self.files.drain(..).map(BufWriter::new).collect();
+        let (sender, receiver) = sync_channel(BACKLOG);
+        let recorder =
+            Recorder { sender, folder: self.folder.as_path().into(), failure: Arc::default() };
+        let failure = recorder.failure.clone();
+        let thread = thread::spawn(move || {
+            if let Err(cause) = write_all(&receiver, files) {
+                let _ = failure.set(cause);
+            }
+        });
+        Ok(Writer { recorder, thread })
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        for name in &LINE_FILES[..self.files.len()] {
+            let _ = fs::remove_file(self.folder.join(name));
+        }
+        for folder in &self.made_folders {
+            let _ = fs::remove_dir(folder);
+        }
+    }
+}
+
+impl Recorder {
+    /// A failure to write shows in `health`.
+    pub fn record(&self, record: Record) {
+        let _ = self.sender.send(Some(record));
+    }
+
+    pub fn event(&self, event: RunEvent) {
+        self.record(Record::Event(event.into()));
+    }
+
+    pub fn health(&self) -> Result<()> {
+        self.failure.get().map_or(Ok(()), |cause| Err(Error::unwritable(&self.folder, cause)))
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+}
+
+impl Writer {
+    /// Returns once everything recorded so far is on the disk.
+    pub fn finish(self) -> Result<()> {
+        let _ = self.recorder.sender.send(None);
+        let _ = self.thread.join();
+        self.recorder.health()
+    }
+}
+
+fn write_all(
+    receiver: &Receiver<Option<Record>>,
+    mut files: Vec<BufWriter<File>>,
+) -> io::Result<()> {
+    let mut flushed = Instant::now();
+    let mut next = receiver.recv().ok();
+    while let Some(Some(record)) = next {
+        match record {
+            Record::Call(call) => {
+                write_line(&mut files[0], &CallLine { call: &call, figures: call.figures() })
+            }
+            Record::Execution(execution) => write_line(&mut files[1], &execution),
+            Record::Sample(sample) => write_line(&mut files[2], &sample),
+            Record::Event(event) => write_line(&mut files[3], &event),
+        }?;
+        next = receiver.try_recv().ok();
+        if next.is_none() || flushed.elapsed() > FLUSH_INTERVAL {
+            files.iter_mut().try_for_each(Write::flush)?;
+            flushed = Instant::now();
+        }
+        next = next.or_else(|| receiver.recv().ok());
+    }
+    files.iter_mut().try_for_each(|file| file.flush().and_then(|()| file.get_ref().sync_data()))
+}
+
+/// The figures are there for the user's own scripts. Reports compute them again.
+#[derive(Serialize)]
+struct CallLine<'a> {
+    #[serde(flatten)]
+    call: &'a CallRecord,
+    figures: Option<Figures>,
+}
+
+fn write_line(file: &mut impl Write, record: &impl Serialize) -> io::Result<()> {
+    serde_json::to_writer(&mut *file, record)?;
+    file.write_all(b"\n")
+}

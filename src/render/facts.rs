@@ -1,0 +1,170 @@
+//! The labelled lines above and below the report's tables.
+
+use crate::analysis::{GpuFigures, Stats, Summary};
+use crate::console::excerpt;
+use crate::policy::Outcome;
+use crate::record::{ColdMethod, Run};
+use crate::secrets::masked_url;
+use crate::units::{count, counted, figure, share, time_ms};
+use crate::workload::{Kind, Reuse};
+
+type Facts = Vec<(&'static str, String)>;
+
+const SHOWN_ERRORS: usize = 3;
+
+fn joined(parts: impl IntoIterator<Item = Option<String>>, between: &str) -> String {
+    parts.into_iter().flatten().collect::<Vec<_>>().join(between)
+}
+
+pub fn set_up(run: &Run, summary: &Summary) -> Facts {
+    let (pin, header) = (&run.header.pin, &run.header);
+    let kind = pin.server_kind().unwrap_or(Kind::OpenAi).title().to_owned();
+    let server = [
+        Some(joined([Some(kind), pin.text("runtime.build")], " ")),
+        Some(masked_url(&run.workload.server.url)),
+        pin.text("runtime.slots").map(|slots| format!("slots {slots}")),
+        pin.text("runtime.context_length").map(|length| format!("context {length}")),
+    ];
+    let weights =
+        pin.text("model.weights").map_or("weights unknown".to_owned(), |hash| excerpt(&hash, 19));
+    let model = [pin.text("model.name"), pin.text("model.quantisation"), Some(weights)];
+    let reuse = match (run.workload.prompts.reuse, header.prompts.shared_messages) {
+        (Reuse::Cached, _) => "sent unchanged, so the cache may hit",
+        (Reuse::Fresh, 0) => "each call fresh",
+        (Reuse::Fresh, _) => "each call fresh after the shared system message",
+    };
+    let load = [
+        Some(format!("{}, {reuse}", counted(header.prompts.count as u64, "prompt"))),
+        summary
+            .capacity
+            .map(|capacity| format!("capacity {} calls/s", figure(capacity.calls_per_s))),
+        header.like.as_ref().map(|id| format!("replaying run {id}")),
+    ];
+    let mut facts = vec![
+        ("Server", joined(server, ", ")),
+        ("Model", joined(model, ", ")),
+        ("Load", joined(load, "; ")),
+        ("Policy", joined([Some(run.policy.describe()), run.policy.reason.clone()], ". ")),
+    ];
+    if let Some(cold) = &summary.cold_start {
+        let done = match cold.method {
+            ColdMethod::Restart => "the server was restarted",
+            ColdMethod::Unload => "the model was unloaded",
+            ColdMethod::CacheEmptied => "the prompt cache was emptied, but the model stayed loaded",
+            ColdMethod::CacheBypassed => {
+                "the prompt cache was bypassed, but the model stayed loaded"
+            }
+        };
+        let load = match cold.load_ms {
+            Some(ms) => Some(format!("load time {}", time_ms(ms))),
+            None => cold
+                .why
+                .is_none()
+                .then(|| "load time unknown, as the first call got no answer".to_owned()),
+        };
+        facts.push(("Cold", joined([Some(done.to_owned()), load, cold.why.clone()], "; ")));
+    }
+    facts
+}
+
+pub fn findings(run: &Run, summary: &Summary) -> Facts {
+    let (_, stats) = summary.headline();
+    let unknown = |figure: &str| summary.sources.get(figure).cloned().unwrap_or_default();
+    let mut facts = Facts::new();
+    if let Some(why) = summary.recovery.as_ref().and_then(|recovery| recovery.why.as_ref()) {
+        facts.push(("Recovery", format!("undecided: {why}")));
+    }
+    for (state, stats) in summary.states() {
+        facts.extend(failures(state, stats));
+    }
+    if stats.completed > 0 {
+        facts.push(("Tokens", tokens(stats, run.workload.sampling.max_tokens)));
+        facts.push((
+            "Queue wait",
+            match stats.queue_wait_ms {
+                Some(_) => {
+                    "derived as time to the first token less the server's prefill time".to_owned()
+                }
+                None => format!("per call, like prefill, {}", unknown("queue_wait_ms")),
+            },
+        ));
+    }
+    let queue = stats
+        .peak_server_queue
+        .map_or_else(|| unknown("server_queue"), |peak| format!("at most {peak} waiting"));
+    let kv_use =
+        stats.peak_kv_use_pct.map(|peak| format!("KV cache at most {}% used", figure(peak)));
+    facts.push(("Queue depth", joined([Some(queue), kv_use], "; ")));
+    match &summary.gpu {
+        None => facts.push(("GPU", unknown("gpu"))),
+        Some(gpu) => facts.extend(gpu.devices.iter().map(|device| {
+            (
+                "GPU",
+                format!(
+                    "{} {}: {}",
+                    device.info.index,
+                    device.info.name,
+                    gpu_figures(&device.figures, summary)
+                ),
+            )
+        })),
+    }
+    if !summary.warnings.is_empty() {
+        let mut codes: Vec<_> =
+            summary.warnings.iter().map(|warning| warning.code.as_str()).collect();
+        codes.dedup();
+        facts.push(("Warnings", codes.join(", ")));
+    }
+    facts
+}
+
+fn failures(state: &str, stats: &Stats) -> Facts {
+    let failed = stats
+        .outcomes
+        .iter()
+        .filter(|&(&outcome, &calls)| outcome != Outcome::Completed && calls > 0);
+    let counts = joined(
+        failed.map(|(outcome, &calls)| Some(format!("{} {}", count(calls), outcome.words()))),
+        ", ",
+    );
+    let total = (
+        "Failures",
+        format!("{} of {state} calls: {counts}", share(stats.calls - stats.completed, stats.calls)),
+    );
+    let errors = stats.errors.iter().take(SHOWN_ERRORS);
+    let errors = errors
+        .map(|error| ("", format!("{} x {}", count(error.calls), excerpt(&error.message, 160))));
+    [total].into_iter().filter(|_| !counts.is_empty()).chain(errors).collect()
+}
+
+fn tokens(stats: &Stats, max_tokens: u64) -> String {
+    let mean = |tokens: Option<u64>| {
+        tokens.map_or("unknown".to_owned(), |all| figure(all as f64 / stats.completed as f64))
+    };
+    let cached =
+        stats.cached_tokens.zip(stats.prompt_tokens).map(|(cached, all)| share(cached, all));
+    format!(
+        "a call: {} in, {} of them cached; {} out, of at most {}",
+        mean(stats.prompt_tokens),
+        cached.as_deref().unwrap_or("an unknown share"),
+        mean(stats.output_tokens),
+        count(max_tokens)
+    )
+}
+
+fn gpu_figures(gpu: &GpuFigures, summary: &Summary) -> String {
+    let memory = match gpu.peak_memory_mib {
+        Some(mib) => format!("peak memory {} MiB", figure(mib)),
+        None => format!(
+            "memory {}",
+            summary.sources.get("gpu_memory").map_or("unknown", String::as_str)
+        ),
+    };
+    let parts = [
+        Some(memory),
+        gpu.peak_server_memory_mib.map(|mib| format!("the server's {} MiB", figure(mib))),
+        gpu.mean_utilisation_pct.map(|percent| format!("{percent:.0}% busy")),
+        gpu.mean_power_w.map(|watts| format!("{watts:.0} W")),
+    ];
+    joined(parts, ", ")
+}

@@ -1,0 +1,90 @@
+//! This machine's part: the server that stormgauge starts, and the GPUs beside it.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::OnceCell;
+
+use crate::console;
+use crate::error::{Error, Result};
+use crate::pin::{self, Pin};
+use crate::server::local::LocalServer;
+use crate::server::{Endpoint, Process, Server, Unready, wait_until_ready};
+use crate::telemetry::Gpus;
+use crate::workload::{ServerSettings, Workload};
+
+/// Runs at most one server at a time, so that two never compete for the machine.
+#[derive(Default)]
+pub struct Host {
+    running: Option<(String, Process)>,
+    gpus: OnceCell<Result<Gpus, String>>,
+}
+
+impl Host {
+    pub async fn connect(&mut self, workload: &Workload) -> Result<Server, Unready> {
+        let endpoint = Endpoint::new(workload)?;
+        self.switch_to(workload, &endpoint).await?;
+        let models = wait_until_ready(&endpoint, workload, None).await?;
+        Server::detect(endpoint, workload, models).await
+    }
+
+    /// Starts the workload's server, if it has a command and that is not the one running.
+    pub async fn switch_to(&mut self, workload: &Workload, endpoint: &Endpoint) -> Result<()> {
+        if workload.server.is_started_by_us() && self.process(workload).is_none() {
+            self.restart(workload, endpoint).await?;
+        }
+        Ok(())
+    }
+
+    /// Returns the time from starting the process until it was ready.
+    pub async fn restart(&mut self, workload: &Workload, endpoint: &Endpoint) -> Result<Duration> {
+        let (settings, origin) = (&workload.server, workload.origin("server.command"));
+        self.running = None;
+        if endpoint.get("/v1/models").await.is_ok() {
+            return Err(Error::failed(format!("a server already answers at {}", endpoint.shown))
+                .at(origin)
+                .help(
+                    "stop it, so that the command's own server is measured; or remove `command`",
+                ));
+        }
+        let command = settings.masked_command();
+        console::progress(format_args!("Starting {}", console::excerpt(&command.join(" "), 90)));
+        let started = Instant::now();
+        let process = Process::start(settings, endpoint.secrets.clone()).map_err(|cause| {
+            Error::failed(format!("cannot start `{}`: {cause}", command[0]))
+                .at(origin)
+                .help("put the program on the PATH, or give its path from the workload's folder")
+        })?;
+        let (_, process) = self.running.insert((launch_key(settings), process));
+        wait_until_ready(endpoint, workload, Some(process)).await?;
+        Ok(started.elapsed())
+    }
+
+    pub fn process(&self, workload: &Workload) -> Option<&Process> {
+        let (key, process) = self.running.as_ref()?;
+        (*key == launch_key(&workload.server)).then_some(process)
+    }
+
+    /// The server's processes and GPUs, or why this machine's are not the server's.
+    pub async fn surroundings(
+        &self,
+        server: &Server,
+    ) -> (Result<LocalServer, String>, Result<Gpus, String>) {
+        let url = server.endpoint.url.clone();
+        let search = tokio::task::spawn_blocking(move || LocalServer::find(&url));
+        let local = search.await.unwrap_or_else(|cause| Err(cause.to_string()));
+        let gpus = match &local {
+            Ok(_) => self.gpus.get_or_init(Gpus::open).await.clone(),
+            Err(why) => Err(why.clone()),
+        };
+        (local, gpus)
+    }
+
+    pub async fn take_pin(&self, server: &Server, workload: &Workload) -> Pin {
+        let (local, gpus) = self.surroundings(server).await;
+        pin::take(server, workload, &local, &gpus).await
+    }
+}
+
+fn launch_key(settings: &ServerSettings) -> String {
+    format!("{:?}", (&settings.command, &settings.env, &settings.directory))
+}

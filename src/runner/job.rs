@@ -1,0 +1,120 @@
+//! What a run is asked to do, and everything about it that can be checked without a server.
+
+use std::path::PathBuf;
+
+use crate::error::{Error, Result};
+use crate::pin::Pin;
+use crate::policy::Policy;
+use crate::prompts::PromptSet;
+use crate::record::{Capacity, Run};
+use crate::schedule::Schedule;
+use crate::workload::{Load, Workload};
+
+/// Files that stormgauge itself holds open, beside one for each call in flight.
+const OWN_FILES: u64 = 64;
+
+pub struct Plan {
+    pub jobs: Vec<Job>,
+    pub arms: Vec<Arm>,
+    pub allow_drift: bool,
+}
+
+/// A workload with the files that it names.
+pub struct Job {
+    pub name: String,
+    pub workload: Workload,
+    pub prompts: PromptSet,
+    pub pinned: Option<Pin>,
+    pub like: Option<Like>,
+}
+
+/// One workload under one policy.
+pub struct Arm {
+    /// Empty if it is the only one.
+    pub name: String,
+    pub job: usize,
+    pub policy: Policy,
+    pub folder: PathBuf,
+}
+
+/// What `--like` takes from an earlier run, beside its phases.
+pub struct Like {
+    pub id: String,
+    pub capacity: Option<Capacity>,
+}
+
+impl Job {
+    pub fn load(name: String, workload: Workload) -> Result<Self> {
+        let prompts = PromptSet::load(&workload)?;
+        let pinned =
+            workload.pin.as_deref().filter(|path| path.exists()).map(Pin::load).transpose()?;
+        if let Some(weights) = workload.server.weights.as_ref().filter(|path| !path.exists()) {
+            return Err(Error::input(format!("there are no weights at {}", weights.display()))
+                .at(workload.origin("server.weights"))
+                .help("name the GGUF file or the model's folder, as this machine sees it"));
+        }
+        if !workload.needs_capacity() {
+            Schedule::new(&workload, None, prompts.prompts.len())?;
+        }
+        Ok(Self { name, workload, prompts, pinned, like: None })
+    }
+
+    /// Fails if the workload names a pin that has not been written.
+    pub fn require_pin(&self) -> Result<()> {
+        match (&self.workload.pin, &self.pinned) {
+            (Some(path), None) => {
+                Err(Error::input(format!("there is no pin at {}", path.display()))
+                    .at(self.workload.origin("pin"))
+                    .help("write it with `stormgauge pin`"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Takes on `earlier`'s capacity, and proves that the load will then be the same.
+    pub fn replay(&mut self, earlier: &Run) -> Result<()> {
+        let header = &earlier.header;
+        if self.prompts.sha256 != header.prompts.sha256 {
+            return Err(Error::input(format!(
+                "these are not the prompts of {}",
+                earlier.folder.display()
+            ))
+            .at(self.workload.origin("prompts.file"))
+            .help("name that run's prompts with --prompts, or run without --like"));
+        }
+        if self.schedule(header.capacity)?.sha256(&self.prompts.sha256) != header.schedule_sha256 {
+            return Err(Error::input("this run's schedule does not follow from its settings")
+                .at(earlier.header_path().display())
+                .help("restore the file from a copy, or run without --like"));
+        }
+        self.like = Some(Like { id: header.id.clone(), capacity: header.capacity });
+        Ok(())
+    }
+
+    pub fn schedule(&self, capacity: Option<Capacity>) -> Result<Schedule> {
+        let calls_per_s = capacity.map(|capacity| capacity.calls_per_s);
+        Schedule::new(&self.workload, calls_per_s, self.prompts.prompts.len())
+    }
+
+    /// The leading messages that may come from the cache even under `fresh`.
+    pub fn shared_messages(&self) -> usize {
+        if self.workload.prompts.shared_prefix { self.prompts.shared_messages } else { 0 }
+    }
+
+    /// Refuses up front a load that this process could not hold open.
+    pub fn check_open_files(&self, limit: u64) -> Result<()> {
+        let at_once = self.workload.phases.iter().map(|phase| match phase.load {
+            Load::Burst(calls) => calls.min(phase.concurrency.unwrap_or(calls)),
+            _ => phase.concurrency.unwrap_or(0),
+        });
+        let at_once = at_once.max().unwrap_or(0);
+        if at_once + OWN_FILES <= limit {
+            return Ok(());
+        }
+        Err(Error::failed(format!(
+            "{at_once} calls at once need more than the {limit} open files allowed"
+        ))
+        .at(self.workload.origin("phase"))
+        .help(format!("raise the hard limit (ulimit -Hn) to {} or more", at_once + OWN_FILES)))
+    }
+}

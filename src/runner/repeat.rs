@@ -1,0 +1,160 @@
+//! One measured repeat: the load, its records, and a watch for the server's death.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc;
+
+use super::driver::{Happening, Pass};
+use super::live::Live;
+use super::sampling::Samplers;
+use super::{Host, Interrupt};
+use crate::error::{Error, Result};
+use crate::policy::Outcome;
+use crate::record::{ExecutionRecord, Record, Recorder, RunEvent};
+use crate::units::micros;
+
+/// This many requests rejected as wrong, and no other answer, end the run without more waiting.
+const HOPELESS_AFTER: u64 = 20;
+const HEALTH_CHECK_GAP: Duration = Duration::from_millis(250);
+
+/// What the server has done with a job's requests so far, over all arms and repeats.
+#[derive(Default)]
+pub struct Reception {
+    executions: u64,
+    turned_away: u64,
+    called_wrong: u64,
+    last_error: Option<String>,
+}
+
+pub struct Aftermath {
+    /// We hung up on requests that the server may still be working on.
+    pub abandoned: bool,
+    /// How the server is known to be dead, now that the repeat is over.
+    pub dead: Option<String>,
+    pub took: Duration,
+}
+
+impl Reception {
+    fn count(&mut self, execution: &ExecutionRecord) {
+        let observed = &execution.observed;
+        let failed = matches!(execution.outcome, Outcome::Refused | Outcome::Error);
+        self.executions += 1;
+        if failed && observed.answer_sha256.is_none() {
+            self.turned_away += 1;
+            self.called_wrong += u64::from(matches!(observed.status, Some(300..=407 | 410..=428)));
+            self.last_error.clone_from(&observed.error);
+        }
+    }
+
+    /// Fails if every request so far was turned away, which measures nothing.
+    pub fn require_some_work(&self) -> Result<()> {
+        if self.executions == 0 || self.turned_away < self.executions {
+            return Ok(());
+        }
+        let cause = self.last_error.as_deref().unwrap_or_default();
+        Err(Error::failed(format!("the server turned away every call from the start: {cause}"))
+            .help("mend what the server complains of, then run again"))
+    }
+
+    fn is_hopeless(&self) -> bool {
+        self.called_wrong >= HOPELESS_AFTER && self.called_wrong == self.executions
+    }
+}
+
+pub struct Measured<'a> {
+    pub pass: Pass<'a>,
+    pub label: String,
+    pub host: &'a Host,
+    pub recorder: &'a Recorder,
+    pub interrupt: &'a Interrupt,
+}
+
+impl Measured<'_> {
+    pub async fn run(self, reception: &mut Reception) -> Result<Aftermath> {
+        let Self { pass, label, host, recorder, interrupt } = self;
+        let (repeat, clock, began) = (pass.repeat, pass.clock, Instant::now());
+        let samplers = interrupt
+            .or(async { Ok(Samplers::start(host, pass.server, recorder, repeat, clock).await) })
+            .await?;
+        let live = Live::start(label, pass.schedule);
+        let start = clock.elapsed();
+        recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
+
+        let (suspect, mut suspicions) = mpsc::channel(1);
+        let (mut abandoned, mut calls, mut last_failure_us) = (false, 0, None);
+        let load = pass.run(start, interrupt, |happening| {
+            match happening {
+                Happening::Call(call) => {
+                    calls += 1;
+                    live.call_ended(&call);
+                    recorder.record(Record::Call(call));
+                }
+                Happening::Execution(execution) => {
+                    reception.count(&execution);
+                    abandoned |=
+                        matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
+                    if matches!(execution.outcome, Outcome::Error | Outcome::BrokenStream) {
+                        last_failure_us = Some(execution.observed.ended_us);
+                        let _ = suspect.try_send(execution.observed.ended_us);
+                    }
+                    recorder.record(Record::Execution(execution));
+                }
+                Happening::PhaseEnded { phase, at } => {
+                    live.phase_ended(phase);
+                    let phase = pass.schedule.phases[phase].name.clone();
+                    recorder.event(RunEvent::PhaseEnded { repeat, phase, at_us: micros(at) });
+                }
+                Happening::Open(0) if reception.is_hopeless() => reception.require_some_work()?,
+                Happening::Open(open) => live.open_calls(open),
+            }
+            recorder.health()
+        });
+
+        // The load goes on past a death: a supervisor may bring the server back.
+        let death_is_recorded = Cell::new(false);
+        let record_death = |at_us, sign: String| {
+            if !death_is_recorded.replace(true) {
+                live.note(format!("the server has died: {sign}"));
+                recorder.event(RunEvent::ServerDied { repeat, at_us, sign });
+            }
+        };
+        let watch = async {
+            while let Some(at_us) = suspicions.recv().await.filter(|_| !death_is_recorded.get()) {
+                match pass.server.sign_of_death().await {
+                    Some(sign) => record_death(at_us, sign),
+                    None => tokio::time::sleep(HEALTH_CHECK_GAP).await,
+                }
+            }
+            std::future::pending().await
+        };
+        let verdict = tokio::select! {
+            biased;
+            verdict = load => verdict,
+            never = watch => never,
+        };
+        let ended_us = micros(clock.elapsed());
+        recorder.event(RunEvent::RepeatEnded {
+            repeat,
+            at_us: ended_us,
+            whole: verdict.is_ok(),
+            calls,
+        });
+
+        let last_look = interrupt.or(async {
+            verdict?;
+            samplers.finish().await;
+            if last_failure_us.is_some() {
+                // A dying server drops its calls a moment before it stops listening.
+                tokio::time::sleep(HEALTH_CHECK_GAP).await;
+            }
+            Ok(pass.server.sign_of_death().await)
+        });
+        let dead = last_look.await;
+        if let Ok(Some(sign)) = &dead {
+            record_death(last_failure_us.unwrap_or(ended_us), sign.clone());
+        }
+        live.finish();
+        Ok(Aftermath { abandoned, dead: dead?, took: began.elapsed() })
+    }
+}

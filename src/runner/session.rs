@@ -1,0 +1,285 @@
+//! The order of a run, and the state that it carries from repeat to repeat.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use chrono::{DateTime, Utc};
+
+use super::driver::Pass;
+use super::repeat::{Aftermath, Measured, Reception};
+use super::target::Target;
+use super::unmeasured::Unmeasured;
+use super::{Arm, Ending, Finished, Host, Interrupt, Plan, between, unique_id};
+use crate::error::{Error, Exit, Result};
+use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo};
+use crate::record::{RunEnd, RunEvent, Writer};
+use crate::schedule::{Repeat, Schedule, State};
+use crate::server::{Freshness, Requests};
+use crate::workload::Kind;
+use crate::{console, files};
+
+pub struct Session<'a> {
+    host: Host,
+    interrupt: &'a Interrupt,
+    clock: Instant,
+    targets: Vec<Target>,
+    receptions: Vec<Reception>,
+    arms: Vec<RunningArm>,
+    /// The target whose server did the latest inference. Any other needs a warm-up first.
+    warm_target: Option<usize>,
+    allow_drift: bool,
+    drift_at_end: Option<String>,
+}
+
+struct RunningArm {
+    arm: Arm,
+    id: String,
+    schedule: Schedule,
+    writer: Writer,
+    repeats_done: usize,
+}
+
+impl<'a> Session<'a> {
+    /// Checks every pin before any load, then settles the capacities. `claims` has the first arm's last.
+    pub async fn prepare(
+        plan: Plan,
+        claims: &mut Vec<Claim>,
+        interrupt: &'a Interrupt,
+    ) -> Result<Self> {
+        let (clock, started_at) = (Instant::now(), Utc::now());
+        let mut host = Host::default();
+        let mut targets = Vec::new();
+        for job in plan.jobs {
+            let target = Target::open(&mut host, job, plan.allow_drift).await?;
+            let server = &target.server;
+            let model = server.endpoint.secrets.quote(&server.model);
+            console::progress(format_args!(
+                "Found {} at {}, serving {model}",
+                server.kind.title(),
+                server.endpoint.shown
+            ));
+            targets.push(target);
+        }
+        // A generic server is pinned by inference, so it is warm already.
+        let warm_target =
+            targets.len().checked_sub(1).filter(|&last| targets[last].server.kind == Kind::OpenAi);
+        let mut session = Self {
+            host,
+            interrupt,
+            clock,
+            receptions: targets.iter().map(|_| Reception::default()).collect(),
+            targets,
+            arms: Vec::new(),
+            warm_target,
+            allow_drift: plan.allow_drift,
+            drift_at_end: None,
+        };
+
+        let capacities = session.capacities().await?;
+        let schedules = session
+            .targets
+            .iter()
+            .zip(&capacities)
+            .map(|(target, &capacity)| target.job.schedule(capacity));
+        let schedules = schedules.collect::<Result<Vec<_>>>()?;
+        for (arm, claim) in plan.arms.into_iter().zip(claims.drain(..).rev()) {
+            let schedule = schedules[arm.job].clone();
+            let header = session
+                .header(&arm, &schedule, capacities[arm.job], claim.folder(), started_at)
+                .await;
+            let writer = claim.start(&header)?;
+            for warning in &session.targets[arm.job].warnings {
+                writer.recorder.event(RunEvent::Warning(warning.clone()));
+            }
+            session.arms.push(RunningArm { arm, id: header.id, schedule, writer, repeats_done: 0 });
+        }
+        Ok(session)
+    }
+
+    /// Workloads with the same prompts share one measurement: measured apart, a slower server
+    /// would be given less load and look as good.
+    async fn capacities(&mut self) -> Result<Vec<Option<Capacity>>> {
+        let mut capacities: Vec<Option<Capacity>> = Vec::new();
+        for index in 0..self.targets.len() {
+            let job = &self.targets[index].job;
+            let mut earlier = self.targets.iter().zip(&capacities);
+            let shared = earlier.find_map(|(other, &found)| {
+                found.filter(|_| other.job.prompts.sha256 == job.prompts.sha256)
+            });
+            capacities.push(match (&job.like, shared) {
+                (Some(like), _) => like.capacity,
+                _ if !job.workload.needs_capacity() => None,
+                (None, Some(_)) => shared,
+                (None, None) => {
+                    self.make_warm(index).await?;
+                    Some(
+                        Unmeasured::new(&self.targets[index], self.interrupt)
+                            .measure_capacity()
+                            .await?,
+                    )
+                }
+            });
+        }
+        Ok(capacities)
+    }
+
+    async fn header(
+        &self,
+        arm: &Arm,
+        schedule: &Schedule,
+        capacity: Option<Capacity>,
+        folder: &Path,
+        started_at: DateTime<Utc>,
+    ) -> Header {
+        let Target { job, server, pin, .. } = &self.targets[arm.job];
+        let (_, gpus) = self.host.surroundings(server).await;
+        Header {
+            format: record::FORMAT,
+            stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
+            id: unique_id(),
+            started_at,
+            simulated: false,
+            directory: files::route(folder, Path::new("."))
+                .unwrap_or_default()
+                .to_string_lossy()
+                .as_ref()
+                .into(),
+            workload_name: job.name.clone(),
+            workload: job.workload.resolved(),
+            policy_name: arm.policy.name.clone(),
+            policy: arm.policy.resolved(),
+            prompts: PromptsInfo {
+                count: job.prompts.prompts.len(),
+                sha256: job.prompts.sha256.clone(),
+                shared_messages: job.shared_messages(),
+            },
+            pin: pin.clone(),
+            capacity,
+            schedule_sha256: schedule.sha256(&job.prompts.sha256),
+            like: job.like.as_ref().map(|like| like.id.clone()),
+            machine: Machine::this(gpus.map(|gpus| gpus.devices).unwrap_or_default()),
+        }
+    }
+
+    pub async fn run_repeats(&mut self) -> Ending {
+        let mut repeats: Vec<Repeat> =
+            self.arms.iter().flat_map(|arm| arm.schedule.repeats.clone()).collect();
+        repeats.sort();
+        repeats.dedup();
+        let mut order: Vec<usize> = (0..self.arms.len()).collect();
+        for repeat in repeats {
+            for &index in &order {
+                if !self.arms[index].schedule.repeats.contains(&repeat) {
+                    continue;
+                }
+                let aftermath = self.run_repeat(index, repeat).await?;
+                if let Some(sign) = aftermath.dead {
+                    return Ok((
+                        RunEnd::ServerDied,
+                        Some(self.cause_of_death(index).unwrap_or(sign)),
+                    ));
+                }
+                let interrupt = self.interrupt;
+                interrupt.or(self.tidy_up(index, &aftermath)).await?;
+            }
+            self.receptions.iter().try_for_each(Reception::require_some_work)?;
+            // AB, BA, AB: a machine that drifts over time then favours no arm.
+            order.reverse();
+        }
+        Ok((RunEnd::Finished, None))
+    }
+
+    async fn run_repeat(&mut self, index: usize, repeat: Repeat) -> Result<Aftermath> {
+        let (interrupt, job) = (self.interrupt, self.arms[index].arm.job);
+        let mut freshness = self.targets[job].freshness();
+        if repeat.state == State::Cold {
+            let making_cold = between::make_cold(
+                &mut self.host,
+                &self.targets[job],
+                &self.arms[index].writer.recorder,
+            );
+            if interrupt.or(making_cold).await? == ColdMethod::CacheBypassed {
+                freshness = Freshness::Fresh { shared_messages: 0 };
+            }
+            self.warm_target = Some(job);
+        } else {
+            interrupt.or(self.make_warm(job)).await?;
+        }
+
+        let RunningArm { arm, id, schedule, writer, .. } = &self.arms[index];
+        let Target { job, server, .. } = &self.targets[job];
+        let pass = Pass {
+            server,
+            requests: Requests::new(server, &job.workload.sampling, freshness),
+            prompts: &job.prompts.prompts,
+            schedule,
+            repeat,
+            rule: &arm.policy.retry,
+            drain: job.workload.drain,
+            id: format!("{id}-{}", repeat.to_string().replace(' ', "")),
+            clock: self.clock,
+            keep_text: job.workload.store_text,
+        };
+        let label = format!("{} {repeat}", arm.name).trim_start().to_owned();
+        let measured =
+            Measured { pass, label, host: &self.host, recorder: &writer.recorder, interrupt };
+        measured.run(&mut self.receptions[arm.job]).await
+    }
+
+    async fn make_warm(&mut self, job: usize) -> Result<()> {
+        let target = &self.targets[job];
+        if self.warm_target.replace(job) != Some(job) {
+            self.host.switch_to(&target.job.workload, &target.server.endpoint).await?;
+            Unmeasured::new(target, self.interrupt).warm_up().await?;
+        }
+        Ok(())
+    }
+
+    /// Drains the server if another repeat follows, and checks the pin after an arm's last.
+    async fn tidy_up(&mut self, index: usize, aftermath: &Aftermath) -> Result<()> {
+        self.arms[index].repeats_done += 1;
+        let is_done = |arm: &RunningArm| arm.repeats_done == arm.schedule.repeats.len();
+        let running = &self.arms[index];
+        let (target, recorder) = (&self.targets[running.arm.job], &running.writer.recorder);
+        if aftermath.abandoned && !self.arms.iter().all(is_done) {
+            // A backlog is at most some multiple of the time that it took to build up.
+            let patience =
+                target.job.workload.drain.min(aftermath.took * 10).max(Duration::from_secs(10));
+            between::drain(target, patience, recorder).await;
+        }
+        if is_done(running) {
+            let drift = target.recheck(&mut self.host, recorder).await;
+            self.drift_at_end = self.drift_at_end.take().or(drift);
+        }
+        Ok(())
+    }
+
+    fn cause_of_death(&self, index: usize) -> Option<String> {
+        let process = self.host.process(&self.targets[self.arms[index].arm.job].job.workload)?;
+        let output = process.last_output();
+        if !output.is_empty() {
+            console::progress(format_args!("The server's last output:{output}"));
+        }
+        process.exit()
+    }
+
+    pub fn close(self, ending: Ending) -> Finished {
+        let (how, detail) = match &ending {
+            Ok(end) => end.clone(),
+            Err(error) if error.exit == Exit::Interrupted => (RunEnd::Interrupted, None),
+            Err(error) => (RunEnd::Failed, Some(console::excerpt(&error.message, 400))),
+        };
+        let mut verdict = ending.map(drop);
+        let mut folders = Vec::new();
+        for RunningArm { writer, .. } in self.arms {
+            writer.recorder.event(RunEvent::RunEnded { how, detail: detail.clone() });
+            folders.push(writer.recorder.folder().to_owned());
+            verdict = verdict.and(writer.finish());
+        }
+        if let Some(words) = self.drift_at_end.filter(|_| !self.allow_drift) {
+            let cure = "the figures mix two set-ups: run again on a server that is left alone";
+            verdict = verdict.and(Err(Error::new(Exit::Drift, words).help(cure)));
+        }
+        Finished { folders, verdict }
+    }
+}

@@ -1,0 +1,108 @@
+//! A job with its server found and its pin checked.
+
+use std::sync::Arc;
+
+use super::{Host, Job};
+use crate::error::{Error, Exit, Result};
+use crate::pin::{Difference, Pin};
+use crate::record::{Recorder, RunEvent, Warning};
+use crate::server::{Freshness, Server, Unready};
+use crate::workload::Reuse;
+
+pub struct Target {
+    pub job: Job,
+    pub server: Arc<Server>,
+    /// As found before any load.
+    pub pin: Pin,
+    /// For every arm's records.
+    pub warnings: Vec<Warning>,
+}
+
+impl Target {
+    pub async fn open(host: &mut Host, job: Job, allow_drift: bool) -> Result<Self> {
+        let server = match host.connect(&job.workload).await {
+            // The workload and its pin agree on the model, so it is the server that has changed.
+            Err(Unready::OtherModel { serving, .. }) if !allow_drift && pins_its_model(&job) => {
+                *serving
+            }
+            other => other?,
+        };
+        let pin = host.take_pin(&server, &job.workload).await;
+        let ignored = server.ignored_sampling(&job.workload.sampling).into_iter();
+        let mut warnings: Vec<_> =
+            ignored.map(|words| Warning::new("sampling_ignored", words)).collect();
+        for (name, declared) in &job.workload.declared {
+            if let Some(found) = pin.value(name).filter(|&found| found != declared) {
+                let words = format!(
+                    "{name} is declared as {declared} but found to be {found}, which counts"
+                );
+                warnings.push(Warning::new("declared_differs", words));
+            }
+        }
+
+        let drift = job.pinned.as_ref().map(|pinned| pinned.differences(&pin)).unwrap_or_default();
+        if !drift.is_empty() {
+            let path = job.workload.pin.clone().unwrap_or_default();
+            let words = format!(
+                "the server or the settings differ from {}{}",
+                path.display(),
+                listed(&drift)
+            );
+            if !allow_drift {
+                return Err(Error::new(Exit::Drift, words).at(job.workload.origin("pin")).help(
+                    "undo the change, accept it with `stormgauge pin`, or run with --allow-drift",
+                ));
+            }
+            warnings.push(Warning::new("pin_drift", words));
+        }
+        Ok(Self { job, server: Arc::new(server), pin, warnings })
+    }
+
+    pub fn freshness(&self) -> Freshness {
+        match self.job.workload.prompts.reuse {
+            Reuse::Fresh => Freshness::Fresh { shared_messages: self.job.shared_messages() },
+            Reuse::Cached => Freshness::AsIs,
+        }
+    }
+
+    /// Takes the pin again after the load, and returns what has changed, in words.
+    pub async fn recheck(&self, host: &mut Host, recorder: &Recorder) -> Option<String> {
+        let workload = &self.job.workload;
+        let warn = |code, words| recorder.event(RunEvent::Warning(Warning::new(code, words)));
+        // Found anew, as the server may have come back with another model.
+        let server = match host.connect(workload).await {
+            Ok(server) => server,
+            Err(Unready::OtherModel { serving, .. }) => *serving,
+            Err(Unready::Other(error)) => {
+                warn(
+                    "pin_unchecked",
+                    format!("the pin could not be checked at the end: {}", error.message),
+                );
+                return None;
+            }
+        };
+        let pin = host.take_pin(&server, workload).await;
+        let differences = self.pin.differences(&pin).into_iter();
+        // A server that is still too busy to answer a probe has not thereby changed.
+        let (changed, unchecked): (Vec<_>, _) =
+            differences.partition(|field| field.found.value().is_some());
+        recorder.event(RunEvent::PinChecked { pin });
+        if !unchecked.is_empty() {
+            warn(
+                "pin_unchecked",
+                format!("a part of the pin could not be checked at the end{}", listed(&unchecked)),
+            );
+        }
+        let words = format!("the server changed during the run{}", listed(&changed));
+        (!changed.is_empty()).then_some(words).inspect(|words| warn("pin_drift", words.clone()))
+    }
+}
+
+fn pins_its_model(job: &Job) -> bool {
+    let pinned = job.pinned.as_ref().and_then(|pinned| pinned.text("model.name"));
+    pinned.is_some() && pinned == job.workload.server.model
+}
+
+fn listed(differences: &[Difference]) -> String {
+    differences.iter().map(Difference::to_string).collect()
+}

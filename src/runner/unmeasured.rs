@@ -1,0 +1,177 @@
+//! Load that is sent for its effect and not recorded: warming up, and finding the capacity.
+//!
+//! None of it leaves a measured prompt in the server's cache.
+
+use std::time::{Duration, Instant};
+
+use super::driver::{Happening, Pass};
+use super::target::Target;
+use super::{Interrupt, unique_id};
+use crate::console;
+use crate::error::{Error, Result};
+use crate::policy::{Outcome, RetryRule};
+use crate::record::Capacity;
+use crate::schedule::{MOST_CALLS, Pace, PlannedPhase, Repeat, Schedule, State};
+use crate::server::{Freshness, Requests};
+use crate::units::{self, counted, figure};
+use crate::workload::Length;
+
+const MOST_WORKERS: u64 = 1024;
+/// With up to this many slots, twice as many workers surely saturate the server.
+const FEW_SLOTS: u64 = 32;
+/// Doubling the workers must gain this much to be worth another doubling.
+const WORTHWHILE_GAIN: f64 = 1.1;
+/// Under `cached`, a set this small is soon all in the cache, so capacity is measured on hits.
+const SMALL_SET: usize = 200;
+
+pub struct Unmeasured<'a> {
+    target: &'a Target,
+    interrupt: &'a Interrupt,
+    freshness: Freshness,
+    passes: u64,
+}
+
+#[derive(Default)]
+struct Step {
+    workers: u64,
+    calls: u64,
+    completed: u64,
+    refused: u64,
+    elapsed: Duration,
+    last_error: Option<String>,
+}
+
+impl<'a> Unmeasured<'a> {
+    pub fn new(target: &'a Target, interrupt: &'a Interrupt) -> Self {
+        let freshness = match target.freshness() {
+            Freshness::AsIs => Freshness::Apart {
+                shared_messages: target.job.shared_messages(),
+                mark: unique_id(),
+            },
+            fresh => fresh,
+        };
+        Self { target, interrupt, freshness, passes: 0 }
+    }
+
+    /// Pays for what a server does once, on its first calls: loading, compiling, allocating.
+    pub async fn warm_up(&mut self) -> Result<()> {
+        let workers = self.slots().unwrap_or(1).min(4);
+        self.step(workers, Length::Calls(workers)).await.map(drop)
+    }
+
+    /// The rate at which a closed loop that saturates the server completes calls.
+    pub async fn measure_capacity(&mut self) -> Result<Capacity> {
+        console::progress("Measuring capacity");
+        let (budget, prompts) =
+            (self.target.job.workload.calibration, self.target.job.prompts.prompts.len());
+        let saturating = self.slots().filter(|&slots| slots <= FEW_SLOTS).map(|slots| slots * 2);
+        if matches!(self.freshness, Freshness::Apart { .. }) && prompts <= SMALL_SET {
+            self.step(saturating.unwrap_or(2), Length::Calls(prompts as u64)).await?;
+        }
+
+        let trial = Length::Duration(budget / 4);
+        let mut best = self.step(saturating.unwrap_or(2), trial).await?;
+        while best.refused > 0 && best.workers > 1 {
+            best = self.step(best.workers / 2, trial).await?;
+        }
+        while saturating.is_none()
+            && best.refused == 0
+            && best.completed > 0
+            && best.workers < MOST_WORKERS
+        {
+            let next = self.step(best.workers * 2, trial).await?;
+            let is_worthwhile = next.rate() >= best.rate() * WORTHWHILE_GAIN;
+            if next.rate() > best.rate() {
+                best = next;
+            }
+            if !is_worthwhile {
+                break;
+            }
+        }
+        self.require_answers(&best)?;
+
+        // Several calls a worker, so that the last ones, on a half-empty server, weigh little.
+        let calls =
+            ((best.rate() * budget.as_secs_f64()) as u64).clamp(best.workers * 4, MOST_CALLS);
+        let last = self.step(best.workers, Length::Calls(calls)).await?;
+        self.require_answers(&last)?;
+        console::progress(format_args!(
+            "Capacity is {} calls/s ({} in {}, {} at a time)",
+            figure(last.rate()),
+            counted(last.completed, "call"),
+            units::time(last.elapsed),
+            last.workers
+        ));
+        Ok(Capacity { calls_per_s: last.rate(), concurrency: last.workers, calls: last.completed })
+    }
+
+    fn slots(&self) -> Option<u64> {
+        self.target.pin.value("runtime.slots")?.as_u64().filter(|&slots| slots > 0)
+    }
+
+    fn require_answers(&self, step: &Step) -> Result<()> {
+        if step.completed > 0 && step.completed * 2 >= step.calls - step.refused {
+            return Ok(());
+        }
+        let (failed, cause) =
+            (step.calls - step.completed, step.last_error.as_deref().unwrap_or_default());
+        Err(Error::failed(format!(
+            "capacity cannot be measured: {failed} of {} calls failed ({cause})",
+            step.calls
+        ))
+        .at(self.target.job.workload.origin("phase"))
+        .help("mend what the server complains of, or give each phase a `rate` in place of `load`"))
+    }
+
+    async fn step(&mut self, workers: u64, length: Length) -> Result<Step> {
+        let (target, workload) = (self.target, &self.target.job.workload);
+        // Another order each time, and none that a measured repeat has.
+        self.passes += 1;
+        let repeat = Repeat { state: State::Warm, repeat: 0 };
+        let schedule = Schedule {
+            seed: workload.seed.wrapping_add(self.passes),
+            phases: vec![PlannedPhase {
+                name: String::new(),
+                pace: Pace::Closed { workers, length },
+            }],
+            repeats: vec![repeat],
+            prompts: target.job.prompts.prompts.len(),
+        };
+        // A model can take as long to load on its first call as a server takes to start.
+        let rule = RetryRule { timeout: workload.server.startup_timeout, ..RetryRule::default() };
+        let pass = Pass {
+            server: &target.server,
+            requests: Requests::new(&target.server, &workload.sampling, self.freshness.clone()),
+            prompts: &target.job.prompts.prompts,
+            schedule: &schedule,
+            repeat,
+            rule: &rule,
+            drain: rule.timeout,
+            id: format!("unmeasured-{}", unique_id()),
+            clock: Instant::now(),
+            keep_text: false,
+        };
+        let mut step = Step { workers, ..Step::default() };
+        let count = |happening| {
+            if let Happening::Call(call) = happening {
+                step.calls += 1;
+                step.completed += u64::from(call.outcome == Outcome::Completed);
+                step.refused += u64::from(call.outcome == Outcome::Refused);
+                step.elapsed = step.elapsed.max(Duration::from_micros(call.ended_us));
+                if call.outcome != Outcome::Completed {
+                    let error = call.last_execution.and_then(|last| last.error);
+                    step.last_error = error.or(Some(call.outcome.words().to_owned()));
+                }
+            }
+            Ok(())
+        };
+        pass.run(Duration::ZERO, self.interrupt, count).await?;
+        Ok(step)
+    }
+}
+
+impl Step {
+    fn rate(&self) -> f64 {
+        self.completed as f64 / self.elapsed.as_secs_f64().max(1e-6)
+    }
+}

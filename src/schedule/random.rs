@@ -1,0 +1,37 @@
+//! Seeded randomness that stays the same in every release, so stored runs can be replayed.
+
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+
+/// Each purpose has streams of its own, so that drawing for one never shifts another.
+#[derive(Clone, Copy)]
+pub enum Purpose {
+    Arrivals = 1,
+    Dealing = 2,
+    Jitter = 3,
+}
+
+pub struct Random(ChaCha8Rng);
+
+impl Random {
+    pub fn new(seed: u64, purpose: Purpose, place: [u64; 2]) -> Self {
+        let mut key = [0; 32];
+        let words = [seed, purpose as u64, place[0], place[1]];
+        for (bytes, word) in key.chunks_exact_mut(8).zip(words) {
+            bytes.copy_from_slice(&word.to_le_bytes());
+        }
+        Self(ChaCha8Rng::from_seed(key))
+    }
+
+    /// Uniform between 0 and 1, and never either.
+    pub fn unit(&mut self) -> f64 {
+        ((self.0.next_u64() >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+    }
+
+    pub fn shuffle<T>(&mut self, items: &mut [T]) {
+        for last in (1..items.len()).rev() {
+            let other = (u128::from(self.0.next_u64()) * (last as u128 + 1)) >> 64;
+            items.swap(last, other as usize);
+        }
+    }
+}

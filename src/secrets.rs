@@ -1,0 +1,118 @@
+//! Keeps credentials out of every output, also when a server echoes them back.
+
+use std::cmp::Reverse;
+
+use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use url::Url;
+
+use crate::console::excerpt;
+
+pub const MASK: &str = "***";
+
+/// A shorter header or query value is a setting such as `1`; masking it would garble messages.
+const SHORTEST_SECRET: usize = 4;
+const LONGEST_QUOTE: usize = 400;
+
+#[derive(Clone, Default)]
+pub struct Secrets(Vec<String>);
+
+impl Secrets {
+    /// Learns a value in each spelling that a server might echo.
+    pub fn add(&mut self, value: &str) {
+        // A header value such as `Bearer abc` is as often echoed without its scheme.
+        let after_scheme = value.split_once(' ').map(|(_, credential)| credential.trim());
+        for value in [Some(value), after_scheme].into_iter().flatten() {
+            let json = serde_json::Value::from(value).to_string();
+            let spellings = [
+                value.to_owned(),
+                json[1..json.len() - 1].to_owned(),
+                utf8_percent_encode(value, NON_ALPHANUMERIC).to_string(),
+                percent_decode_str(value).decode_utf8_lossy().into_owned(),
+            ];
+            self.0.extend(spellings.into_iter().filter(|text| text.len() >= SHORTEST_SECRET));
+        }
+        // Longest first, or a secret that contains another would be masked only in part.
+        self.0.sort_by_key(|text| Reverse(text.len()));
+        self.0.dedup();
+    }
+
+    pub fn mask(&self, text: &str) -> String {
+        self.0.iter().fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
+    }
+
+    /// A server's words, fit to store and show. Masks before it cuts, so no half of a key is left.
+    pub fn quote(&self, text: &str) -> String {
+        excerpt(&self.mask(text), LONGEST_QUOTE)
+    }
+}
+
+/// The credentials and query values of a URL, as written in it.
+pub fn in_url(url: &Url) -> Vec<&str> {
+    // With no password, the user name is the token.
+    let credential = url.password().unwrap_or(url.username());
+    let query = url.query().unwrap_or_default().split('&');
+    let values = query.map(|pair| pair.split_once('=').map_or(pair, |(_, value)| value));
+    values.chain([credential]).filter(|value| !value.is_empty()).collect()
+}
+
+pub fn masked_url(url: &Url) -> String {
+    let mut shown = url.clone();
+    if !url.username().is_empty() || url.password().is_some() {
+        let _ = shown.set_password(None);
+        let _ = shown.set_username(MASK);
+    }
+    if let Some(query) = url.query() {
+        let mask = |pair: &str| match pair.split_once('=') {
+            Some((name, _)) => format!("{name}={MASK}"),
+            None => MASK.to_owned(),
+        };
+        shown.set_query(Some(&query.split('&').map(mask).collect::<Vec<_>>().join("&")));
+    }
+    shown.as_str().trim_end_matches('/').to_owned()
+}
+
+/// The values that a command line gives to names like `--api-key` or `HF_TOKEN`.
+pub fn in_command(command: &[String]) -> Vec<&str> {
+    // Split further, because an argument may be a whole shell script.
+    let words = command.iter().flat_map(|argument| argument.split_whitespace());
+    let mut found = Vec::new();
+    let mut after_secret_flag = false;
+    for word in words {
+        if let Some((name, value)) = word.split_once('=')
+            && names_a_secret(name)
+        {
+            found.push(value);
+        } else if word.starts_with('-') {
+            after_secret_flag = names_a_secret(word);
+        } else if after_secret_flag {
+            found.push(word);
+        }
+    }
+    found.into_iter().map(|value| value.trim_matches(['"', '\''])).collect()
+}
+
+pub fn names_a_secret(name: &str) -> bool {
+    let name = name.to_ascii_lowercase();
+    name == "-hft" || ["key", "token", "secret", "password"].iter().any(|end| name.ends_with(end))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_masked_in_every_spelling_and_before_a_cut() {
+        let mut secrets = Secrets::default();
+        secrets.add("Bearer s3/\"cret");
+        let echoed = r#"a s3/"cret b s3%2F%22cret c s3/\"cret"#;
+        assert_eq!(secrets.mask(echoed), "a *** b *** c ***");
+        let long = format!("{}s3/\"cret", "x".repeat(LONGEST_QUOTE - 3));
+        assert!(!secrets.quote(&long).contains("s3"));
+    }
+
+    #[test]
+    fn keys_in_a_command_are_found_and_token_counts_are_not() {
+        let command = ["sh", "-c", "HF_TOKEN=aa vllm --api-key bb 'cc' --max-tokens 9 --key=dd"];
+        assert_eq!(in_command(&command.map(String::from)), ["aa", "bb", "cc", "dd"]);
+    }
+}

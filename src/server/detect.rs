@@ -1,0 +1,221 @@
+//! Finds out what answers at an address, and whether it serves the model.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::endpoint::{Reply, SIDE_TIMEOUT};
+use super::{Endpoint, Process, Server, ollama};
+use crate::console;
+use crate::error::Error;
+use crate::units;
+use crate::workload::{Kind, Workload};
+
+const POLL: Duration = Duration::from_millis(20);
+
+pub enum Unready {
+    /// The server is up, but its one model is not the one named.
+    OtherModel {
+        error: Error,
+        serving: Box<Server>,
+    },
+    Other(Error),
+}
+
+impl From<Error> for Unready {
+    fn from(error: Error) -> Self {
+        Self::Other(error)
+    }
+}
+
+/// Waits out a server's start and its loading, and returns its answer to `/v1/models`.
+pub async fn wait_until_ready(
+    endpoint: &Endpoint,
+    workload: &Workload,
+    process: Option<&Process>,
+) -> Result<Reply, Error> {
+    let (started, patience) = (Instant::now(), workload.server.startup_timeout);
+    let mut said_loading = false;
+    loop {
+        let state = match endpoint.get("/v1/models").await {
+            Ok(reply) if is_loading(&reply, process.is_some()) => endpoint.complaint(&reply),
+            // Some builds of llama.cpp list a model that they are still loading.
+            Ok(reply) => match endpoint.get("/health").await {
+                Ok(health) if is_loading(&health, process.is_some()) => endpoint.complaint(&health),
+                _ => return Ok(reply),
+            },
+            Err(failure) if process.is_some() => failure.words,
+            Err(failure) => return Err(unreachable(endpoint, workload, &failure.words)),
+        };
+        if let Some(exit) = process.and_then(Process::exit) {
+            let output = process.map(Process::last_output).unwrap_or_default();
+            return Err(Error::failed(format!("the server never became ready: {exit}{output}"))
+                .at(workload.origin("server.command"))
+                .help("run the command by hand, and correct it"));
+        }
+        if started.elapsed() > patience {
+            let waited = units::time(patience);
+            return Err(Error::failed(format!(
+                "{} is not ready after {waited}: {state}",
+                endpoint.shown
+            ))
+            .at(workload.origin("server.url"))
+            .help("check that the server listens there, or raise server.startup_timeout"));
+        }
+        if process.is_none() && !std::mem::replace(&mut said_loading, true) {
+            console::progress("Waiting for the server to load its model");
+        }
+        tokio::time::sleep(POLL).await;
+    }
+}
+
+fn is_loading(reply: &Reply, just_started: bool) -> bool {
+    let says_so = String::from_utf8_lossy(&reply.body).contains("Loading model");
+    (reply.status == 503 && says_so) || (just_started && matches!(reply.status, 502..=504))
+}
+
+fn unreachable(endpoint: &Endpoint, workload: &Workload, words: &str) -> Error {
+    let cure = if words.contains("certificate") {
+        "name the authority that signed its certificate with server.ca_file, or --ca-file"
+    } else {
+        "start the server, or correct the address: its host, its port, http or https"
+    };
+    Error::failed(format!("cannot reach {}: {words}", endpoint.shown))
+        .at(workload.origin("server.url"))
+        .help(cure)
+}
+
+impl Server {
+    /// `models` is what `wait_until_ready` returned.
+    pub async fn detect(
+        endpoint: Endpoint,
+        workload: &Workload,
+        models: Reply,
+    ) -> Result<Self, Unready> {
+        if (300..400).contains(&models.status) {
+            return Err(unreachable(&endpoint, workload, "it redirects to another address").into());
+        }
+        check_access(&endpoint, workload, &models)?;
+        let listed = serde_json::from_slice::<Value>(&models.body).unwrap_or_default();
+        let mut listed = listed["data"].as_array().cloned().unwrap_or_default();
+        listed.retain(|entry| entry["id"].is_string());
+
+        let kind = choose_kind(&endpoint, workload, &listed).await?;
+        // llama.cpp lists its models without a key.
+        if kind == Kind::LlamaCpp
+            && let Ok(props) = endpoint.get("/props").await
+        {
+            check_access(&endpoint, workload, &props)?;
+        }
+        let chosen = choose_model(&endpoint, workload, kind, &listed).await;
+        match (chosen, &listed[..]) {
+            (Ok((model, listing)), _) => Ok(Self { endpoint, kind, model, listing }),
+            (Err(error), [only]) => {
+                let serving =
+                    Self { endpoint, kind, model: id(only).to_owned(), listing: only.clone() };
+                Err(Unready::OtherModel { error, serving: Box::new(serving) })
+            }
+            (Err(error), _) => Err(error.into()),
+        }
+    }
+}
+
+fn check_access(endpoint: &Endpoint, workload: &Workload, reply: &Reply) -> Result<(), Error> {
+    if !matches!(reply.status, 401 | 403) {
+        return Ok(());
+    }
+    Err(Error::failed(format!("{} denies access: {}", endpoint.shown, endpoint.complaint(reply)))
+        .at(workload.origin("server.api_key_env"))
+        .help(
+            "put the right key in a variable, and name it with server.api_key_env or --api-key-env",
+        ))
+}
+
+async fn choose_kind(
+    endpoint: &Endpoint,
+    workload: &Workload,
+    listed: &[Value],
+) -> Result<Kind, Error> {
+    let found = match listed.first().and_then(|entry| entry["owned_by"].as_str()) {
+        Some("vllm") => Kind::Vllm,
+        Some("llamacpp") => Kind::LlamaCpp,
+        _ if ollama::answers_at(endpoint).await => Kind::Ollama,
+        _ => Kind::OpenAi,
+    };
+    match workload.server.kind {
+        // Another server's names for sampling values would be accepted, and ignored.
+        Some(wanted) if wanted != found && ![wanted, found].contains(&Kind::OpenAi) => {
+            Err(Error::failed(format!(
+                "{} is {}, not {}",
+                endpoint.shown,
+                found.title(),
+                wanted.title()
+            ))
+            .at(workload.origin("server.kind"))
+            .help(r#"correct the address, or set kind = "auto""#))
+        }
+        wanted => Ok(wanted.unwrap_or(found)),
+    }
+}
+
+async fn choose_model(
+    endpoint: &Endpoint,
+    workload: &Workload,
+    kind: Kind,
+    listed: &[Value],
+) -> Result<(String, Value), Error> {
+    let origin = workload.origin("server.model");
+    let names = endpoint.secrets.quote(&listed.iter().map(id).collect::<Vec<_>>().join(", "));
+    let served = if listed.is_empty() {
+        "it lists no models".to_owned()
+    } else {
+        format!("it serves {names}")
+    };
+    let Some(wanted) = &workload.server.model else {
+        return match listed {
+            [only] => Ok((id(only).to_owned(), only.clone())),
+            _ => {
+                Err(Error::input(format!("no model is named for {}, and {served}", endpoint.shown))
+                    .at(origin)
+                    .help("name one with server.model, or --model"))
+            }
+        };
+    };
+    if let Some(entry) = listed.iter().find(|entry| is_listed_as(wanted, entry, kind)) {
+        return Ok((wanted.clone(), entry.clone()));
+    }
+
+    // llama.cpp answers under any name, so an answer proves nothing where there is a list.
+    let hello = json!({ "model": wanted, "max_tokens": 1, "messages": [{ "role": "user", "content": "Hi" }] });
+    let reply = endpoint.post("/v1/chat/completions", &hello, SIDE_TIMEOUT).await.ok();
+    reply.iter().try_for_each(|reply| check_access(endpoint, workload, reply))?;
+    let refusal = reply.filter(|reply| matches!(reply.status, 400 | 404 | 422));
+    let list_is_open = listed.is_empty() || listed.iter().any(|entry| id(entry).contains('*'));
+    if kind == Kind::OpenAi && list_is_open && refusal.is_none() {
+        return Ok((wanted.clone(), Value::Null));
+    }
+    let said = refusal.map(|reply| format!(" (it answers {})", endpoint.complaint(&reply)));
+    let said = said.unwrap_or_default();
+    Err(Error::failed(format!("{} does not serve `{wanted}`{said}; {served}", endpoint.shown))
+        .at(origin)
+        .help("name a model that it serves with server.model, or --model"))
+}
+
+fn id(entry: &Value) -> &str {
+    entry["id"].as_str().unwrap_or_default()
+}
+
+fn is_listed_as(wanted: &str, entry: &Value, kind: Kind) -> bool {
+    let aliases = entry["aliases"].as_array().map_or(&[][..], Vec::as_slice);
+    let may_be_ollama = matches!(kind, Kind::Ollama | Kind::OpenAi);
+    wanted == id(entry)
+        || (may_be_ollama && ollama::is_same_model(wanted, id(entry)))
+        || aliases.iter().any(|alias| alias == wanted)
+}
+
+impl From<Unready> for Error {
+    fn from(unready: Unready) -> Self {
+        let (Unready::OtherModel { error, .. } | Unready::Other(error)) = unready;
+        error
+    }
+}

@@ -1,0 +1,244 @@
+//! The server's address and credentials, and bounded requests to its side routes.
+
+use std::error::Error as _;
+use std::io;
+use std::time::Duration;
+
+use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Certificate, Client, RequestBuilder};
+use rustix::io::Errno;
+use serde_json::Value;
+use url::Url;
+
+use super::local;
+use super::stream::error_text;
+use crate::error::{Error, Result};
+use crate::input::read_text;
+use crate::secrets::{self, Secrets};
+use crate::workload::Workload;
+
+pub const SIDE_TIMEOUT: Duration = Duration::from_secs(20);
+/// Ollama's vocabulary is the largest reply: tens of megabytes for the largest tokenizers.
+const LARGEST_REPLY: usize = 128 << 20;
+/// vLLM and llama.cpp close an idle connection after 5 s; reusing it just then would fail a call.
+const IDLE_CONNECTION: Duration = Duration::from_secs(2);
+
+pub struct Endpoint {
+    pub url: Url,
+    /// Safe to print.
+    pub shown: String,
+    pub secrets: Secrets,
+    root: String,
+    openai_base: String,
+    load: Client,
+    /// Apart from `load`, so that a slow scrape never holds up a call.
+    side: Client,
+}
+
+pub struct Reply {
+    pub status: u16,
+    pub body: Vec<u8>,
+}
+
+pub struct TransportFailure {
+    pub words: String,
+    pub refused: bool,
+    /// This machine ran out of files or ports, which is not the server's doing.
+    pub is_ours: bool,
+}
+
+impl Endpoint {
+    pub fn new(workload: &Workload) -> Result<Self> {
+        let url = workload.server.url.clone();
+        let mut secrets = Secrets::default();
+        let headers = headers(workload, &mut secrets)?;
+        let in_settings =
+            secrets::in_url(&url).into_iter().chain(workload.server.command_secrets());
+        in_settings.for_each(|secret| secrets.add(secret));
+
+        let load = client(workload, &headers, usize::MAX)?;
+        // reqwest turns the URL's credentials into a Basic header, which can be echoed too.
+        if let Ok(request) = load.get(url.clone()).build()
+            && let Some(Ok(basic)) = request.headers().get(AUTHORIZATION).map(HeaderValue::to_str)
+        {
+            secrets.add(basic);
+        }
+        let (root, openai_base) = split_path(url.path());
+        let (shown, side) = (secrets::masked_url(&url), client(workload, &headers, 0)?);
+        Ok(Self { url, shown, secrets, root, openai_base, load, side })
+    }
+
+    /// `/v1/...` goes under the OpenAI base that the user gave; any other route under the root.
+    pub fn route(&self, route: &str) -> Url {
+        let (path, query) = route.split_once('?').map_or((route, None), |(a, b)| (a, Some(b)));
+        let mut url = self.url.clone();
+        url.set_path(&match path.strip_prefix("/v1/") {
+            Some(rest) => format!("{}/{rest}", self.openai_base),
+            None => format!("{}{path}", self.root),
+        });
+        let queries: Vec<&str> = [self.url.query(), query].into_iter().flatten().collect();
+        url.set_query(Some(queries.join("&").as_str()).filter(|query| !query.is_empty()));
+        url
+    }
+
+    pub fn load_request(&self, url: Url, request_id: &str, body: Vec<u8>) -> RequestBuilder {
+        let request = self.load.post(url).header(CONTENT_TYPE, "application/json");
+        request.header("x-request-id", request_id).body(body)
+    }
+
+    pub async fn get(&self, route: &str) -> Result<Reply, TransportFailure> {
+        self.send(self.side.get(self.route(route)), SIDE_TIMEOUT).await
+    }
+
+    pub async fn post(
+        &self,
+        route: &str,
+        body: &Value,
+        timeout: Duration,
+    ) -> Result<Reply, TransportFailure> {
+        let request = self.side.post(self.route(route)).header(CONTENT_TYPE, "application/json");
+        self.send(request.body(body.to_string()), timeout).await
+    }
+
+    /// The JSON that a route answers, or why there is none.
+    pub async fn get_json(&self, route: &str) -> Result<Value, String> {
+        self.json(route, self.get(route).await)
+    }
+
+    pub async fn post_json(&self, route: &str, body: &Value) -> Result<Value, String> {
+        self.json(route, self.post(route, body, SIDE_TIMEOUT).await)
+    }
+
+    pub fn json(
+        &self,
+        route: &str,
+        reply: Result<Reply, TransportFailure>,
+    ) -> Result<Value, String> {
+        match reply {
+            Ok(reply) if reply.status == 200 => serde_json::from_slice(&reply.body)
+                .map_err(|_| format!("{route} did not answer with JSON")),
+            Ok(reply) => Err(format!("{route} answered {}", self.complaint(&reply))),
+            Err(failure) => Err(format!("{route} did not answer: {}", failure.words)),
+        }
+    }
+
+    /// The status of a bad reply, with the server's own words.
+    pub fn complaint(&self, reply: &Reply) -> String {
+        match self.secrets.quote(&error_text(&reply.body)) {
+            words if words.is_empty() => reply.status.to_string(),
+            words => format!("{} \"{words}\"", reply.status),
+        }
+    }
+
+    async fn send(
+        &self,
+        request: RequestBuilder,
+        timeout: Duration,
+    ) -> Result<Reply, TransportFailure> {
+        let mut response = request.timeout(timeout).send().await.map_err(|e| self.failure(e))?;
+        let mut body = Vec::new();
+        while let Some(bytes) = response.chunk().await.map_err(|e| self.failure(e))? {
+            if body.len() + bytes.len() > LARGEST_REPLY {
+                let words = format!("the reply is over {} MiB", LARGEST_REPLY >> 20);
+                return Err(TransportFailure { words, refused: false, is_ours: false });
+            }
+            body.extend_from_slice(&bytes);
+        }
+        Ok(Reply { status: response.status().as_u16(), body })
+    }
+
+    pub fn failure(&self, error: reqwest::Error) -> TransportFailure {
+        let error = error.without_url();
+        let causes: Vec<_> =
+            std::iter::successors(error.source(), |&cause| cause.source()).collect();
+        let errno = causes
+            .iter()
+            .find_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
+        let words = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+        let exhausted = [Errno::MFILE, Errno::NFILE, Errno::ADDRNOTAVAIL, Errno::NOBUFS];
+        TransportFailure {
+            words: self.secrets.quote(&words),
+            refused: errno == Some(Errno::CONNREFUSED),
+            is_ours: errno.is_some_and(|errno| exhausted.contains(&errno)),
+        }
+    }
+}
+
+/// The server's root, and the base of its OpenAI routes, from any route that a user may paste.
+fn split_path(path: &str) -> (String, String) {
+    let path = path.trim_end_matches('/');
+    let without = |endings: &[&str]| endings.iter().find_map(|ending| path.strip_suffix(ending));
+    if let Some(root) = without(&["/api/chat", "/api/generate"]) {
+        return (root.to_owned(), format!("{root}/v1"));
+    }
+    let base = without(&["/chat/completions", "/completions", "/models"])
+        .or(path.ends_with("/v1").then_some(path))
+        .map_or_else(|| format!("{path}/v1"), str::to_owned);
+    (base.strip_suffix("/v1").unwrap_or(&base).to_owned(), base)
+}
+
+fn headers(workload: &Workload, secrets: &mut Secrets) -> Result<HeaderMap> {
+    let settings = &workload.server;
+    let from_env = |variable: &str, key| {
+        let value = std::env::var(variable).unwrap_or_default().trim().to_owned();
+        if value.is_empty() || HeaderValue::try_from(&value).is_err() {
+            return Err(Error::input(format!("${variable} is not set to one line of text"))
+                .at(workload.origin(key))
+                .help(format!("export {variable}=... before you run stormgauge")));
+        }
+        Ok(value)
+    };
+    let mut pairs = Vec::new();
+    if let Some(variable) = &settings.api_key_env {
+        pairs.push((
+            "authorization",
+            format!("Bearer {}", from_env(variable, "server.api_key_env")?),
+        ));
+    }
+    for (name, variable) in &settings.header_env {
+        pairs.push((name, from_env(variable, "server.header_env")?));
+    }
+    pairs.extend(settings.headers.iter().map(|(name, value)| (name.as_str(), value.clone())));
+
+    let mut headers = HeaderMap::new();
+    for (name, value) in pairs {
+        secrets.add(&value);
+        // Both were checked where they were read.
+        if let (Ok(name), Ok(value)) = (HeaderName::try_from(name), HeaderValue::try_from(value)) {
+            headers.insert(name, value);
+        }
+    }
+    Ok(headers)
+}
+
+/// A client that retries nothing, and contacts no address but the one that it is given.
+fn client(workload: &Workload, headers: &HeaderMap, idle_connections: usize) -> Result<Client> {
+    #[allow(deprecated, reason = "ring lacks post-quantum key exchange; aws-lc is a long C build")]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    let mut builder = Client::builder()
+        .user_agent(concat!("stormgauge/", env!("CARGO_PKG_VERSION")))
+        .default_headers(headers.clone())
+        .retry(reqwest::retry::never())
+        .redirect(reqwest::redirect::Policy::none())
+        .no_proxy()
+        .pool_idle_timeout(IDLE_CONNECTION)
+        .pool_max_idle_per_host(idle_connections)
+        .resolve_to_addrs("localhost", &local::loopbacks());
+    #[cfg(target_os = "linux")]
+    {
+        // The policy's timeout must be the only one: an overloaded server may not read for long.
+        builder = builder.tcp_user_timeout(None);
+    }
+    let origin = workload.origin("server.ca_file");
+    let unusable = || Error::input("the certificates to trust could not be loaded").at(origin);
+    let cure = "set server.ca_file to a PEM file of the authority that signed the server's";
+    if let Some(path) = &workload.server.ca_file {
+        let pem = read_text(path, 8).map_err(|error| error.at(origin))?;
+        let roots = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|all| !all.is_empty());
+        builder = builder.tls_certs_only(roots.ok_or_else(|| unusable().help(cure))?);
+    } else if workload.server.url.scheme() == "http" {
+        // Loading the system's roots is slow, and fails in containers that have none.
+        builder = builder.tls_certs_only([]);
+    }
+    builder.build().map_err(|_| unusable().help(cure))
+}

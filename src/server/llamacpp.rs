@@ -1,0 +1,59 @@
+//! llama.cpp's `llama-server`.
+
+use serde_json::{Value, json};
+
+use super::{Requests, Server, openai};
+use crate::pin::{Field, Found, pick, probes};
+use crate::workload::Sampling;
+
+/// Defaults that change the output, and that no request of ours overrides.
+const SERVER_DEFAULTS: [&str; 10] = [
+    "samplers",
+    "typical_p",
+    "top_n_sigma",
+    "dynatemp_range",
+    "xtc_probability",
+    "dry_multiplier",
+    "mirostat",
+    "repeat_last_n",
+    "reasoning_format",
+    "speculative.types",
+];
+
+pub fn sampling_fields(sampling: &Sampling) -> Value {
+    let own = json!({
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "repeat_penalty": sampling.repetition_penalty,
+        "ignore_eos": sampling.ignore_eos,
+    });
+    openai::chat_fields(sampling, own)
+}
+
+pub async fn describe(server: &Server, sampling: &Sampling) -> Found {
+    let endpoint = &server.endpoint;
+    let props = endpoint.get_json("/props").await;
+    let text = json!({ "model": server.model, "content": probes::TEXT });
+    let tokens = endpoint.post_json("/tokenize", &text).await;
+    let requests = Requests::smallest(server, sampling);
+    let rendered = probes::rendered(async |prompt| {
+        pick(&endpoint.post_json("/apply-template", &requests.body(prompt, "")).await, "/prompt")
+    });
+    let defaults = pick(&props, "/default_generation_settings/params")
+        .map(|params| SERVER_DEFAULTS.iter().map(|&name| (name, params[name].clone())).collect());
+
+    let mut found = Found::at(pick(&props, "/model_path"));
+    let pin = &mut found.pin;
+    pin.set("model.size_bytes", Field::reported(&Ok(server.listing.clone()), "/meta/size"));
+    pin.set("tokenizer.fingerprint", Field::hashed(pick(&tokens, "/tokens")));
+    pin.set("template.text", Field::hashed(pick(&props, "/chat_template")));
+    pin.set("template.rendered", rendered.await);
+    pin.set("runtime.build", Field::reported(&props, "/build_info"));
+    pin.set(
+        "runtime.context_length",
+        Field::reported(&props, "/default_generation_settings/n_ctx"),
+    );
+    pin.set("runtime.slots", Field::reported(&props, "/total_slots"));
+    pin.set("sampling.server_defaults", Field::hashed(defaults));
+    found
+}

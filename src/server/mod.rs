@@ -1,0 +1,74 @@
+//! Talking to a model server. What differs between servers lives in a file for each.
+
+mod detect;
+mod endpoint;
+mod exchange;
+mod llamacpp;
+pub mod local;
+mod ollama;
+mod openai;
+mod process;
+mod request;
+mod retry_after;
+mod stream;
+mod vllm;
+
+use serde_json::Value;
+
+pub use detect::{Unready, wait_until_ready};
+pub use endpoint::Endpoint;
+pub use exchange::{Exchange, ExchangeEnd};
+pub use process::Process;
+pub use request::{Freshness, Requests};
+
+use crate::pin::Found;
+use crate::workload::{Kind, Sampling, Workload};
+
+pub struct Server {
+    pub endpoint: Endpoint,
+    pub kind: Kind,
+    /// Sent exactly as the user, or else the server, spells it.
+    pub model: String,
+    /// The model's entry in `/v1/models`.
+    listing: Value,
+}
+
+impl Server {
+    /// Asks the server for everything that a pin holds.
+    pub async fn describe(&self, workload: &Workload) -> Found {
+        match self.kind {
+            Kind::Vllm => vllm::describe(self, &workload.sampling).await,
+            Kind::LlamaCpp => llamacpp::describe(self, &workload.sampling).await,
+            Kind::Ollama => ollama::describe(self, workload).await,
+            Kind::OpenAi => openai::describe(self, &workload.sampling).await,
+        }
+    }
+
+    /// A sentence for each sampling value that this server will not, or may not, apply.
+    pub fn ignored_sampling(&self, sampling: &Sampling) -> Vec<String> {
+        match self.kind {
+            Kind::Ollama => ollama::ignored(sampling),
+            Kind::OpenAi => openai::ignored(sampling),
+            Kind::Vllm | Kind::LlamaCpp => Vec::new(),
+        }
+    }
+
+    pub async fn unload_model(&self) -> Result<(), String> {
+        ollama::unload(self).await
+    }
+
+    pub async fn empty_prompt_cache(&self) -> Result<(), String> {
+        vllm::empty_prompt_cache(self).await
+    }
+
+    /// How the server is known to be dead. One that is merely slow to answer is not.
+    pub async fn sign_of_death(&self) -> Option<String> {
+        match self.endpoint.get("/health").await {
+            Err(failure) if failure.refused => Some("it refuses connections".to_owned()),
+            Ok(reply) if self.kind == Kind::Vllm && reply.status == 503 => {
+                Some("its /health says that the engine is dead".to_owned())
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! Ollama's native API. Its OpenAI routes drop timings, sampling values and errors.
+
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::request::shared_sampling;
+use super::{Endpoint, Requests, Server};
+use crate::pin::{Field, Found, Source, pick, probes};
+use crate::prompts::Prompt;
+use crate::workload::{Sampling, Workload};
+
+pub const CHAT: &str = "/api/chat";
+const UNLOAD_PATIENCE: Duration = Duration::from_secs(30);
+
+pub async fn answers_at(endpoint: &Endpoint) -> bool {
+    endpoint.get("/").await.is_ok_and(|reply| reply.body.starts_with(b"Ollama is running"))
+}
+
+pub fn is_same_model(wanted: &str, listed: &str) -> bool {
+    listed.eq_ignore_ascii_case(wanted) || listed.eq_ignore_ascii_case(&format!("{wanted}:latest"))
+}
+
+pub fn sampling_fields(sampling: &Sampling) -> Value {
+    let own = json!({
+        "top_k": sampling.top_k,
+        "min_p": sampling.min_p,
+        "repeat_penalty": sampling.repetition_penalty,
+        "num_predict": sampling.max_tokens,
+    });
+    json!({ "options": shared_sampling(sampling, own) })
+}
+
+pub fn ignored(sampling: &Sampling) -> Vec<String> {
+    let eos = "Ollama has no `ignore_eos`, so answers can be shorter than `max_tokens`";
+    let penalty = "some Ollama releases ignore `repetition_penalty` for the models that run on \
+                   Ollama's own engine, such as qwen3, gemma3 and gpt-oss";
+    let applicable = [(sampling.ignore_eos, eos), (sampling.repetition_penalty != 1.0, penalty)];
+    applicable
+        .iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, words)| (*words).to_owned())
+        .collect()
+}
+
+/// Ollama wants plain text with the images beside it, and tool arguments as objects.
+pub fn make_native(message: &mut Value) {
+    if let Some(parts) = message["content"].as_array() {
+        let urls = parts.iter().filter_map(|part| part["image_url"]["url"].as_str());
+        let images: Vec<Value> = urls
+            .map(|url| url.split_once(";base64,").map_or(url, |(_, data)| data).into())
+            .collect();
+        message["content"] = Prompt::text_of(message).into();
+        if !images.is_empty() {
+            message["images"] = images.into();
+        }
+    }
+    let calls = message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten();
+    for arguments in calls.filter_map(|call| call.pointer_mut("/function/arguments")) {
+        if let Some(Ok(object)) = arguments.as_str().map(serde_json::from_str) {
+            *arguments = object;
+        }
+    }
+}
+
+pub async fn describe(server: &Server, workload: &Workload) -> Found {
+    let endpoint = &server.endpoint;
+    let show =
+        endpoint.post_json("/api/show", &json!({ "model": server.model, "verbose": true })).await;
+    // Rendering loads the model. With the load's own options, it is not loaded a second time.
+    let requests = Requests::smallest(server, &workload.sampling);
+    let rendered = probes::rendered(async |prompt| {
+        let mut body = requests.body(prompt, "");
+        body["_debug_render_only"] = true.into();
+        let reply = endpoint.post(CHAT, &body, workload.server.startup_timeout).await;
+        pick(&endpoint.json(CHAT, reply), "/_debug_info/rendered_template")
+    })
+    .await;
+    let loaded =
+        loaded_entry(server).await.and_then(|entry| entry.ok_or("the model is not loaded".into()));
+    let blob = pick(&show, "/modelfile").and_then(|modelfile| weights_path(&modelfile));
+    let blob_digest = blob.as_ref().ok().and_then(|path| path.as_str()?.rsplit_once("sha256-"));
+
+    let mut found = Found::at(blob.clone());
+    let pin = &mut found.pin;
+    if let Some((_, digest)) = blob_digest {
+        pin.set("model.weights", Field::known(Source::Reported, format!("sha256:{digest}")));
+    }
+    pin.set("model.quantisation", Field::reported(&show, "/details/quantization_level"));
+    pin.set("model.architecture", Field::reported(&show, "/details/family"));
+    pin.set(
+        "tokenizer.fingerprint",
+        Field::hashed(pick(&show, "/model_info").and_then(vocabulary)),
+    );
+    pin.set("template.text", Field::hashed(pick(&show, "/template")));
+    pin.set("template.rendered", rendered);
+    pin.set("runtime.build", Field::reported(&endpoint.get_json("/api/version").await, "/version"));
+    pin.set("runtime.context_length", Field::reported(&loaded, "/context_length"));
+    pin.set(
+        "sampling.server_defaults",
+        Field::hashed(show.map(|show| sorted_lines(&show["parameters"]))),
+    );
+    if let Some(Ok(slots)) =
+        workload.server.env.get("OLLAMA_NUM_PARALLEL").map(|n| n.parse::<u64>())
+    {
+        pin.set("runtime.slots", Field::known(Source::Declared, slots));
+    }
+    found
+}
+
+fn weights_path(modelfile: &Value) -> Result<Value, String> {
+    let mut lines = modelfile.as_str().unwrap_or_default().lines();
+    let path = lines.find_map(|line| line.strip_prefix("FROM "));
+    path.map(|path| path.trim().into()).ok_or("the Modelfile names no weights".to_owned())
+}
+
+/// Ollama cannot tokenise a probe, but it hands over the whole vocabulary.
+fn vocabulary(mut model_info: Value) -> Result<Value, String> {
+    let fields = model_info
+        .as_object_mut()
+        .filter(|info| info.get("tokenizer.ggml.tokens").is_some_and(Value::is_array));
+    fields
+        .ok_or("/api/show has no vocabulary")?
+        .retain(|name, _| name.starts_with("tokenizer.ggml."));
+    Ok(model_info)
+}
+
+/// Ollama lists a Modelfile's parameters in a different order each time.
+fn sorted_lines(text: &Value) -> Value {
+    let mut lines: Vec<&str> = text.as_str().unwrap_or_default().lines().collect();
+    lines.sort_unstable();
+    lines.into()
+}
+
+async fn loaded_entry(server: &Server) -> Result<Option<Value>, String> {
+    let running = server.endpoint.get_json("/api/ps").await?;
+    let mut models = running["models"].as_array().into_iter().flatten();
+    let is_ours =
+        |entry: &&Value| is_same_model(&server.model, entry["name"].as_str().unwrap_or_default());
+    Ok(models.find(is_ours).cloned())
+}
+
+pub async fn unload(server: &Server) -> Result<(), String> {
+    let request = json!({ "model": server.model, "keep_alive": 0 });
+    server.endpoint.post_json("/api/generate", &request).await?;
+    // It answers first and unloads afterwards.
+    let asked = Instant::now();
+    while loaded_entry(server).await?.is_some() {
+        if asked.elapsed() > UNLOAD_PATIENCE {
+            return Err("Ollama kept the model loaded; is another client using it?".to_owned());
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    Ok(())
+}

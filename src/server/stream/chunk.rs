@@ -1,0 +1,138 @@
+//! What one JSON payload says, in the OpenAI, Ollama and llama.cpp shapes alike.
+
+use serde_json::Value;
+
+use crate::record::Observed;
+
+pub struct Chunk<'a>(pub &'a Value);
+
+impl<'a> Chunk<'a> {
+    fn choice(&self) -> &'a Value {
+        &self.0["choices"][0]
+    }
+
+    fn messages(&self) -> [&'a Value; 4] {
+        [&self.choice()["delta"], &self.choice()["message"], &self.0["message"], self.0]
+    }
+
+    pub fn text(&self) -> Option<&'a str> {
+        let contents = self.messages().map(|message| &message["content"]);
+        let others =
+            [&self.choice()["text"], &self.0["response"], &self.choice()["delta"]["refusal"]];
+        contents.into_iter().chain(others).find_map(filled)
+    }
+
+    pub fn has_reasoning(&self) -> bool {
+        let reasons = |message: &Value| {
+            ["reasoning", "reasoning_content", "thinking"]
+                .iter()
+                .any(|name| filled(&message[name]).is_some())
+        };
+        self.messages().into_iter().any(reasons)
+    }
+
+    pub fn tool_calls(&self) -> &'a [Value] {
+        let mut lists =
+            self.messages().into_iter().filter_map(|message| message["tool_calls"].as_array());
+        lists.next().map_or(&[], Vec::as_slice)
+    }
+
+    /// A whole answer, as opposed to a piece of a stream.
+    pub fn is_whole(&self) -> bool {
+        self.choice()["message"].is_object() && self.choice()["delta"].is_null()
+    }
+
+    /// The native streams have no `[DONE]`; their last chunk says that it is the last.
+    pub fn is_last(&self) -> bool {
+        self.0["done"] == true || self.0["stop"] == true
+    }
+
+    pub fn finish_reason(&self) -> Option<&'a str> {
+        let native =
+            || filled(&self.0["done_reason"]).or(filled(&self.0["stop_type"])).unwrap_or("stop");
+        filled(&self.choice()["finish_reason"]).or_else(|| self.is_last().then(native))
+    }
+
+    pub fn is_error(&self) -> bool {
+        let error = &self.0["error"];
+        error.is_object() || filled(error).is_some() || self.0["object"] == "error"
+    }
+
+    /// Copies the server's counts and timings. Later chunks correct earlier ones.
+    pub fn report_into(&self, observed: &mut Observed) {
+        let (top, usage) = (self.0, &self.0["usage"]);
+        // Ollama's /v1 puts all-zero usage on every chunk.
+        let usage = if usage["total_tokens"] == 0 { &Value::Null } else { usage };
+        // llama.cpp's progress chunks carry the timings of the slot's previous request.
+        let timings = if top["prompt_progress"].is_null() { &top["timings"] } else { &Value::Null };
+        let metrics = &top["metrics"];
+        let ms = |value: &Value| {
+            value.as_f64().filter(|ms| *ms >= 0.0).map(|ms| (ms * 1e3).round() as u64)
+        };
+        // Ollama counts nanoseconds, and leaves out what is zero.
+        let ns =
+            |name| top["total_duration"].as_u64().map(|_| top[name].as_u64().unwrap_or(0) / 1000);
+        let count = |values: &[&Value]| values.iter().find_map(|value| value.as_u64());
+        let computed_and_cached =
+            || Some(timings["prompt_n"].as_u64()?.saturating_add(timings["cache_n"].as_u64()?));
+
+        let updates = [
+            (
+                &mut observed.prompt_tokens,
+                count(&[&usage["prompt_tokens"], &top["prompt_eval_count"]])
+                    .or_else(computed_and_cached),
+            ),
+            (
+                &mut observed.cached_tokens,
+                count(&[&usage["prompt_tokens_details"]["cached_tokens"], &timings["cache_n"]]),
+            ),
+            (
+                &mut observed.output_tokens,
+                count(&[&usage["completion_tokens"], &top["eval_count"], &timings["predicted_n"]]),
+            ),
+            (
+                &mut observed.reasoning_tokens,
+                count(&[&usage["completion_tokens_details"]["reasoning_tokens"]]),
+            ),
+            (
+                &mut observed.server_prefill_us,
+                // vLLM's name misleads: this clock starts when the request is scheduled.
+                ms(&metrics["time_to_first_token_ms"])
+                    .or(ms(&timings["prompt_ms"]))
+                    .or(ns("prompt_eval_duration")),
+            ),
+            (
+                &mut observed.server_decode_us,
+                ms(&metrics["generation_time_ms"])
+                    .or(ms(&timings["predicted_ms"]))
+                    .or(ns("eval_duration")),
+            ),
+            (&mut observed.server_load_us, ns("load_duration")),
+        ];
+        for (field, value) in updates {
+            *field = value.or(*field);
+        }
+    }
+}
+
+fn filled(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
+
+/// The server's words in an error body, whichever shape it has.
+pub fn error_text(body: &[u8]) -> String {
+    let json: Value = serde_json::from_slice(body).unwrap_or_default();
+    let places = [&json["error"]["message"], &json["error"], &json["message"], &json["detail"]];
+    places
+        .into_iter()
+        .find_map(filled)
+        .map_or_else(|| String::from_utf8_lossy(body).into_owned(), str::to_owned)
+}
+
+/// The HTTP status that an error inside a 200 stands for.
+pub fn error_code(body: &str) -> Option<u16> {
+    let json: Value = serde_json::from_str(body).ok()?;
+    let number = |value: &Value| value.as_u64().or_else(|| value.as_str()?.parse().ok());
+    let code = [&json["error"]["code"], &json["code"]].into_iter().find_map(number)?;
+    u16::try_from(code).ok().filter(|code| (400..600).contains(code))
+}

@@ -1,0 +1,223 @@
+//! Turns the bytes of one response, with the times that they arrived, into what was observed.
+
+mod chunk;
+mod frames;
+#[cfg(test)]
+mod tests;
+#[cfg(test)]
+mod wire_tests;
+
+use std::mem;
+use std::time::Duration;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+pub use chunk::error_text;
+
+use crate::digest;
+use crate::policy::Ending;
+use crate::record::Observed;
+use crate::secrets::Secrets;
+use crate::units::{Time, micros};
+use chunk::{Chunk, error_code};
+use frames::{Frame, Frames};
+
+const LARGEST_ERROR_BODY: usize = 64 << 10;
+const LONGEST_KEPT_ANSWER: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Decoder {
+    observed: Observed,
+    frames: Frames,
+    retry_after: Option<Duration>,
+    error_body: Vec<u8>,
+    answer_hash: Sha256,
+    has_output: bool,
+    has_payload: bool,
+    first_stray_line: Option<String>,
+    ending: Option<Ending>,
+}
+
+impl Decoder {
+    pub fn new(now: Time, streamed: bool, keep_text: bool) -> Self {
+        let answer = keep_text.then(String::new);
+        let observed = Observed { sent_us: micros(now), streamed, answer, ..Observed::default() };
+        Self { observed, ..Self::default() }
+    }
+
+    pub fn sent(&mut self, at: Time) {
+        self.observed.sent_us = micros(at);
+    }
+
+    pub fn headers(&mut self, status: u16, retry_after: Option<Duration>) {
+        self.observed.status = Some(status);
+        self.retry_after = retry_after;
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.ending.is_some()
+    }
+
+    /// Returns the ending as soon as the bytes so far settle it.
+    pub fn feed(&mut self, bytes: &[u8], at: Time) -> Option<Ending> {
+        if self.has_ended() {
+            return self.ending;
+        }
+        if self.bad_status().is_some() {
+            let room = LARGEST_ERROR_BODY - self.error_body.len();
+            self.error_body.extend_from_slice(&bytes[..bytes.len().min(room)]);
+            return (bytes.len() >= room).then(|| self.finish(at, None));
+        }
+        let mut frames = Vec::new();
+        self.frames.feed(bytes, &mut frames);
+        self.ending = frames.into_iter().find_map(|frame| self.take(frame, at));
+        self.ending
+    }
+
+    /// The body has ended, cleanly or through the failure `cut`.
+    pub fn finish(&mut self, at: Time, cut: Option<String>) -> Ending {
+        let ending = self.ending.unwrap_or_else(|| self.ending_at_close(at, cut));
+        *self.ending.insert(ending)
+    }
+
+    /// Every text from the server passes through `secrets` here, on its way to the records.
+    pub fn observed(&mut self, ended: Time, secrets: &Secrets) -> Observed {
+        let mut observed = mem::take(&mut self.observed);
+        observed.ended_us = micros(ended).max(observed.sent_us);
+        observed.error = observed.error.map(|text| secrets.quote(&text));
+        observed.finish_reason = observed.finish_reason.map(|text| secrets.quote(&text));
+        observed.answer = observed.answer.map(|text| secrets.mask(&text));
+        observed.answer_sha256 =
+            self.has_output.then(|| digest::finish(mem::take(&mut self.answer_hash)));
+        observed
+    }
+
+    fn bad_status(&self) -> Option<u16> {
+        self.observed.status.filter(|status| !(200..300).contains(status))
+    }
+
+    fn ending_at_close(&mut self, at: Time, cut: Option<String>) -> Ending {
+        if let Some(code) = self.bad_status() {
+            let words = format!("HTTP {code} {}", error_text(&self.error_body));
+            return self.fail(Ending::Status { code, retry_after: self.retry_after }, words);
+        }
+        if self.observed.status.is_none() {
+            return self.fail(Ending::ConnectionFailed, cut.unwrap_or_default());
+        }
+        let is_cut_short = |frame: &Frame| match frame {
+            Frame::Data(data) => {
+                data.trim() != "[DONE]" && serde_json::from_str::<Value>(data).is_err()
+            }
+            Frame::Unreadable(_) => true,
+            Frame::Error(_) | Frame::Stray(_) => false,
+        };
+        match self.frames.finish() {
+            Some(rest) if is_cut_short(&rest) => self.has_payload = true,
+            Some(rest) => {
+                if let Some(ending) = self.take(rest, at) {
+                    return ending;
+                }
+            }
+            None => {}
+        }
+        let says_nothing = !self.has_payload && self.first_stray_line.is_none() && cut.is_none();
+        self.conclude(says_nothing, cut)
+    }
+
+    fn take(&mut self, frame: Frame, at: Time) -> Option<Ending> {
+        match frame {
+            Frame::Data(data) if data.trim() == "[DONE]" => {
+                Some(self.conclude(!self.has_output, None))
+            }
+            Frame::Data(data) => match serde_json::from_str(&data) {
+                Ok(json) if Chunk(&json).is_error() => Some(self.error_event(&data)),
+                Ok(json) => self.take_chunk(&Chunk(&json), at),
+                Err(_) => {
+                    Some(self.fail(Ending::ErrorEvent, format!("an event is not JSON: {data}")))
+                }
+            },
+            Frame::Error(data) => Some(self.error_event(&data)),
+            Frame::Unreadable(why) => Some(self.fail(Ending::ErrorEvent, why.to_owned())),
+            Frame::Stray(line) => {
+                self.first_stray_line.get_or_insert(line);
+                None
+            }
+        }
+    }
+
+    fn take_chunk(&mut self, chunk: &Chunk, at: Time) -> Option<Ending> {
+        self.has_payload = true;
+        self.observed.streamed &= !chunk.is_whole();
+        let (text, tool_calls) = (chunk.text(), chunk.tool_calls());
+        let (answers, reasons) = (text.is_some() || !tool_calls.is_empty(), chunk.has_reasoning());
+        self.has_output |= answers || reasons;
+        self.observed.saw_reasoning |= reasons;
+        if self.observed.streamed && (answers || reasons) {
+            let observed = &mut self.observed;
+            observed.chunks += 1;
+            observed.first_token_us.get_or_insert(micros(at));
+            observed.last_token_us = Some(micros(at));
+            observed.first_answer_us = observed.first_answer_us.or(answers.then_some(micros(at)));
+        }
+        self.append(text.unwrap_or_default());
+        for call in tool_calls {
+            self.append(call["function"]["name"].as_str().unwrap_or_default());
+            match &call["function"]["arguments"] {
+                Value::String(piece) => self.append(piece),
+                Value::Null => {}
+                whole => self.append(&whole.to_string()),
+            }
+        }
+        chunk.report_into(&mut self.observed);
+        if let Some(reason) = chunk.finish_reason() {
+            self.observed.finish_reason = Some(reason.to_owned());
+        }
+        chunk.is_last().then(|| self.conclude(false, None))
+    }
+
+    fn append(&mut self, text: &str) {
+        self.answer_hash.update(text);
+        if let Some(answer) =
+            self.observed.answer.as_mut().filter(|kept| kept.len() < LONGEST_KEPT_ANSWER)
+        {
+            answer.push_str(text);
+        }
+    }
+
+    fn error_event(&mut self, data: &str) -> Ending {
+        let words = error_text(data.as_bytes());
+        match error_code(data) {
+            Some(code) => {
+                let ending = Ending::Status { code, retry_after: self.retry_after };
+                self.fail(ending, format!("{code} inside HTTP 200: {words}"))
+            }
+            None => self.fail(Ending::ErrorEvent, format!("error inside HTTP 200: {words}")),
+        }
+    }
+
+    /// Success takes a finish reason, because every server's failures end cleanly over HTTP.
+    fn conclude(&mut self, ended_empty: bool, cut: Option<String>) -> Ending {
+        match self.observed.finish_reason.as_deref() {
+            Some(reason @ ("abort" | "error")) => self
+                .fail(Ending::ErrorEvent, format!("the server ended the answer with `{reason}`")),
+            Some(_) if self.has_output => Ending::Completed,
+            Some(_) => Ending::Empty,
+            None if ended_empty => Ending::Empty,
+            None => {
+                let stray =
+                    self.first_stray_line.take().map(|line| format!("it holds the line {line}"));
+                let detail = cut.or(stray).map(|detail| format!(": {detail}")).unwrap_or_default();
+                self.fail(
+                    Ending::BrokenStream,
+                    format!("the reply ended with no finish reason{detail}"),
+                )
+            }
+        }
+    }
+
+    fn fail(&mut self, ending: Ending, words: String) -> Ending {
+        self.observed.error = Some(words);
+        ending
+    }
+}

@@ -1,0 +1,81 @@
+//! vLLM's OpenAI server.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::request::merge;
+use super::{Server, openai};
+use crate::pin::{Field, Found, pick, probes};
+use crate::workload::Sampling;
+
+const DEV_MODE: &str = "VLLM_SERVER_DEV_MODE=1";
+
+pub fn sampling_fields(sampling: &Sampling) -> Value {
+    let own = json!({
+        // Older releases refuse 0 as "off"; all take -1.
+        "top_k": if sampling.top_k == 0 { json!(-1) } else { json!(sampling.top_k) },
+        "min_p": sampling.min_p,
+        "repetition_penalty": sampling.repetition_penalty,
+        "ignore_eos": sampling.ignore_eos,
+    });
+    openai::chat_fields(sampling, own)
+}
+
+pub async fn describe(server: &Server, sampling: &Sampling) -> Found {
+    let endpoint = &server.endpoint;
+    let listing = Ok(server.listing.clone());
+    let ask = async |route, mut body: Value| {
+        body["model"] = server.model.as_str().into();
+        endpoint.post_json(route, &body).await
+    };
+    let needing = |flag: &str, reply: Result<Value, String>| {
+        reply.map_err(|why| format!("{why}; it needs {flag}"))
+    };
+    let info = needing(DEV_MODE, endpoint.get_json("/server_info?config_format=json").await);
+    let config = pick(&info, "/vllm_config");
+    let tokenizer =
+        needing("--enable-tokenizer-info-endpoint", endpoint.get_json("/tokenizer_info").await);
+    let tokens =
+        ask("/tokenize", json!({ "prompt": probes::TEXT, "add_special_tokens": false })).await;
+    let rendered = probes::rendered(async |prompt| {
+        let mut chat = json!({ "messages": prompt.messages });
+        merge(
+            &mut chat,
+            json!({ "chat_template_kwargs": sampling.extra.get("chat_template_kwargs") }),
+        );
+        let tokens = pick(&ask("/tokenize", chat).await, "/tokens")?;
+        pick(&ask("/detokenize", json!({ "tokens": tokens })).await, "/prompt")
+    });
+    let quantisation = match pick(&config, "/model_config/quantization") {
+        Ok(_) => "/model_config/quantization",
+        Err(_) => "/model_config/dtype",
+    };
+
+    let mut found = Found::at(pick(&listing, "/root"));
+    found.revision = config
+        .as_ref()
+        .ok()
+        .map(|config| config["model_config"]["revision"].as_str().unwrap_or("main").to_owned());
+    let pin = &mut found.pin;
+    pin.set("model.quantisation", Field::reported(&config, quantisation));
+    pin.set("tokenizer.fingerprint", Field::hashed(pick(&tokens, "/tokens")));
+    pin.set("template.text", Field::hashed(pick(&tokenizer, "/chat_template")));
+    pin.set("template.rendered", rendered.await);
+    pin.set("runtime.build", Field::reported(&endpoint.get_json("/version").await, "/version"));
+    pin.set("runtime.context_length", Field::reported(&listing, "/max_model_len"));
+    pin.set("runtime.slots", Field::reported(&config, "/scheduler_config/max_num_seqs"));
+    found
+}
+
+pub async fn empty_prompt_cache(server: &Server) -> Result<(), String> {
+    // It declines while any request still holds blocks, as ours may for a moment after they end.
+    for _ in 0..10 {
+        let reply = server.endpoint.post_json("/reset_prefix_cache", &json!({})).await;
+        if reply.map_err(|_| format!("emptying it needs {DEV_MODE}"))?["success"] == true {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    }
+    Err("the server would not empty it while other requests ran".to_owned())
+}

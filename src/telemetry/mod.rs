@@ -1,0 +1,8 @@
+//! Samples taken beside the load, on the run's clock.
+
+mod gpu;
+mod metrics;
+mod prometheus;
+
+pub use gpu::Gpus;
+pub use metrics::{scrape, scrape_gap};

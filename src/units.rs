@@ -1,0 +1,88 @@
+//! Numbers as people read them, and times as records store them.
+
+use std::time::Duration;
+
+/// A moment, counted from the start of the run on a monotonic clock, real or virtual.
+pub type Time = Duration;
+
+pub fn micros(time: Duration) -> u64 {
+    u64::try_from(time.as_micros()).unwrap_or(u64::MAX)
+}
+
+pub fn millis(micros: u64) -> f64 {
+    micros as f64 / 1e3
+}
+
+pub fn seconds(micros: u64) -> f64 {
+    micros as f64 / 1e6
+}
+
+/// Three significant digits, without an exponent.
+pub fn figure(value: f64) -> String {
+    match value.abs() {
+        0.0 => "0".to_owned(),
+        size if size >= 99.95 => count(value.round() as u64),
+        size if size >= 9.995 => format!("{value:.1}"),
+        size if size >= 0.0995 => format!("{value:.2}"),
+        _ => format!("{value:.3}"),
+    }
+}
+
+pub fn time_ms(ms: f64) -> String {
+    match ms {
+        0.0 => "0".to_owned(),
+        ms if ms < 9.95 => format!("{ms:.1} ms"),
+        ms if ms < 999.5 => format!("{ms:.0} ms"),
+        ms => format!("{} s", figure(ms / 1e3)),
+    }
+}
+
+pub fn time(duration: Duration) -> String {
+    time_ms(duration.as_secs_f64() * 1e3)
+}
+
+pub fn count(number: u64) -> String {
+    let digits = number.to_string();
+    let mut grouped = String::new();
+    for (index, digit) in digits.chars().enumerate() {
+        if index > 0 && (digits.len() - index).is_multiple_of(3) {
+            grouped.push(',');
+        }
+        grouped.push(digit);
+    }
+    grouped
+}
+
+pub fn counted(number: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(number), if number == 1 { "" } else { "s" })
+}
+
+/// Rounds down, so that only all is 100%; only none is 0%.
+pub fn share(part: u64, whole: u64) -> String {
+    if whole == 0 {
+        return "-".to_owned();
+    }
+    match u128::from(part) * 1000 / u128::from(whole) {
+        0 if part > 0 => "<0.1%".to_owned(),
+        tenths if tenths.is_multiple_of(10) => format!("{}%", tenths / 10),
+        tenths => format!("{}.{}%", tenths / 10, tenths % 10),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_never_rounds_a_failure_away() {
+        assert_eq!(share(99_999, 100_000), "99.9%");
+        assert_eq!(share(1, 100_000), "<0.1%");
+        assert_eq!([share(7, 7), share(0, 7), share(0, 0)], ["100%", "0%", "-"]);
+    }
+
+    #[test]
+    fn times_keep_their_size_at_the_edges_of_a_unit() {
+        let shown = [0.44, 9.96, 999.4, 999.6, 12_340.0, 1_234_000.0].map(time_ms);
+        assert_eq!(shown, ["0.4 ms", "10 ms", "999 ms", "1.00 s", "12.3 s", "1,234 s"]);
+    }
+}
