@@ -55,20 +55,34 @@ impl Pass<'_> {
         let mut ledger = Ledger { pass: self, ends, calls: HashMap::new(), executions: 0 };
         let mut interrupted = std::pin::pin!(interrupt.raised());
         let mut verdict = Ok(());
+        // Once the pass must stop: how many answers had come by then, and still count.
+        let mut answers_left = None;
 
         while let Some(wake) = engine.next_wake() {
-            // Answers go before timers, so that one which came in time is never timed out.
-            let next = tokio::select! {
-                biased;
-                () = std::future::ready(()), if verdict.is_err() => Ok(Event::Stop),
-                error = &mut interrupted => Err(error),
-                Some((attempt, end)) = ended.recv() => event_for(attempt, end),
-                () = sleep_until(self.clock + wake) => Ok(Event::Wake),
+            if verdict.is_err() {
+                answers_left.get_or_insert(ended.len());
+            }
+            let next = match &mut answers_left {
+                Some(0) => Ok(Event::Stop),
+                Some(left) => {
+                    *left -= 1;
+                    ended.try_recv().map_or(Ok(Event::Stop), event_for)
+                }
+                // Answers go before timers, so that one which came in time is never timed out.
+                None => tokio::select! {
+                    biased;
+                    error = &mut interrupted => Err(error),
+                    Some(end) = ended.recv() => event_for(end),
+                    () = sleep_until(self.clock + wake) => Ok(Event::Wake),
+                },
             };
-            let event = next.unwrap_or_else(|error| {
-                verdict = Err(error);
-                Event::Stop
-            });
+            let event = match next {
+                Ok(event) => event,
+                Err(error) => {
+                    verdict = verdict.and(Err(error));
+                    continue;
+                }
+            };
             let actions = engine.step(self.clock.elapsed(), event);
             let happenings: Vec<_> =
                 actions.into_iter().filter_map(|action| ledger.carry_out(action)).collect();
@@ -87,7 +101,7 @@ async fn sleep_until(deadline: Instant) {
     }
 }
 
-fn event_for(attempt: AttemptId, end: ExchangeEnd) -> Result<Event> {
+fn event_for((attempt, end): (AttemptId, ExchangeEnd)) -> Result<Event> {
     match end {
         ExchangeEnd::Answered { at, ending } => Ok(Event::Answered { attempt, at, ending }),
         ExchangeEnd::OurFault(words) => {

@@ -5,7 +5,7 @@ mod feed;
 mod offsets;
 mod random;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::fmt::{self, Display};
 use std::time::Duration;

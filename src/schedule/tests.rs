@@ -1,1 +1,109 @@
+use std::collections::BTreeSet;
+use std::path::Path;
 
+use super::*;
+use crate::input::Node;
+
+pub const WARM: Repeat = Repeat { state: State::Warm, repeat: 1 };
+
+/// `settings` holds top-level keys, then `phase = [...]`.
+pub fn schedule(settings: &str, prompts: usize) -> Schedule {
+    let text = format!("{settings}\nserver.url = 'http://127.0.0.1:1'\nprompts.builtin = true");
+    let workload = Workload::read(Node::from_toml(&text, Path::new("w.toml")).unwrap()).unwrap();
+    Schedule::new(&workload, Some(10.0), prompts).unwrap()
+}
+
+fn arrivals(schedule: &Schedule, repeat: Repeat) -> Vec<Arrival> {
+    let mut feed = Feed::new(schedule.clone(), repeat, Duration::ZERO, Duration::ZERO);
+    let fed = std::iter::from_fn(|| feed.pop(Duration::MAX));
+    fed.filter_map(|fed| if let Fed::Call(arrival) = fed { Some(arrival) } else { None }).collect()
+}
+
+fn planned_ms(settings: &str) -> Vec<u128> {
+    arrivals(&schedule(settings, 3), WARM).iter().map(|call| call.planned.as_millis()).collect()
+}
+
+#[test]
+fn phases_follow_each_other_at_their_own_pace() {
+    let phases = "phase = [
+        { rate = 2, duration = '1s', arrivals = 'even' },
+        { burst = 3, duration = '500ms' },
+        { load = '50%', calls = 2, arrivals = 'even' },
+        { burst = 1 },
+    ]";
+    assert_eq!(planned_ms(phases), [0, 500, 1000, 1000, 1000, 1500, 1700, 1900]);
+}
+
+#[test]
+fn a_rate_that_floats_cannot_hold_exactly_gains_no_call() {
+    assert_eq!(planned_ms("phase = [{ rate = 0.1, duration = '30s' }]").len(), 3);
+}
+
+#[test]
+fn poisson_gaps_are_exponential_and_the_count_is_exact() {
+    let calls = arrivals(&schedule("phase = [{ rate = 100, duration = '200s' }]", 3), WARM);
+    assert_eq!(calls.len(), 20_000);
+    assert!(calls[19_999].planned <= Duration::from_secs(200));
+    let gaps: Vec<f64> =
+        calls.windows(2).map(|pair| (pair[1].planned - pair[0].planned).as_secs_f64()).collect();
+    for means in [0.1, 0.5, 1.0, 2.0, 4.0] {
+        let longer = gaps.iter().filter(|&&gap| gap > means / 100.0).count() as f64;
+        assert!((longer / 20_000.0 - f64::exp(-means)).abs() < 0.01, "{means}");
+    }
+}
+
+#[test]
+fn each_seed_and_each_repeat_has_arrivals_of_its_own() {
+    let times = |seed: u64, repeat| {
+        let schedule = schedule(&format!("seed = {seed}\nphase = [{{ rate = 1, calls = 5 }}]"), 3);
+        arrivals(&schedule, repeat).iter().map(|call| call.planned).collect::<Vec<_>>()
+    };
+    let (cold, second) = (Repeat { state: State::Cold, ..WARM }, Repeat { repeat: 2, ..WARM });
+    assert_eq!(times(1, WARM), times(1, WARM));
+    let all = [times(1, WARM), times(2, WARM), times(1, cold), times(1, second)];
+    assert_eq!(BTreeSet::from(all).len(), 4);
+}
+
+#[test]
+fn every_prompt_is_dealt_once_before_any_again_also_across_repeats() {
+    let schedule = schedule("phase = [{ rate = 1, calls = 7 }]", 10);
+    let calls = schedule.repeats.iter().flat_map(|&repeat| arrivals(&schedule, repeat));
+    let dealt: Vec<usize> = calls.map(|call| call.prompt).collect();
+    assert_eq!(dealt.len(), 28);
+    for round in dealt.chunks(10) {
+        assert_eq!(round.iter().collect::<BTreeSet<_>>().len(), round.len());
+    }
+    assert_ne!(dealt[..10], dealt[10..20]);
+}
+
+#[test]
+fn the_hash_changes_with_anything_that_changes_the_load() {
+    let hash = |settings: &str, prompts| schedule(settings, 3).sha256(prompts);
+    let hashes = [
+        hash("phase = [{ rate = 1, calls = 5 }]", "a"),
+        hash("phase = [{ rate = 1, calls = 5 }]", "b"),
+        hash("phase = [{ rate = 1, calls = 5 }]\nseed = 1", "a"),
+        hash("phase = [{ rate = 1, calls = 5 }]\nrepeats.warm = 2", "a"),
+        hash("phase = [{ rate = 1.01, calls = 5 }]", "a"),
+        hash("phase = [{ rate = 1, calls = 5, concurrency = 2 }]", "a"),
+        hash("phase = [{ calls = 5, concurrency = 2 }]", "a"),
+    ];
+    assert_eq!(BTreeSet::from(hashes).len(), 7);
+}
+
+/// `--like` replays stored runs from their seeds. If this fails, they can no longer be replayed.
+#[test]
+fn a_schedule_is_the_same_in_every_release() {
+    let phases = "seed = 7\nphase = [
+        { load = '60%', duration = '5s' },
+        { burst = 4 },
+        { rate = 3, calls = 4, arrivals = 'even', concurrency = 2 },
+        { concurrency = 2, duration = '1s' },
+    ]";
+    let schedule = schedule(phases, 11);
+    assert_eq!(
+        schedule.sha256("prompts"),
+        "bd104e4cb6d104964031c6c675f9bfa767f8cb86eb1e2799e265b6450b9e4c83"
+    );
+    assert_eq!(schedule.jitter(WARM, 3).unit(), 0.31361418185830614);
+}
