@@ -155,8 +155,8 @@ fn few_calls(summary: &Summary, _: &Evidence) -> Option<String> {
     let (state, stats) = summary.headline();
     (1..100).contains(&stats.calls).then(|| {
         format!(
-            "with {} {state}, p95 and p99 rest on under 5 of them; 100 or more steady p95",
-            counted(stats.calls, "call")
+            "with {}, under 5 lie beyond p95, so it is unsteady; it takes 100 or more",
+            counted(stats.calls, &format!("{state} call"))
         )
     })
 }

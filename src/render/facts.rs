@@ -89,11 +89,12 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
             },
         ));
     }
-    let queue = stats
-        .peak_server_queue
-        .map_or_else(|| unknown("server_queue"), |peak| format!("at most {peak} waiting"));
+    let queue = stats.peak_server_queue.map_or_else(
+        || unknown("server_queue"),
+        |peak| format!("{peak} waiting in the fullest sample"),
+    );
     let kv_use =
-        stats.peak_kv_use_pct.map(|peak| format!("KV cache at most {}% used", figure(peak)));
+        stats.peak_kv_use_pct.map(|peak| format!("KV cache {}% used in the fullest", figure(peak)));
     facts.push(("Queue depth", joined([Some(queue), kv_use], "; ")));
     match &summary.gpu {
         None => facts.push(("GPU", unknown("gpu"))),

@@ -104,8 +104,8 @@ fn server_means(summary: &Summary) -> Option<String> {
         rows.push([label, count(means.requests as u64)].into_iter().chain(times).collect());
     }
     let title = format!(
-        "Means from vLLM's /metrics, of all requests that finished during each phase. For figures \
-         per call, start vLLM with {PER_REQUEST_FLAG}"
+        "Means from vLLM's /metrics, of all requests that finished during each phase; its queue \
+         clock misses up to one engine step. For figures per call, start vLLM with {PER_REQUEST_FLAG}"
     );
     Some(titled(&title, rows, 1)).filter(|table| !table.is_empty())
 }

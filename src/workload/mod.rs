@@ -175,5 +175,8 @@ impl PromptSettings {
 
 /// A duration as files spell it.
 pub fn written(duration: Duration) -> String {
+    if duration.as_secs() > 0 && duration.subsec_nanos() > 0 {
+        return format!("{}s", duration.as_secs_f64());
+    }
     humantime::format_duration(duration).to_string()
 }

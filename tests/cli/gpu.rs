@@ -1,0 +1,100 @@
+//! NVML, through a stand-in library that the real nvml-wrapper loads.
+
+use std::os::fd::OwnedFd;
+use std::process::{Command, Stdio};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Mock, ONCE, Sandbox, Setup, assert_says, number, pause};
+
+/// Only the versioned name exists, as in WSL and in containers.
+const LIBRARY: &str = "libnvidia-ml.so.1";
+
+fn with_stand_in() -> Sandbox {
+    let sandbox = Sandbox::new();
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/cli/harness/nvml_stand_in.rs");
+    let mut rustc = Command::new("rustc");
+    rustc.args(["--edition=2024", "--crate-type=cdylib", source, "-o"]).arg(sandbox.path(LIBRARY));
+    assert!(rustc.status().unwrap().success());
+    sandbox.env("LD_LIBRARY_PATH", ".").env("STAND_IN_SERVER", &std::process::id().to_string())
+}
+
+fn one_slow_call(sandbox: &Sandbox, setup: Setup) -> (Value, String) {
+    let server = setup.start(|_, reply| {
+        pause(2000);
+        reply.answer();
+    });
+    let ran = sandbox.expect(0, &format!("run --url {} --burst 1 {ONCE}", server.url));
+    (sandbox.json("run/summary.json"), ran.stdout)
+}
+
+#[test]
+fn every_gpu_is_sampled_on_the_calls_clock_and_a_brief_peak_is_kept() {
+    let sandbox = with_stand_in();
+    let (summary, table) = one_slow_call(&sandbox, Setup::plain());
+    let figures = |gpu: &Value| {
+        let names =
+            ["peak_memory_mib", "peak_server_memory_mib", "mean_utilisation_pct", "mean_power_w"];
+        names.map(|name| gpu[name].as_f64())
+    };
+    let gpu = &summary["gpu"];
+    assert_eq!(figures(gpu), [11_000.0, 700.0, 60.0, 300.0].map(Some));
+    assert_eq!(figures(&gpu["devices"][0]), [9000.0, 700.0, 40.0, 150.0].map(Some));
+    assert_eq!(figures(&gpu["devices"][1]), [Some(2000.0), None, Some(80.0), Some(150.0)]);
+    assert_says(&table, &["0 Stand-in: peak memory 9,000 MiB, the server's 700 MiB"]);
+    let hardware = &sandbox.json("run/run.json")["pin"]["hardware"];
+    assert_eq!(
+        [&hardware["gpu"]["value"], &hardware["driver"]["value"]],
+        ["2 x Stand-in", "580.1"]
+    );
+
+    let call = &sandbox.lines("run/calls.jsonl")[0];
+    let open = number(&call["planned_us"])..number(&call["ended_us"]);
+    let mut times: Vec<_> =
+        sandbox.lines("run/samples.jsonl").iter().map(|sample| number(&sample["at_us"])).collect();
+    times.retain(|at| open.contains(at));
+    let mut gaps: Vec<_> = times.windows(2).map(|pair| pair[1] - pair[0]).collect();
+    gaps.sort_by(f64::total_cmp);
+    assert!((80e3..120e3).contains(&gaps[gaps.len() / 2]), "ten a second, but {gaps:?}");
+}
+
+#[test]
+fn a_memory_query_that_fails_is_unknown_with_its_reason_and_the_rest_goes_on() {
+    for (error, reason) in [("3", "does not support"), ("4", "denies permission")] {
+        let sandbox = with_stand_in().env("STAND_IN_MEMORY_ERROR", error);
+        let (summary, table) = one_slow_call(&sandbox, Setup::plain());
+        assert_eq!(summary["gpu"]["peak_memory_mib"], Value::Null, "half a total would flatter");
+        assert_eq!(summary["gpu"]["mean_power_w"], 300.0);
+        assert_says(summary["sources"]["gpu_memory"].as_str().unwrap(), &["unknown: ", reason]);
+        assert_says(&table, &[reason]);
+    }
+}
+
+#[test]
+fn without_the_library_the_run_goes_on_and_says_why() {
+    // An empty file, so that a real library on this machine is not found either.
+    let sandbox = Sandbox::new().env("LD_LIBRARY_PATH", ".");
+    sandbox.write(LIBRARY, "");
+    let server = Mock::answering();
+    let ran = sandbox.expect(0, &format!("run --url {} --burst 1 {ONCE}", server.url));
+    ran.prints(&["GPU unknown: no NVIDIA driver"]);
+    assert_eq!(sandbox.json("run/summary.json")["gpu"], Value::Null);
+}
+
+#[test]
+fn this_machines_gpus_are_not_given_as_those_of_a_server_elsewhere() {
+    // A process named ssh holds the port, as it does at the near end of a tunnel.
+    let (sandbox, setup) = (with_stand_in(), Setup::plain());
+    std::os::unix::fs::symlink("/bin/sh", sandbox.path("ssh")).unwrap();
+    let mut tunnel = Command::new(sandbox.path("ssh"))
+        .args(["-c", "read _"])
+        .stdin(Stdio::piped())
+        .stdout(OwnedFd::from(setup.listener.try_clone().unwrap()))
+        .spawn()
+        .unwrap();
+    let (summary, table) = one_slow_call(&sandbox, setup);
+    tunnel.wait().unwrap();
+    assert_eq!(summary["gpu"], Value::Null);
+    assert_says(&table, &["GPU unknown: the server is on another host"]);
+    assert_eq!(sandbox.json("run/run.json")["machine"]["gpus"], json!([]));
+}

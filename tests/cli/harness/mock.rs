@@ -1,0 +1,163 @@
+//! A scripted model server on loopback, which remembers every request.
+
+use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
+use std::sync::{Arc, Mutex};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rustls::{ServerConfig, ServerConnection, StreamOwned};
+use serde_json::json;
+
+use super::http::{Reply, Request, Socket};
+
+type Routes = dyn Fn(&Request, &mut Reply) -> bool + Send + Sync;
+type Script = dyn Fn(&Request, &mut Reply) + Send + Sync;
+
+pub struct Setup {
+    pub listener: TcpListener,
+    pub tls: Option<Arc<ServerConfig>>,
+    /// A request on a connection idle for longer is dropped, as if it had crossed the close.
+    pub idle_limit: Duration,
+    /// Sees every request first, and says whether it has answered.
+    pub routes: Box<Routes>,
+}
+
+pub struct Mock {
+    pub url: String,
+    pub address: SocketAddr,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    routes: Box<Routes>,
+    script: Box<Script>,
+    idle_limit: Duration,
+    seen: Mutex<Vec<Request>>,
+    /// `None` once the server is dead.
+    sockets: Mutex<Option<Vec<TcpStream>>>,
+}
+
+impl Setup {
+    pub fn at(address: &str) -> Self {
+        let listener = TcpListener::bind(address).unwrap();
+        Self { listener, tls: None, idle_limit: Duration::MAX, routes: Box::new(|_, _| false) }
+    }
+
+    pub fn plain() -> Self {
+        Self::at("127.0.0.1:0")
+    }
+
+    pub fn routes(routes: impl Fn(&Request, &mut Reply) -> bool + Send + Sync + 'static) -> Self {
+        Self { routes: Box::new(routes), ..Self::plain() }
+    }
+
+    pub fn answering(self) -> Mock {
+        self.start(|_, reply| reply.answer())
+    }
+
+    /// `script` answers the measured calls. Probes and warm-ups get a plain answer.
+    pub fn start(self, script: impl Fn(&Request, &mut Reply) + Send + Sync + 'static) -> Mock {
+        let Self { listener, tls, idle_limit, routes } = self;
+        let address = listener.local_addr().unwrap();
+        let url = format!("{}://{address}", if tls.is_some() { "https" } else { "http" });
+        let (seen, sockets) = (Mutex::default(), Mutex::new(Some(Vec::new())));
+        let shared =
+            Arc::new(Shared { routes, script: Box::new(script), idle_limit, seen, sockets });
+        let server = shared.clone();
+        thread::spawn(move || {
+            for socket in listener.incoming().flatten() {
+                match &mut *server.sockets.lock().unwrap() {
+                    Some(open) => open.push(socket.try_clone().unwrap()),
+                    None => return,
+                }
+                let (server, tls) = (server.clone(), tls.clone());
+                thread::spawn(move || server.serve(socket, tls));
+            }
+        });
+        Mock { url, address, shared }
+    }
+}
+
+impl Mock {
+    pub fn start(script: impl Fn(&Request, &mut Reply) + Send + Sync + 'static) -> Self {
+        Setup::plain().start(script)
+    }
+
+    pub fn answering() -> Self {
+        Setup::plain().answering()
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.shared.seen.lock().unwrap().clone()
+    }
+
+    /// The measured attempts, in the order that they came.
+    pub fn attempts(&self) -> Vec<Request> {
+        self.requests().into_iter().filter(Request::is_measured).collect()
+    }
+
+    /// Measured or not, but without the pin's probes.
+    pub fn got_load(&self) -> bool {
+        self.requests().iter().any(|request| !request.id().is_empty())
+    }
+
+    /// Drops every connection and stops listening.
+    pub fn die(&self) {
+        let Some(open) = self.shared.sockets.lock().unwrap().take() else { return };
+        // Wakes the listener, which then sees that it is dead.
+        let _ = TcpStream::connect(self.address);
+        open.iter().for_each(|socket| drop(socket.shutdown(Shutdown::Both)));
+    }
+}
+
+impl Drop for Mock {
+    fn drop(&mut self) {
+        self.die();
+    }
+}
+
+impl Shared {
+    fn serve(&self, tcp: TcpStream, tls: Option<Arc<ServerConfig>>) {
+        let _ = tcp.set_nodelay(true);
+        let socket = tcp.try_clone().unwrap();
+        let socket: Box<dyn Socket> = match tls {
+            Some(tls) => Box::new(StreamOwned::new(ServerConnection::new(tls).unwrap(), socket)),
+            None => Box::new(socket),
+        };
+        let (mut reply, mut idle_since) = (Reply::new(socket), Instant::now());
+        while reply.keeps_alive
+            && let Some(mut request) = reply.next_request()
+            && idle_since.elapsed() < self.idle_limit
+        {
+            let mut seen = self.seen.lock().unwrap();
+            request.number = seen.iter().filter(|earlier| earlier.is_measured()).count();
+            seen.push(request.clone());
+            drop(seen);
+            if !(self.routes)(&request, &mut reply) {
+                self.route(&request, &mut reply);
+            }
+            idle_since = Instant::now();
+        }
+        let _ = tcp.shutdown(Shutdown::Both);
+    }
+
+    fn route(&self, request: &Request, reply: &mut Reply) {
+        let is_chat = request.path().ends_with("/v1/chat/completions");
+        if request.is_measured() {
+            (self.script)(request, reply);
+        } else if request.path().ends_with("/v1/models") {
+            reply.json(json!({ "data": [{ "id": "tiny" }] }));
+        } else if is_chat && request.body["model"] != "tiny" {
+            reply.whole("404 Not Found", json!({ "error": { "message": "no such model here" } }));
+        } else if is_chat && request.body["stream"] == true {
+            reply.answer();
+        } else if is_chat {
+            reply.json(json!({
+                "choices": [{ "message": { "content": "Hi" }, "finish_reason": "length" }],
+                "usage": { "prompt_tokens": request.last_message().len(), "completion_tokens": 1 },
+            }));
+        } else {
+            reply.whole("404 Not Found", "");
+        }
+    }
+}

@@ -1,0 +1,60 @@
+//! A scratch folder to run the binary in, and servers to aim it at.
+
+mod captures;
+mod http;
+mod mock;
+// Compiled here only so that rustfmt and clippy see it; `gpu` builds it as a library.
+#[allow(unsafe_code, reason = "it implements a C interface")]
+mod nvml_stand_in;
+mod sandbox;
+
+use std::net::TcpListener;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+pub use captures::{capture, captured_routes};
+pub use http::{Reply, Request};
+pub use mock::{Mock, Setup};
+pub use sandbox::{Running, Sandbox};
+
+/// Flags for one warm repeat and nothing else.
+pub const ONCE: &str = "--cold 0 --warm 1 --out run";
+
+pub fn pause(ms: u64) {
+    sleep(Duration::from_millis(ms));
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !is_so() {
+        assert!(started.elapsed() < Duration::from_secs(400), "gave up waiting until {what}");
+        pause(5);
+    }
+}
+
+pub fn free_port() -> u16 {
+    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+}
+
+#[track_caller]
+pub fn number(value: &Value) -> f64 {
+    value.as_f64().unwrap_or_else(|| panic!("{value} is not a number"))
+}
+
+/// The message of the warning with this code, or nothing.
+pub fn warning<'a>(summary: &'a Value, code: &str) -> &'a str {
+    let found = summary["warnings"].as_array().unwrap().iter().find(|one| one["code"] == code);
+    found.map_or("", |warning| warning["message"].as_str().unwrap())
+}
+
+/// Line breaks and indents count as single spaces, as the text may have been wrapped.
+#[track_caller]
+pub fn assert_says(text: &str, phrases: &[&str]) {
+    let flat = text.split_whitespace().collect::<Vec<_>>().join(" ");
+    for phrase in phrases {
+        assert!(flat.contains(phrase), "`{phrase}` is not in:\n{text}");
+    }
+}

@@ -1,0 +1,161 @@
+//! Runs the binary in a folder of its own, and reads what it leaves there.
+
+use std::fs::{self, File};
+use std::io::{Read, Seek};
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+
+use super::{assert_says, wait_until};
+
+pub struct Sandbox {
+    folder: TempDir,
+    env: Vec<(String, String)>,
+    /// Shell commands that come before the binary, such as a `ulimit`.
+    pub prelude: &'static str,
+}
+
+/// Killed when dropped, so that a failed test leaves nothing running.
+pub struct Running {
+    child: Child,
+    output: [File; 2],
+}
+
+pub struct Ran {
+    /// `None` if a signal ended it.
+    pub code: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        // The scripted servers hold hundreds of connections.
+        rlimit::increase_nofile_limit(u64::MAX).unwrap();
+        Self { folder: TempDir::new().unwrap(), env: Vec::new(), prelude: "" }
+    }
+
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.to_owned(), value.to_owned()));
+        self
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, content: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), content).unwrap();
+    }
+
+    /// Writes `w.toml`: the built-in prompts against `url`, then `settings`.
+    pub fn workload(&self, url: &str, settings: &str) {
+        self.write("w.toml", format!("server.url = '{url}'\nprompts.builtin = true\n{settings}\n"));
+    }
+
+    pub fn read(&self, name: &str) -> String {
+        fs::read_to_string(self.path(name)).unwrap_or_default()
+    }
+
+    pub fn json(&self, name: &str) -> Value {
+        serde_json::from_str(&self.read(name)).unwrap()
+    }
+
+    pub fn lines(&self, name: &str) -> Vec<Value> {
+        self.read(name).lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    }
+
+    /// The text of every file under `name`.
+    pub fn everything_in(&self, name: &str) -> String {
+        fn gather(path: &Path) -> String {
+            match fs::read_dir(path) {
+                Ok(entries) => entries.map(|entry| gather(&entry.unwrap().path())).collect(),
+                Err(_) => fs::read_to_string(path).unwrap(),
+            }
+        }
+        gather(&self.path(name))
+    }
+
+    /// `arguments` are split as a shell splits them.
+    pub fn spawn(&self, arguments: &str) -> Running {
+        let output = [(); 2].map(|()| tempfile::tempfile().unwrap());
+        let script = format!("set -f\n{}\nexec \"$0\" {arguments}", self.prelude);
+        let child = Command::new("sh")
+            .args(["-c", &script, env!("CARGO_BIN_EXE_stormgauge")])
+            .current_dir(self.folder.path())
+            .env("XDG_CACHE_HOME", self.path("cache"))
+            .envs(self.env.iter().cloned())
+            .stdin(Stdio::null())
+            .stdout(output[0].try_clone().unwrap())
+            .stderr(output[1].try_clone().unwrap())
+            .spawn()
+            .unwrap();
+        Running { child, output }
+    }
+
+    /// Runs to the end, which must come with this exit code.
+    #[track_caller]
+    pub fn expect(&self, code: i32, arguments: &str) -> Ran {
+        self.spawn(arguments).expect(code)
+    }
+
+    /// Runs to a good end, and returns the summary in `run/`.
+    #[track_caller]
+    pub fn summary_of(&self, arguments: &str) -> Value {
+        self.expect(0, arguments);
+        self.json("run/summary.json")
+    }
+
+    #[track_caller]
+    pub fn report(&self, folder: &str) -> Value {
+        serde_json::from_str(&self.expect(0, &format!("report {folder} --format json")).stdout)
+            .unwrap()
+    }
+}
+
+impl Running {
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.child), signal).unwrap();
+    }
+
+    pub fn wait(mut self) -> Ran {
+        wait_until("stormgauge ends", || self.child.try_wait().unwrap().is_some());
+        let [stdout, stderr] = self.output.each_mut().map(|file| {
+            let mut text = String::new();
+            file.rewind().and_then(|()| file.read_to_string(&mut text)).unwrap();
+            text
+        });
+        Ran { code: self.child.wait().unwrap().code(), stdout, stderr }
+    }
+
+    #[track_caller]
+    pub fn expect(self, code: i32) -> Ran {
+        let ran = self.wait();
+        assert_eq!(ran.code, Some(code), "\n{}\n{}", ran.stdout, ran.stderr);
+        ran
+    }
+}
+
+impl Drop for Running {
+    fn drop(&mut self) {
+        let _ = self.child.kill().and_then(|()| self.child.wait());
+    }
+}
+
+impl Ran {
+    #[track_caller]
+    pub fn prints(&self, phrases: &[&str]) -> &Self {
+        assert_says(&self.stdout, phrases);
+        self
+    }
+
+    #[track_caller]
+    pub fn complains(&self, phrases: &[&str]) -> &Self {
+        assert_says(&self.stderr, phrases);
+        self
+    }
+}

@@ -1,0 +1,139 @@
+//! The order of a run: capacity, cold, warm, arms in turn, and replays.
+
+use std::sync::Arc;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use serde_json::{Value, json};
+
+use crate::harness::{Mock, ONCE, Sandbox, Setup, number, pause};
+
+/// One slot, and each streamed call holds it for `service_ms`.
+fn one_slot(service_ms: Arc<AtomicU64>) -> Mock {
+    let slot = Mutex::new(());
+    Setup::routes(move |request, _| {
+        if !request.id().is_empty() {
+            let _held = slot.lock().unwrap();
+            pause(service_ms.load(Ordering::SeqCst));
+        }
+        false
+    })
+    .answering()
+}
+
+/// Each call's repeat, prompt, and planned time from the start of its repeat.
+fn plan(sandbox: &Sandbox, run: &str) -> Vec<(String, u64, u64)> {
+    let key = |line: &Value| format!("{} {}", line["state"], line["repeat"]);
+    let events = sandbox.lines(&format!("{run}/events.jsonl"));
+    let calls = sandbox.lines(&format!("{run}/calls.jsonl"));
+    let planned = |call: &Value| {
+        let start = events
+            .iter()
+            .find(|event| event["event"] == "repeat_started" && key(event) == key(call));
+        let offset = number(&call["planned_us"]) - number(&start.unwrap()["at_us"]);
+        (key(call), offset as u64, call["prompt"].as_u64().unwrap())
+    };
+    let mut plan: Vec<_> = calls.iter().map(planned).collect();
+    plan.sort();
+    plan
+}
+
+#[test]
+fn arms_share_their_schedule_and_take_turns_and_cold_is_reported_apart() {
+    let (sandbox, server) = (Sandbox::new(), Mock::answering());
+    let flags = "--rate 50 --calls 4 --warm 2 --policy no-retry --policy backoff --out run";
+    sandbox.expect(0, &format!("run --url {} {flags}", server.url));
+    assert_eq!(plan(&sandbox, "run/no-retry"), plan(&sandbox, "run/backoff"));
+
+    let first = sandbox.json("run/no-retry/run.json")["id"].as_str().unwrap().to_owned();
+    let turn = |id: &str| {
+        format!(
+            "{} {}",
+            if id.starts_with(&first) { "A" } else { "B" },
+            id.split('-').nth(1).unwrap()
+        )
+    };
+    let mut turns: Vec<_> = server.attempts().iter().map(|attempt| turn(attempt.id())).collect();
+    turns.dedup();
+    assert_eq!(turns, ["A cold1", "B cold1", "B warm1", "A warm1", "A warm2", "B warm2"]);
+
+    let summary = sandbox.json("run/backoff/summary.json");
+    let groups =
+        [&summary["cold"], &summary["warm"], &summary["repeats"][1], &summary["phases"]["load"]];
+    assert_eq!(groups.map(|stats| &stats["calls"]), [4, 8, 4, 8]);
+}
+
+#[test]
+fn a_share_of_capacity_is_measured_once_and_like_gives_a_slower_server_the_same_load() {
+    let service_ms = Arc::new(AtomicU64::new(50));
+    let (sandbox, server) = (Sandbox::new(), one_slot(service_ms.clone()));
+    sandbox
+        .workload(&server.url, "calibration = '2s'\nphase = [{ load = '50%', duration = '1s' }]");
+    let summary = sandbox.summary_of(&format!("run w.toml {ONCE} --policy backoff"));
+    let capacity = number(&summary["capacity"]["calls_per_s"]);
+    assert!((10.0..=20.0).contains(&capacity), "one call in 50 ms at best, but {capacity}");
+    assert_eq!(number(&summary["warm"]["calls"]), (capacity / 2.0).ceil());
+
+    service_ms.store(150, Ordering::SeqCst);
+    let unmeasured = || server.requests().iter().filter(|one| one.id().starts_with("unm")).count();
+    let before = unmeasured();
+    sandbox.expect(2, "run w.toml --like run --seed 9").complains(&["--seed", "--like"]);
+    for (workload, folder, policy) in [("w.toml", "with", "default"), ("", "alone", "backoff")] {
+        sandbox.expect(0, &format!("run {workload} --like run --out {folder}"));
+        let (header, earlier) =
+            (sandbox.json(&format!("{folder}/run.json")), sandbox.json("run/run.json"));
+        assert_eq!(plan(&sandbox, folder), plan(&sandbox, "run"));
+        assert_eq!(
+            [&header["schedule_sha256"], &header["like"]],
+            [&earlier["schedule_sha256"], &earlier["id"]]
+        );
+        assert_eq!(header["policy_name"], policy);
+    }
+    assert_eq!(unmeasured(), before, "capacity is not measured again");
+
+    sandbox.write("other.jsonl", json!({ "prompt": "a" }).to_string());
+    sandbox
+        .expect(2, "run --like run --prompts other.jsonl")
+        .complains(&["not the prompts of run"]);
+}
+
+#[test]
+fn a_repeat_waits_until_the_server_is_rid_of_abandoned_work() {
+    let running = Arc::new(AtomicU64::new(0));
+    let (gauge, overlaps) = (running.clone(), Arc::new(AtomicU64::new(0)));
+    let seen = overlaps.clone();
+    let server = Setup::routes(move |request, reply| {
+        let scrapes = request.path() == "/metrics";
+        if scrapes {
+            let running = gauge.load(Ordering::SeqCst);
+            reply.whole(
+                "200 OK",
+                format!("vllm:num_requests_waiting 0\nvllm:num_requests_running {running}"),
+            );
+        }
+        scrapes
+    })
+    .start(move |_, _| {
+        seen.fetch_add(running.fetch_add(1, Ordering::SeqCst), Ordering::SeqCst);
+        pause(1500);
+        running.fetch_sub(1, Ordering::SeqCst);
+    });
+    let sandbox = Sandbox::new();
+    sandbox.write("p.toml", "retry = [{ timeout = '300ms' }]");
+    sandbox.expect(0, &format!("run --url {} --burst 1 --warm 1 --policy p.toml", server.url));
+    assert_eq!((server.attempts().len(), overlaps.load(Ordering::SeqCst)), (2, 0));
+}
+
+#[test]
+fn init_writes_a_workload_and_a_pin_that_hold_and_overwrites_nothing() {
+    let (sandbox, server) = (Sandbox::new(), Mock::answering());
+    let init = format!("init {}", server.url);
+    sandbox
+        .expect(0, &init)
+        .prints(&["model.name tiny (reported)"])
+        .complains(&["Next: stormgauge run"]);
+    assert_eq!(sandbox.expect(0, "check workloads/chat.toml").stderr, "");
+    sandbox.expect(4, "run workloads/chat.toml --max-tokens 9").complains(&["sampling.max_tokens"]);
+    assert!(!server.got_load());
+    sandbox.expect(2, &init).complains(&["exists already"]);
+}

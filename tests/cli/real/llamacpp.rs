@@ -1,0 +1,116 @@
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::json;
+
+use super::*;
+use crate::harness::{ONCE, warning};
+use crate::stopping::is_alive;
+
+const FLAGS: &str = "--alias smol -t 2 -np 2 -c 4096 --metrics";
+const Q8: &str = "gguf/smol-q8_0.gguf";
+
+fn start() -> Real {
+    Real::start(|port| {
+        let mut command = Command::new(installed("llamacpp/bin/llama-server"));
+        command.args(["-m", &installed(Q8), "--port", &port.to_string()]).args(FLAGS.split(' '));
+        command
+    })
+}
+
+/// Writes a workload that starts the server itself. Each start adds its process id to `pids`.
+fn started_by_the_run(sandbox: &Sandbox, model: &str, flags: &str, settings: &str) {
+    let (port, program) = (free_port(), installed("llamacpp/bin/llama-server"));
+    let serve = format!("exec '{program}' -m '{}' --port {port} {FLAGS} {flags}", installed(model));
+    sandbox.write("serve.sh", format!("echo $$ >>pids\n{serve}"));
+    let settings =
+        format!("server.command = ['sh', 'serve.sh']\nsampling.max_tokens = 8\n{settings}");
+    sandbox.workload(&format!("http://127.0.0.1:{port}"), &settings);
+}
+
+#[test]
+fn queue_wait_is_the_known_wait() {
+    let (sandbox, summary) = assert_queue_wait_is_the_known_wait(&start(), 2, "--ignore-eos");
+    assert_eq!(summary["cold_start"]["method"], "cache_bypassed");
+    assert_eq!(summary["warm"]["peak_server_queue"], 4.0);
+    assert_pin_sources(&sandbox, "hashed", &HASHED);
+}
+
+#[test]
+fn fresh_defeats_the_prompt_cache() {
+    assert_only_cached_hits_the_cache(fresh_and_cached(&start(), ""));
+}
+
+#[test]
+fn a_model_that_it_does_not_serve_is_refused_although_it_would_answer() {
+    let server = start();
+    let ran = Sandbox::new().expect(5, &format!("run --url {} --model other", server.url));
+    ran.complains(&["does not serve `other`", "it serves smol"]);
+}
+
+#[test]
+fn a_surge_with_retries_runs_cold_from_a_restart_and_leaves_no_server() {
+    let (_turn, sandbox) = (take_turn(), Sandbox::new());
+    let settings = "deadline = '5s'\ncalibration = '2s'\nrepeats.warm = 1\nphase = [\n\
+        { name = 'before', load = '50%', calls = 3 },\n\
+        { name = 'surge', burst = 16, duration = '4s' },\n]";
+    started_by_the_run(&sandbox, Q8, "", settings);
+    sandbox.write("p.toml", "retry = [{ attempts = 2, timeout = '1s', backoff.base = '2s' }]");
+    let summary = sandbox.summary_of("run w.toml --policy p.toml --out run");
+
+    assert_eq!(
+        (&summary["complete"], &summary["cold_start"]["method"]),
+        (&json!(true), &json!("restart"))
+    );
+    assert!(number(&summary["cold_start"]["load_ms"]) > 0.0);
+    assert_eq!([&summary["cold"]["calls"], &summary["warm"]["calls"]], [19, 19]);
+    assert!(number(&summary["phases"]["surge"]["attempts"]) > 16.0);
+    assert_eq!([warning(&summary, "pin_unchecked"), warning(&summary, "not_drained")], ["", ""]);
+    assert_eq!(sandbox.read("pids").lines().map(is_alive).collect::<Vec<_>>(), [false, false]);
+}
+
+#[test]
+fn another_quantisation_template_or_temperature_exits_4_and_names_the_field() {
+    let (_turn, sandbox) = (take_turn(), Sandbox::new());
+    let serve = |model, flags| {
+        started_by_the_run(&sandbox, model, flags, "pin = 'pin.toml'\nphase = [{ burst = 1 }]")
+    };
+    let drifted = |flags: &str| {
+        let complaint = sandbox.expect(4, &format!("run w.toml {flags}")).stderr;
+        let fields = complaint.lines().filter_map(|line| line.strip_prefix("  "));
+        fields.filter(|line| !line.contains(' ')).collect::<Vec<_>>().join(" ")
+    };
+    serve(Q8, "");
+    sandbox.expect(0, "pin w.toml");
+    assert_eq!(drifted("--temperature 0.7"), "sampling.temperature");
+    serve("gguf/smol-q4_K_M.gguf", "");
+    assert_eq!(drifted(""), "model.weights model.quantisation model.size_bytes");
+    sandbox.write("t.jinja", "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}");
+    serve(Q8, "--chat-template-file t.jinja");
+    assert_eq!(drifted(""), "template.text template.rendered");
+
+    assert!(!sandbox.path("reports").exists() && !sandbox.read("pids").lines().any(is_alive));
+    serve(Q8, "");
+    sandbox.expect(0, &format!("run w.toml {ONCE}"));
+}
+
+/// Fails if a probe, or the way that a field is taken, changes: every stored pin would drift.
+#[test]
+#[cfg(target_arch = "x86_64")]
+fn a_pin_of_format_1_still_holds() {
+    let (server, sandbox) = (start(), Sandbox::new());
+    let workload = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/format-1/workload.toml");
+    sandbox.expect(0, &format!("run '{workload}' --url {} {ONCE}", server.url));
+}
+
+#[test]
+fn its_death_under_the_load_is_reported_with_the_cause() {
+    let (_turn, sandbox) = (take_turn(), Sandbox::new());
+    started_by_the_run(&sandbox, Q8, "", "phase = [{ concurrency = 4, calls = 20 }]");
+    let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
+    wait_until("a call has ended", || !sandbox.read("run/calls.jsonl").is_empty());
+    let server = Pid::from_raw(sandbox.read("pids").trim().parse().unwrap()).unwrap();
+    kill_process(server, Signal::KILL).unwrap();
+    running.expect(0).prints(&["The server died under the load", "SIGKILL"]);
+    assert_eq!(sandbox.report("run")["ended"], "server_died");
+}

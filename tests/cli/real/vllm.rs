@@ -1,0 +1,70 @@
+//! Opt-in, because the only CPU build of vLLM is a third party's.
+
+use std::process::Command;
+
+use super::*;
+use crate::harness::ONCE;
+
+const FLAGS: &str = "--served-model-name smol --host 127.0.0.1 --max-model-len 2048 \
+                     --dtype bfloat16 --enforce-eager --max-num-seqs 2";
+const ON_A_CPU: [(&str, &str); 8] = [
+    ("VLLM_CPU_KVCACHE_SPACE", "1"),
+    ("VLLM_CPU_OMP_THREADS_BIND", "nobind"),
+    ("OMP_NUM_THREADS", "2"),
+    ("VLLM_HOST_IP", "127.0.0.1"),
+    ("GLOO_SOCKET_IFNAME", "lo"),
+    ("HF_HUB_OFFLINE", "1"),
+    ("VLLM_NO_USAGE_STATS", "1"),
+    ("DO_NOT_TRACK", "1"),
+];
+
+fn start(flags: &str, dev_mode: bool) -> Real {
+    Real::start(|port| {
+        let mut command = Command::new(installed("vllm/bin/vllm"));
+        command.args(["serve", &installed("safetensors"), "--port", &port.to_string()]);
+        command.args(FLAGS.split_whitespace().chain(flags.split_whitespace())).envs(ON_A_CPU);
+        command.env("PATH", format!("{}:{}", installed("vllm/bin"), env::var("PATH").unwrap()));
+        command.env("VLLM_SERVER_DEV_MODE", if dev_mode { "1" } else { "0" });
+        command
+    })
+}
+
+/// One test for each way of starting it, as a start takes over a minute.
+#[test]
+#[ignore = "ci/test --vllm"]
+fn with_per_request_timings_queue_wait_is_the_known_wait() {
+    let flags = "--enable-per-request-metrics --enable-prompt-tokens-details --enable-tokenizer-info-endpoint";
+    let server = start(flags, true);
+    let (sandbox, summary) = assert_queue_wait_is_the_known_wait(&server, 2, "--ignore-eos");
+    assert_eq!(summary["cold_start"]["method"], "cache_emptied");
+    assert_eq!(summary["warm"]["peak_server_queue"], 4.0);
+    assert!(number(&summary["warm"]["peak_kv_use_pct"]) > 0.0);
+    assert_pin_sources(&sandbox, "hashed", &HASHED);
+    assert_pin_sources(
+        &sandbox,
+        "reported",
+        &["runtime.build", "runtime.slots", "model.quantisation"],
+    );
+    assert_only_cached_hits_the_cache(fresh_and_cached(&server, ""));
+}
+
+#[test]
+#[ignore = "ci/test --vllm"]
+fn without_them_the_report_gives_labelled_means_and_names_the_flag() {
+    let (server, sandbox) = (start("--max-num-queued-reqs 6", false), Sandbox::new());
+    let run = format!("run --url {} --max-tokens 16 --ignore-eos", server.url);
+    let ran = sandbox.expect(0, &format!("{run} --burst 4 {ONCE}"));
+    ran.prints(&["Means from vLLM's /metrics", "--enable-per-request-metrics"]);
+    let warm = sandbox.json("run/summary.json")["warm"].take();
+    let means = &warm["server_means"];
+    assert_eq!((&warm["queue_wait_ms"], &means["requests"]), (&Value::Null, &json!(4.0)));
+    let parts: f64 =
+        ["queue_wait_ms", "prefill_ms", "decode_ms"].map(|name| number(&means[name])).iter().sum();
+    println!("{}\nmeans add up to {parts:.0} ms of {} ms", ran.stdout, warm["e2e_ms"]["mean"]);
+    assert!((0.7..=1.0).contains(&(parts / number(&warm["e2e_ms"]["mean"]))));
+
+    sandbox.expect(0, &format!("{run} --burst 16 --warm 1 --out burst"));
+    let summary = sandbox.report("burst");
+    assert_eq!([&summary["warm"]["completed"], &summary["warm"]["outcomes"]["refused"]], [6, 10]);
+    assert_eq!(summary["cold_start"]["method"], "cache_bypassed");
+}

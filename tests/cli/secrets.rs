@@ -1,0 +1,107 @@
+//! Credentials reach the server, and no output.
+
+use serde_json::json;
+
+use crate::harness::{Mock, ONCE, Reply, Request, Sandbox, Setup, free_port};
+
+fn echo(status: &str, request: &Request, reply: &mut Reply) {
+    let heard = format!("{} {:?}", request.target, request.headers.values().collect::<Vec<_>>());
+    reply.whole(status, json!({ "error": { "message": heard } }));
+}
+
+/// Each is a way to give a secret: flags with `{}` for the server's address.
+const WAYS: [&str; 5] = [
+    "http://{} --api-key-env KEY",
+    "http://{} -H 'X-Token: s3cret'",
+    "http://u:s3cret@{}",
+    "http://s3cret@{}",
+    "'http://{}/v1?key=s3cret'",
+];
+
+#[track_caller]
+fn assert_clean(sandbox: &Sandbox, exit: i32, arguments: &str) -> String {
+    let ran = sandbox.expect(exit, arguments);
+    let all = [ran.stdout, ran.stderr, sandbox.everything_in("")].concat();
+    // With the two Basic headers that the URLs above become.
+    for spelling in ["s3cret", "dTpzM2NyZXQ", "czNjcmV0Og"] {
+        assert!(!all.contains(spelling), "{arguments}:\n{all}");
+    }
+    all
+}
+
+#[test]
+fn a_secret_that_the_server_echoes_is_masked_in_every_output() {
+    for way in WAYS {
+        let server = Mock::start(|attempt, reply| match attempt.number {
+            0 => echo("500 Oops", attempt, reply),
+            _ => reply.answer(),
+        });
+        let sandbox = Sandbox::new().env("KEY", "s3cret");
+        let target = way.replace("{}", &server.address.to_string());
+        assert!(
+            assert_clean(&sandbox, 0, &format!("run --url {target} --calls 2 {ONCE}"))
+                .contains("***")
+        );
+        assert_clean(&sandbox, 0, "report run --format json");
+        assert_clean(&sandbox, 0, &format!("init {target}"));
+        let sent = format!("{:?}", server.attempts()[0]);
+        assert!(sent.contains("s3cret") || sent.contains("Basic "), "{sent}");
+    }
+}
+
+#[test]
+fn a_denied_or_unreachable_server_shows_no_secret() {
+    let denying = Setup::routes(|request, reply| {
+        echo("401 No", request, reply);
+        true
+    })
+    .answering();
+    for address in [denying.address.to_string(), format!("127.0.0.1:{}", free_port())] {
+        for way in WAYS {
+            let run = format!("run --url {}", way.replace("{}", &address));
+            assert_clean(&Sandbox::new().env("KEY", "s3cret"), 5, &run);
+        }
+    }
+}
+
+#[test]
+fn secrets_in_a_workload_stay_out_of_plans_errors_and_a_servers_output() {
+    let (sandbox, files) = (Sandbox::new(), Sandbox::new());
+    let workload = files.path("w.toml").display().to_string();
+    let url = format!("http://127.0.0.1:{}", free_port());
+    let started = "server.command = ['sh', '-c', 'echo $0 $1 $HF_TOKEN', '--api-key', 's3cret']\n\
+                   server.env.HF_TOKEN = 'hf_s3cret'\nserver.headers.X-Token = 's3cret'";
+    files.workload(&url, &format!("{started}\nphase = [{{ burst = 1 }}]"));
+    assert_clean(&sandbox, 0, &format!("check {workload}"));
+    assert_clean(&sandbox, 0, &format!("check {workload} --json"));
+    assert!(assert_clean(&sandbox, 5, &format!("run {workload}")).contains("| --api-key *** ***"));
+
+    for slip in ["server.api_key_env = 's3cret'", "server.api_key = 's3cret'", "server.x = s3cret"]
+    {
+        files.workload(&url, &format!("{slip}\nphase = [{{ burst = 1 }}]"));
+        assert_clean(&sandbox, 2, &format!("check {workload}"));
+    }
+}
+
+#[test]
+fn prompts_and_answers_are_stored_as_hashes_unless_their_text_is_asked_for() {
+    for store_text in [false, true] {
+        let server = Mock::start(|_, reply| {
+            reply.begin();
+            reply.token("in the shed");
+            reply.finish(json!({}));
+        });
+        let sandbox = Sandbox::new();
+        sandbox.write("p.jsonl", r#"{"prompt": "where is the key"}"#);
+        sandbox.workload(
+            &server.url,
+            &format!("store_text = {store_text}\nphase = [{{ burst = 1 }}]"),
+        );
+        sandbox.expect(0, &format!("run w.toml --prompts p.jsonl {ONCE}"));
+        let stored = sandbox.everything_in("run");
+        assert_eq!(
+            ["where is the key", "in the shed"].map(|text| stored.contains(text)),
+            [store_text; 2]
+        );
+    }
+}

@@ -1,0 +1,68 @@
+//! What users stored with a release opens in every later one. Never edit `tests/stored`.
+
+use serde_json::Value;
+
+use crate::harness::{Mock, Sandbox};
+
+const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/format-1");
+/// Sentences may be reworded, and warnings added.
+const PROSE: [&str; 4] = ["verdict", "warnings", "sources", "why"];
+
+#[track_caller]
+fn assert_holds_all_of(new: &Value, old: &Value, path: &str) {
+    match old {
+        Value::Object(fields) => {
+            for (name, old) in fields {
+                let new = new.get(name).unwrap_or_else(|| panic!("{path}.{name} is gone"));
+                if !PROSE.contains(&name.as_str()) {
+                    assert_holds_all_of(new, old, &format!("{path}.{name}"));
+                }
+            }
+        }
+        Value::Array(items) => {
+            assert_eq!(new.as_array().map(Vec::len), Some(items.len()), "{path}");
+            (0..items.len()).for_each(|index| assert_holds_all_of(&new[index], &old[index], path));
+        }
+        _ => assert_eq!(new, old, "{path}"),
+    }
+}
+
+#[test]
+fn a_format_1_run_gives_every_figure_that_it_gave_then() {
+    let sandbox = Sandbox::new();
+    let then = sandbox.json(&format!("{FORMAT_1}/run/summary.json"));
+    assert_holds_all_of(&sandbox.report(&format!("'{FORMAT_1}/run'")), &then, "summary");
+}
+
+#[test]
+fn a_format_1_workload_policy_and_pin_mean_what_they_meant_then() {
+    let sandbox = Sandbox::new();
+    let check =
+        format!("check '{FORMAT_1}/workload.toml' --policy '{FORMAT_1}/policy.toml' --json");
+    let now: Value = serde_json::from_str(&sandbox.expect(0, &check).stdout).unwrap();
+    let then = sandbox.json(&format!("{FORMAT_1}/run/run.json"));
+    assert_holds_all_of(&now["policy"], &then["policy"], "policy");
+    assert_eq!(now["prompts_sha256"], then["prompts"]["sha256"]);
+    for key in
+        ["seed", "deadline", "drain", "calibration", "declared", "sampling", "repeats", "phase"]
+    {
+        assert_holds_all_of(&now["workload"][key], &then["workload"][key], key);
+    }
+}
+
+#[test]
+fn a_format_1_run_can_be_replayed() {
+    let (sandbox, server) = (Sandbox::new(), Mock::answering());
+    let flags = format!("--url {} --model tiny --allow-drift --out run", server.url);
+    sandbox.expect(0, &format!("run --like '{FORMAT_1}/run' {flags}"));
+    let hash =
+        |folder: &str| sandbox.json(&format!("{folder}run/run.json"))["schedule_sha256"].take();
+    assert_eq!(hash(""), hash(&format!("{FORMAT_1}/")));
+}
+
+#[test]
+fn a_newer_run_gets_a_clear_refusal() {
+    let sandbox = Sandbox::new();
+    sandbox.write("run/run.json", r#"{"format": 2, "all": "new"}"#);
+    sandbox.expect(2, "report run").complains(&["this run is format 2", "upgrade stormgauge"]);
+}
