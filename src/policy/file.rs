@@ -117,9 +117,9 @@ impl Policy {
             _ if rule.attempts == 1 => String::new(),
             None => ", no backoff".to_owned(),
             Some(Backoff { base, cap, jitter }) => format!(
-                ", backoff {} to {}, jitter {}",
+                ", backoff from {}{}, jitter {}",
                 written(base),
-                written(cap),
+                if cap < NO_CAP { format!(" to {}", written(cap)) } else { String::new() },
                 json!(jitter).as_str().unwrap_or_default()
             ),
         };
