@@ -57,6 +57,9 @@ impl Node {
     pub fn must_be(&self, wanted: impl Display) -> Error {
         let found = match &self.item {
             Item::Scalar(Value::Number(number)) => format!(", not {number}"),
+            Item::Scalar(Value::String(text)) if text.parse::<f64>().is_ok() => {
+                ", not a bare number in quotes".to_owned()
+            }
             _ => String::new(),
         };
         self.error(format!("`{}` must be {wanted}{found}", self.key))
@@ -80,7 +83,11 @@ impl Node {
 
     /// Text that serves as a table's row label and, in limits, as a selector.
     pub fn name(&self) -> Result<String> {
-        let plain = |symbol: char| symbol.is_alphanumeric() || " -_.%+".contains(symbol);
+        // Beyond ASCII, letters come with combining marks, which are not alphanumeric.
+        let plain = |symbol: char| match symbol.is_ascii() {
+            true => symbol.is_ascii_alphanumeric() || " -_.%+".contains(symbol),
+            false => !symbol.is_control() && !symbol.is_whitespace(),
+        };
         self.text()
             .ok()
             .filter(|name| name.chars().count() <= 40 && name.chars().all(plain))

@@ -69,6 +69,9 @@ impl Policy {
                     .help(format!("give a file, or a built-in name: {names}")));
             }
         };
+        if node.entries()?.is_empty() {
+            return Err(node.error("this policy is empty").help("add a [[retry]] or a `reason`"));
+        }
         Self::read(files::stem(path), &node)
     }
 

@@ -53,6 +53,7 @@ fn a_bad_flag_prompt_line_or_policy_is_named_too() {
         ("--prompts empty.jsonl", &["empty.jsonl: the file holds no prompts"]),
         ("--prompts latin1.jsonl", &["latin1.jsonl:2:", "save the file as UTF-8"]),
         ("--policy policy.toml", &["policy.toml:3: `jitter` must be one of", "\"full\""]),
+        ("--policy empty.jsonl", &["empty.jsonl:1: this policy is empty"]),
         ("--policy backof", &["no policy file backof", "no-retry, immediate, backoff"]),
         ("--policy backoff --policy backoff", &["two arms are named `backoff`"]),
         ("--like nowhere", &["nowhere holds no run"]),
