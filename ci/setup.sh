@@ -123,3 +123,21 @@ need_vllm() {
   need_safetensors
   once vllm install_vllm 0.32.0
 }
+
+need_openai() {
+  once openai make_venv openai==3.76.1
+}
+
+# Builds a release, and sets what a workload needs to start llama-server itself, listening at $url.
+prepare_real_run() {
+  need_llamacpp
+  need_gguf
+  say "building stormgauge"
+  cargo build --release --locked --quiet
+  LLAMA_ARG_PORT=$(free_port)
+  export LLAMA_ARG_PORT LLAMA_ARG_MODEL=$cache/gguf/smol-q8_0.gguf PATH=$cache/llamacpp/bin:$PATH
+  # shellcheck disable=SC2034 # The sourcing script reads it.
+  url=http://127.0.0.1:$LLAMA_ARG_PORT
+}
+
+stormgauge() { "${CARGO_TARGET_DIR:-$repo/target}/release/stormgauge" "$@"; }

@@ -16,6 +16,7 @@ mod runner;
 mod schedule;
 mod secrets;
 mod server;
+mod sim;
 mod telemetry;
 mod units;
 mod workload;

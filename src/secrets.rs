@@ -11,6 +11,7 @@ pub const MASK: &str = "***";
 
 /// A shorter header or query value is a setting such as `1`; masking it would garble messages.
 const SHORTEST_SECRET: usize = 4;
+const QUOTES: [char; 2] = ['"', '\''];
 const LONGEST_QUOTE: usize = 400;
 
 #[derive(Clone, Default)]
@@ -71,29 +72,49 @@ pub fn masked_url(url: &Url) -> String {
     shown.as_str().trim_end_matches('/').to_owned()
 }
 
-/// The values that a command line gives to names like `--api-key` or `HF_TOKEN`.
-pub fn in_command(command: &[String]) -> Vec<&str> {
+/// The credentials in a command line: the values of names like `--api-key` or `HF_TOKEN`, what
+/// follows `Bearer` or `Basic`, and those inside URLs.
+pub fn in_command<'a>(arguments: impl IntoIterator<Item = &'a String>) -> Vec<&'a str> {
     // Split further, because an argument may be a whole shell script.
-    let words = command.iter().flat_map(|argument| argument.split_whitespace());
+    let words = arguments.into_iter().flat_map(|argument| argument.split_whitespace());
     let mut found = Vec::new();
-    let mut after_secret_flag = false;
-    for word in words {
+    let (mut after_secret_flag, mut after_scheme) = (false, false);
+    for word in words.map(|word| word.trim_matches(QUOTES)) {
+        found.extend(in_written_url(word));
         if let Some((name, value)) = word.split_once('=')
             && names_a_secret(name)
+            && !after_scheme
         {
-            found.push(value);
+            found.push(value.trim_matches(QUOTES));
         } else if word.starts_with('-') {
             after_secret_flag = names_a_secret(word);
-        } else if after_secret_flag {
+        } else if after_secret_flag || after_scheme {
             found.push(word);
         }
+        let label = word.rsplit(['=', '"', '\'']).next().unwrap_or(word).to_ascii_lowercase();
+        after_scheme = ["bearer", "basic"].contains(&label.as_str())
+            || label.strip_suffix(':').is_some_and(names_a_secret);
     }
-    found.into_iter().map(|value| value.trim_matches(['"', '\''])).collect()
+    found
+}
+
+/// A URL's credentials, and its query values with secret names. It may be a part of `word`.
+fn in_written_url(word: &str) -> Vec<&str> {
+    let Some((_, rest)) = word.split_once("://") else { return Vec::new() };
+    let user = rest.split('/').next().and_then(|host| host.rsplit_once('@')).map(|(user, _)| user);
+    let credential = user.map(|user| user.split_once(':').map_or(user, |(_, password)| password));
+    let pairs = rest.split(['?', '&']).skip(1).filter_map(|pair| pair.split_once('='));
+    pairs
+        .filter(|(name, _)| names_a_secret(name))
+        .map(|(_, value)| value)
+        .chain(credential)
+        .collect()
 }
 
 pub fn names_a_secret(name: &str) -> bool {
     let name = name.to_ascii_lowercase();
-    name == "-hft" || ["key", "token", "secret", "password"].iter().any(|end| name.ends_with(end))
+    let endings = ["key", "keys", "token", "secret", "password"];
+    name == "-hft" || endings.iter().any(|end| name.ends_with(end))
 }
 
 #[cfg(test)]
@@ -114,5 +135,8 @@ mod tests {
     fn keys_in_a_command_are_found_and_token_counts_are_not() {
         let command = ["sh", "-c", "HF_TOKEN=aa vllm --api-key bb 'cc' --max-tokens 9 --key=dd"];
         assert_eq!(in_command(&command.map(String::from)), ["aa", "bb", "cc", "dd"]);
+        let command =
+            ["-mu", "https://u:aa@h/m?x=1&token=bb", "Authorization: Bearer cc", "X-Key: dd"];
+        assert_eq!(in_command(&command.map(String::from)), ["bb", "aa", "cc", "dd"]);
     }
 }

@@ -3,21 +3,24 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::recovery::{self, Aftermath, Recovery};
-use super::samples::GpuTally;
-use super::stats::Tally;
-use super::timeline::Timeline;
+use super::samples::{GpuTally, raise};
+use super::series::{Series, Step};
+use super::spans::RepeatSpans;
+use super::stats::{Spans, Tally};
+use super::storm::Delivered;
 use crate::error::Result;
 use crate::policy::Outcome;
 use crate::record::{CallRecord, ColdMethod, ExecutionRecord, Reading, Run, RunEnd, RunEvent};
-use crate::record::{Sample, Totals, Warning};
+use crate::record::{Place, Sample, Straggler, Totals, Warning};
 use crate::schedule::{Repeat, State};
+use crate::sim::Work;
 use crate::units::micros;
 
 pub struct Evidence<'a> {
     pub run: &'a Run,
     pub tallies: Tallies,
     pub gpu: GpuTally,
-    pub timelines: BTreeMap<Repeat, Timeline>,
+    pub timelines: BTreeMap<Repeat, RepeatSpans>,
     pub made_cold: Option<(ColdMethod, Option<u64>, Option<String>)>,
     /// How long the first cold request waited for its model, where the server tells.
     pub first_load_us: Option<u64>,
@@ -26,6 +29,9 @@ pub struct Evidence<'a> {
     pub warnings: Vec<Warning>,
     pub end: (RunEnd, Option<String>),
     pub oddities: Oddities,
+    pub simulated_work: Option<Work>,
+    series: Series,
+    delivered: Delivered,
     surge: Option<usize>,
     after_surge: BTreeMap<Repeat, Vec<(u64, bool)>>,
     latest_totals: BTreeMap<Repeat, Totals>,
@@ -35,10 +41,14 @@ pub struct Evidence<'a> {
 pub struct Tallies {
     pub cold: Tally,
     pub warm: Tally,
-    /// These two are of warm repeats only.
+    /// These three are of warm repeats only.
     pub repeats: BTreeMap<Repeat, Tally>,
     pub phases: Vec<Tally>,
+    pub classes: Vec<Tally>,
 }
+
+/// The phase and the class that a record belongs to, where it has them.
+type Groups = (Option<usize>, Option<usize>);
 
 /// Counts over all calls, cold and warm, that warnings are made from.
 #[derive(Default)]
@@ -61,6 +71,7 @@ impl<'a> Evidence<'a> {
             run,
             tallies: Tallies {
                 phases: phases.iter().map(|_| Tally::default()).collect(),
+                classes: run.workload.classes.iter().map(|_| Tally::default()).collect(),
                 ..Tallies::default()
             },
             gpu: GpuTally::default(),
@@ -72,18 +83,25 @@ impl<'a> Evidence<'a> {
             warnings: Vec::new(),
             end: (RunEnd::CutOff, None),
             oddities: Oddities::default(),
-            surge: recovery::surge(phases).filter(|_| run.workload.deadline.is_some()),
+            simulated_work: None,
+            series: Series::new(0, &[]),
+            delivered: Delivered::default(),
+            surge: recovery::surge(phases).filter(|_| run.workload.has_deadline()),
             after_surge: BTreeMap::new(),
             latest_totals: BTreeMap::new(),
         };
         run.events(|event| evidence.add_event(event))?;
+        evidence.series = evidence.empty_series();
         run.calls(|call| evidence.add_call(&call))?;
+        run.stragglers(|straggler| evidence.add_straggler(&straggler))?;
         run.executions(|execution| evidence.add_execution(&execution))?;
         run.samples(|sample| evidence.add_sample(sample))?;
         for (&repeat, timeline) in &evidence.timelines {
             let spans = timeline.spans(phases);
-            evidence.tallies.each(repeat, None, |tally| tally.spans.add(spans));
+            evidence.tallies.each(repeat, (None, None), |tally| tally.spans.add(spans));
             if repeat.state == State::Warm {
+                let whole = Spans { measured_us: spans.measured_us, ..Spans::default() };
+                evidence.tallies.classes.iter_mut().for_each(|tally| tally.spans.add(whole));
                 for (index, (tally, plan)) in
                     evidence.tallies.phases.iter_mut().zip(phases).enumerate()
                 {
@@ -92,6 +110,34 @@ impl<'a> Evidence<'a> {
             }
         }
         Ok(evidence)
+    }
+
+    pub fn take_series(&mut self) -> Series {
+        std::mem::replace(&mut self.series, Series::new(0, &[]))
+    }
+
+    /// As long as the first warm repeat's phases, or as that repeat if it ends in a burst.
+    fn empty_series(&self) -> Series {
+        let first = self.timelines.iter().find(|(repeat, _)| repeat.state == State::Warm);
+        let Some((_, first)) = first else { return Series::new(0, &[]) };
+        let plans = &self.run.schedule.phases;
+        let end = |phase| first.bounds_us(phase).1.saturating_sub(first.start_us);
+        let ends: Vec<_> = plans
+            .iter()
+            .enumerate()
+            .map(|(phase, plan)| (plan.name.as_str(), end(phase)))
+            .collect();
+        let ends_in_burst =
+            plans.last().and_then(|last| last.length()).is_some_and(|length| length.is_zero());
+        let whole = first.latest_us.saturating_sub(first.start_us);
+        Series::new(if ends_in_burst { whole } else { end(plans.len() - 1) }, &ends)
+    }
+
+    /// `None` in a cold repeat.
+    fn step(&mut self, repeat: Repeat, at_us: u64) -> Option<&mut Step> {
+        let start_us =
+            self.timelines.get(&repeat).filter(|_| repeat.state == State::Warm)?.start_us;
+        Some(self.series.at(at_us.saturating_sub(start_us)))
     }
 
     pub fn whole_repeats(&self) -> usize {
@@ -105,8 +151,9 @@ impl<'a> Evidence<'a> {
 
     pub fn recovery(&mut self) -> Option<Recovery> {
         let surge = self.surge?;
+        let name = self.run.schedule.phases[surge].name.clone();
         if !self.is_complete() {
-            return Some(Recovery::undecided("the run is incomplete"));
+            return Some(Recovery { surge: name, ..Recovery::undecided("the run is incomplete") });
         }
         let warm = self.timelines.iter().filter(|(repeat, _)| repeat.state == State::Warm);
         let aftermaths = warm.map(|(repeat, timeline)| Aftermath {
@@ -114,11 +161,11 @@ impl<'a> Evidence<'a> {
             last_phase_us: timeline.bounds_us(self.run.schedule.phases.len() - 1),
             calls: self.after_surge.remove(repeat).unwrap_or_default(),
         });
-        Some(Recovery::judge(aftermaths.collect()))
+        Some(Recovery { surge: name, ..Recovery::judge(aftermaths.collect()) })
     }
 
     /// A kill can fall between the flush of a repeat's first records and that of its start.
-    fn timeline(&mut self, repeat: Repeat, at_us: u64) -> Result<&mut Timeline, String> {
+    fn timeline(&mut self, repeat: Repeat, at_us: u64) -> Result<&mut RepeatSpans, String> {
         let schedule = &self.run.schedule;
         if !schedule.repeats.contains(&repeat) {
             return Err(format!("the run has no repeat {repeat}"));
@@ -126,14 +173,19 @@ impl<'a> Evidence<'a> {
         let timeline = self
             .timelines
             .entry(repeat)
-            .or_insert_with(|| Timeline::new(at_us, schedule.phases.len()));
+            .or_insert_with(|| RepeatSpans::new(at_us, schedule.phases.len()));
         timeline.saw(at_us);
         Ok(timeline)
     }
 
-    fn phase(&self, name: &str) -> Result<usize, String> {
-        let index = self.run.schedule.phases.iter().position(|phase| phase.name == name);
-        index.ok_or_else(|| format!("the run has no phase `{name}`"))
+    fn phase_and_class(
+        &self,
+        Place { phase, class, .. }: &Place,
+    ) -> Result<(usize, usize), String> {
+        let phases = &self.run.schedule.phases;
+        let found = phases.iter().position(|plan| plan.name == *phase);
+        let found = found.zip(self.run.workload.classes.iter().position(|own| own.name == *class));
+        found.ok_or_else(|| "the run has no such phase or class".to_owned())
     }
 
     fn add_event(&mut self, event: RunEvent) -> Result<(), String> {
@@ -152,54 +204,99 @@ impl<'a> Evidence<'a> {
                 self.timeline(repeat, at_us)?;
                 self.death.get_or_insert((repeat, at_us, sign));
             }
+            RunEvent::SimulatedWork { repeat, work } if repeat.state == State::Warm => {
+                let sum = self.simulated_work.get_or_insert_default();
+                sum.prompt_tokens = sum.prompt_tokens.saturating_add(work.prompt_tokens);
+                sum.aborted_prompt_tokens =
+                    sum.aborted_prompt_tokens.saturating_add(work.aborted_prompt_tokens);
+            }
             RunEvent::Unavailable { figure, why } => {
                 self.unavailable.entry(figure).or_insert(why);
             }
             RunEvent::Warning(warning) => self.warnings.push(warning),
-            RunEvent::PinChecked { .. } => {}
+            RunEvent::PinChecked { .. } | RunEvent::SimulatedWork { .. } => {}
             RunEvent::RunEnded { how, detail } => self.end = (how, detail),
         }
         Ok(())
     }
 
     fn add_call(&mut self, call: &CallRecord) -> Result<(), String> {
-        let phase = self.phase(&call.phase)?;
-        self.timeline(call.repeat, call.planned_us)?.add(phase, call);
+        let (repeat, (phase, class)) = (call.place.repeat, self.phase_and_class(&call.place)?);
+        self.timeline(repeat, call.planned_us)?.add(phase, call);
         let figures = call.figures();
         if call.outcome == Outcome::Completed && figures.is_none() {
             return Err("a completed call lacks its execution".to_owned());
         }
-        let deadline_us = self.run.workload.deadline.map(micros);
-        let is_timely =
-            figures.zip(deadline_us).is_some_and(|(figures, deadline)| figures.e2e_us <= deadline);
-        self.tallies
-            .each(call.repeat, Some(phase), |tally| tally.add(call, figures.as_ref(), is_timely));
-        if self.surge.is_some_and(|surge| phase > surge) && call.repeat.state == State::Warm {
-            self.after_surge.entry(call.repeat).or_default().push((call.planned_us, is_timely));
+        let (workload, e2e_us) = (&self.run.workload, figures.map(|figures| figures.e2e_us));
+        let deadline_us = workload.classes[class].deadline.map(micros);
+        let is_timely = deadline_us.map(|deadline| e2e_us.is_some_and(|e2e| e2e <= deadline));
+        self.tallies.each(repeat, (Some(phase), Some(class)), |tally| {
+            tally.add(call, figures.as_ref(), is_timely)
+        });
+        if let Some(is_timely) = is_timely
+            && self.surge.is_some_and(|surge| phase > surge)
+            && repeat.state == State::Warm
+        {
+            self.after_surge.entry(repeat).or_default().push((call.planned_us, is_timely));
         }
-        self.oddities.add(call, self.run);
+        if let Some(step) = self.step(repeat, call.planned_us) {
+            step.calls += 1;
+            step.completed += u64::from(e2e_us.is_some());
+            step.e2e_sum_us += e2e_us.unwrap_or(0) as f64;
+            step.with_deadline += u64::from(is_timely.is_some());
+            step.timely =
+                is_timely.map(|is| step.timely.unwrap_or(0) + u64::from(is)).or(step.timely);
+        }
+        for attempt in &call.attempts {
+            self.step(repeat, attempt.sent_us)
+                .into_iter()
+                .for_each(|step| step.storm.add_attempt(attempt));
+        }
+        self.delivered.add(call);
+        self.oddities.add(call, self.run, workload.classes[class].max_tokens);
+        Ok(())
+    }
+
+    fn add_straggler(&mut self, Straggler { place, attempt }: &Straggler) -> Result<(), String> {
+        let (phase, class) = self.phase_and_class(place)?;
+        self.timeline(place.repeat, attempt.sent_us)?;
+        self.tallies.each(place.repeat, (Some(phase), Some(class)), |tally| {
+            tally.storm.add_attempt(attempt)
+        });
+        self.step(place.repeat, attempt.sent_us)
+            .into_iter()
+            .for_each(|step| step.storm.add_attempt(attempt));
         Ok(())
     }
 
     fn add_execution(&mut self, execution: &ExecutionRecord) -> Result<(), String> {
-        let phase = self.phase(&execution.phase)?;
-        self.timeline(execution.repeat, execution.observed.ended_us)?;
-        self.tallies.each(execution.repeat, Some(phase), |tally| tally.executions += 1);
-        if (execution.repeat, execution.execution) == (Repeat { state: State::Cold, repeat: 1 }, 0)
-        {
+        let (repeat, (phase, class)) =
+            (execution.place.repeat, self.phase_and_class(&execution.place)?);
+        self.timeline(repeat, execution.observed.ended_us)?;
+        let is_waste = self.delivered.is_waste(execution);
+        self.tallies.each(repeat, (Some(phase), Some(class)), |tally| {
+            tally.storm.add_execution(execution, is_waste)
+        });
+        if let Some(step) = self.step(repeat, execution.observed.sent_us) {
+            step.storm.add_execution(execution, is_waste);
+        }
+        if (repeat, execution.execution) == (Repeat { state: State::Cold, repeat: 1 }, 0) {
             self.first_load_us = execution.observed.server_load_us;
         }
         Ok(())
     }
 
     fn add_sample(&mut self, Sample { repeat, at_us, reading }: Sample) -> Result<(), String> {
-        let phase = Some(self.timeline(repeat, at_us)?.phase_at(at_us));
+        let phase = (Some(self.timeline(repeat, at_us)?.phase_at(at_us)), None);
         match reading {
             Reading::Gpus(readings) => {
                 self.gpu.add(&readings);
                 self.tallies.each(repeat, phase, |tally| tally.sampled.add_gpus(&readings));
             }
             Reading::Server(reading) => {
+                if let Some(step) = self.step(repeat, at_us) {
+                    raise(&mut step.peak_server_queue, reading.waiting);
+                }
                 let previous =
                     reading.totals.and_then(|totals| self.latest_totals.insert(repeat, totals));
                 self.tallies
@@ -212,20 +309,19 @@ impl<'a> Evidence<'a> {
 
 impl Tallies {
     /// Applies `add` to every group that something from this repeat and phase belongs to.
-    fn each(&mut self, repeat: Repeat, phase: Option<usize>, mut add: impl FnMut(&mut Tally)) {
+    fn each(&mut self, repeat: Repeat, (phase, class): Groups, mut add: impl FnMut(&mut Tally)) {
         if repeat.state == State::Cold {
             return add(&mut self.cold);
         }
         add(&mut self.warm);
         add(self.repeats.entry(repeat).or_default());
-        if let Some(phase) = phase {
-            add(&mut self.phases[phase]);
-        }
+        phase.into_iter().for_each(|phase| add(&mut self.phases[phase]));
+        class.into_iter().for_each(|class| add(&mut self.classes[class]));
     }
 }
 
 impl Oddities {
-    fn add(&mut self, call: &CallRecord, run: &Run) {
+    fn add(&mut self, call: &CallRecord, run: &Run, max_tokens: u64) {
         self.prompts_used.insert(call.prompt);
         if call.outcome == Outcome::Unfinished {
             let age = call.ended_us.saturating_sub(call.planned_us);
@@ -235,7 +331,6 @@ impl Oddities {
         }
         let Some(answer) = call.answer() else { return };
         self.with_hidden_reasoning += u64::from(answer.hidden_tokens() > 0);
-        let max_tokens = run.workload.sampling.max_tokens;
         self.shorter_than_asked +=
             u64::from(answer.output_tokens.is_some_and(|tokens| tokens < max_tokens));
 

@@ -4,9 +4,11 @@ mod distribution;
 mod evidence;
 mod recovery;
 mod samples;
+mod series;
 mod sources;
+mod spans;
 mod stats;
-mod timeline;
+mod storm;
 mod verdict;
 mod warnings;
 
@@ -15,17 +17,21 @@ use std::collections::BTreeMap;
 use serde::{Serialize, Serializer};
 
 pub use distribution::Distribution;
+pub use recovery::doubts as recovery_doubts;
 pub use samples::GpuFigures;
+pub use series::Step;
 pub use sources::PER_REQUEST_FLAG;
 pub use stats::Stats;
 
 use crate::error::Result;
 use crate::record::{self, Capacity, ColdMethod, Run, RunEnd, Warning};
+use crate::sim::Work;
 use crate::units::millis;
 use crate::workload::Kind;
 use evidence::Evidence;
 use recovery::Recovery;
 use samples::GpuSummary;
+use series::Series;
 
 #[derive(Debug, Serialize)]
 pub struct Summary {
@@ -44,8 +50,12 @@ pub struct Summary {
     #[serde(serialize_with = "in_order")]
     pub phases: Vec<(String, Stats)>,
     /// Empty for a workload with one kind of traffic.
-    pub classes: BTreeMap<String, Stats>,
+    #[serde(serialize_with = "in_order")]
+    pub classes: Vec<(String, Stats)>,
     pub recovery: Option<Recovery>,
+    pub timeline: Series,
+    /// Of the warm repeats.
+    pub simulated_work: Option<Work>,
     pub gpu: Option<GpuSummary>,
     pub sources: BTreeMap<&'static str, String>,
     pub warnings: Vec<Warning>,
@@ -64,10 +74,14 @@ impl Summary {
     pub fn of(run: &Run) -> Result<Self> {
         let mut evidence = Evidence::gather(run)?;
         let recovery = evidence.recovery();
+        let timeline = evidence.take_series();
         let (tallies, workload) = (&evidence.tallies, &run.workload);
         let stats = |tally: &stats::Tally| {
-            tally.stats(workload.deadline.is_some(), workload.sampling.stream)
+            tally.stats(workload.has_deadline(), workload.classes.iter().all(|class| class.streams))
         };
+        let classes = workload.classes.iter().zip(&tallies.classes).filter_map(|(class, tally)| {
+            Some((class.name.clone()?, tally.stats(class.deadline.is_some(), class.streams)))
+        });
         let names = workload.phases.iter().map(|phase| phase.name.clone());
         let mut summary = Self {
             format: record::FORMAT,
@@ -81,8 +95,10 @@ impl Summary {
             warm: stats(&tallies.warm),
             repeats: tallies.repeats.values().map(stats).collect(),
             phases: names.zip(tallies.phases.iter().map(stats)).collect(),
-            classes: BTreeMap::new(),
+            classes: classes.collect(),
             recovery,
+            timeline,
+            simulated_work: evidence.simulated_work,
             gpu: evidence.gpu.summary(&run.header.machine.gpus),
             sources: BTreeMap::new(),
             warnings: Vec::new(),
@@ -91,6 +107,11 @@ impl Summary {
         summary.warnings = warnings::of(&summary, &evidence);
         summary.verdict = verdict::of(&summary, &evidence);
         Ok(summary)
+    }
+
+    /// Goes after every title, so that no part of a simulated report can be quoted as real.
+    pub fn mark(&self) -> &'static str {
+        if self.simulated { " (simulated)" } else { "" }
     }
 
     /// The warm figures, or the cold ones of a run that got no further.
@@ -114,7 +135,8 @@ impl Summary {
 
 fn cold_start(evidence: &Evidence) -> Option<ColdStart> {
     let (method, startup_us, why) = evidence.made_cold.clone()?;
-    let loads_on_demand = evidence.run.header.pin.server_kind() == Some(Kind::Ollama);
+    let loads_on_demand = !evidence.run.header.simulated
+        && evidence.run.header.pin.server_kind() == Some(Kind::Ollama);
     let load_us = match method {
         ColdMethod::Restart if !loads_on_demand => startup_us,
         ColdMethod::Restart | ColdMethod::Unload => {

@@ -2,16 +2,25 @@
 
 use serde::Serialize;
 
-use crate::schedule::{Pace, PlannedPhase, Spacing};
-use crate::units::seconds;
+use crate::policy::{Policy, RetryRule};
+use crate::record::{Capacity, Warning};
+use crate::schedule::{Pace, PlannedPhase, Schedule, Spacing};
+use crate::units::{self, figure, seconds};
+use crate::workload::Workload;
 
 /// The fewest calls that, all timely, show a level of 95% with 95% confidence.
 const FEWEST_CALLS: usize = 59;
 /// The level holds for good once no run of this many calls has more than 5% late.
 const WINDOW: usize = 60;
+/// In a queueing model of the storm, fewer calls in one timeout, or a last phase of fewer
+/// timeouts, often gave the wrong verdict by chance.
+const FEWEST_CALLS_IN_A_TIMEOUT: f64 = 80.0;
+const FEWEST_TIMEOUTS: u32 = 9;
 
-#[derive(Debug, PartialEq, Serialize)]
+#[derive(Debug, Default, PartialEq, Serialize)]
 pub struct Recovery {
+    /// The heaviest phase.
+    pub surge: String,
     pub recovered: Option<bool>,
     /// The slowest repeat's.
     pub after_s: Option<f64>,
@@ -31,7 +40,8 @@ pub struct Aftermath {
 /// the server slows, so it cannot show a recovery.
 pub fn surge(phases: &[PlannedPhase]) -> Option<usize> {
     let rates = phases.iter().map(|phase| match phase.pace {
-        Pace::Open { spacing: Spacing::AtOnce, .. } => Some(f64::INFINITY),
+        // A burst weighs as its calls in one second.
+        Pace::Open { spacing: Spacing::AtOnce, calls, .. } => Some(calls as f64),
         Pace::Open { spacing: Spacing::Even(rate) | Spacing::Poisson(rate), .. } => Some(rate),
         Pace::Closed { .. } => None,
     });
@@ -40,9 +50,65 @@ pub fn surge(phases: &[PlannedPhase]) -> Option<usize> {
     (heaviest + 1 < rates.len()).then_some(heaviest)
 }
 
+/// Why a plan is too small for its verdict on recovery to be trusted.
+pub fn doubts(
+    workload: &Workload,
+    schedule: &Schedule,
+    policy: &Policy,
+    capacity: Option<Capacity>,
+) -> Vec<Warning> {
+    let is_judged = workload.has_deadline() && surge(&schedule.phases).is_some();
+    let Some(last) = schedule.phases.last().filter(|_| is_judged) else { return Vec::new() };
+    let judged: f64 = workload
+        .classes
+        .iter()
+        .filter(|class| class.deadline.is_some())
+        .map(|class| class.share / 100.0)
+        .sum();
+    let (calls, length) = (
+        ((last.calls().unwrap_or(0) * workload.repeats.warm) as f64 * judged).round() as u64,
+        last.length().unwrap_or_default(),
+    );
+    let needed = 4 * FEWEST_CALLS as u64;
+    let timeout =
+        policy.patience(&workload.classes).filter(|&timeout| timeout < RetryRule::DEFAULT_TIMEOUT);
+    let in_a_timeout = timeout
+        .zip(capacity)
+        .map(|(timeout, capacity)| timeout.as_secs_f64() * capacity.calls_per_s);
+    let doubts = [
+        (calls < needed).then(|| format!(
+            "recovery will likely stay undecided: it takes about {needed} calls in the last phase over all warm \
+             repeats, and {calls} are planned; make that phase {} times as long",
+            figure(needed as f64 / calls.max(1) as f64)
+        )),
+        in_a_timeout.filter(|&calls| calls < FEWEST_CALLS_IN_A_TIMEOUT).map(|calls| format!(
+            "the server finishes only {} calls in one timeout, and under {FEWEST_CALLS_IN_A_TIMEOUT} chance can \
+             decide whether it recovers; add repeats, or make all times {} times as long with time_scale",
+            figure(calls),
+            figure(FEWEST_CALLS_IN_A_TIMEOUT / calls)
+        )),
+        timeout.map(|timeout| timeout * FEWEST_TIMEOUTS).filter(|&least| length < least.mul_f64(0.999)).map(|least| format!(
+            "the last phase is under {FEWEST_TIMEOUTS} timeouts long, so a slow recovery can pass for none; make it {}",
+            units::time(least)
+        )),
+    ];
+    doubts.into_iter().flatten().map(|words| Warning::new("storm_too_small", words)).collect()
+}
+
 impl Recovery {
+    /// `None` while it is undecided.
+    pub fn words(&self) -> Option<String> {
+        Some(match (self.recovered?, self.after_s) {
+            (false, _) => "did not recover from the surge".to_owned(),
+            (true, Some(after)) if after > 0.0 => {
+                format!("recovered {} s after the surge", figure(after))
+            }
+            (true, _) => "recovered at once after the surge".to_owned(),
+        })
+    }
+
     pub fn undecided(why: impl Into<String>) -> Self {
-        Self { recovered: None, after_s: None, why: Some(why.into()) }
+        Self { why: Some(why.into()), ..Self::default() }
     }
 
     pub fn judge(mut repeats: Vec<Aftermath>) -> Self {
@@ -57,10 +123,14 @@ impl Recovery {
         }
         if last_quarters.iter().all(|&(timely, calls)| calls > 0 && timely * 100 >= calls * 95) {
             let after_us = repeats.iter().map(Aftermath::settled_after_us).max();
-            return Self { recovered: Some(true), after_s: after_us.map(seconds), why: None };
+            return Self {
+                recovered: Some(true),
+                after_s: after_us.map(seconds),
+                ..Self::default()
+            };
         }
         if last_quarters.iter().all(|&(timely, calls)| timely * 2 < calls) {
-            return Self { recovered: Some(false), after_s: None, why: None };
+            return Self { recovered: Some(false), ..Self::default() };
         }
         let shares: Vec<_> =
             last_quarters.iter().map(|(timely, calls)| format!("{timely} of {calls}")).collect();
@@ -110,7 +180,10 @@ mod tests {
     fn recovery_is_dated_by_the_slowest_repeat_and_not_by_a_stray_late_call() {
         let verdict =
             Recovery::judge(vec![repeat(400, |s| s >= 21 && s != 390), repeat(400, |s| s >= 7)]);
-        assert_eq!(verdict, Recovery { recovered: Some(true), after_s: Some(21.0), why: None });
+        assert_eq!(
+            (verdict.recovered, verdict.after_s, verdict.why),
+            (Some(true), Some(21.0), None)
+        );
         assert_eq!(Recovery::judge(vec![repeat(400, |_| true)]).after_s, Some(0.0));
     }
 

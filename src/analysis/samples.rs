@@ -85,7 +85,7 @@ fn grow(growth: &mut Total, before: Total, now: Total) {
     growth.requests += now.requests - before.requests;
 }
 
-fn raise(peak: &mut Option<f64>, value: Option<f64>) {
+pub fn raise(peak: &mut Option<f64>, value: Option<f64>) {
     *peak = peak.iter().copied().chain(value).reduce(f64::max);
 }
 

@@ -62,6 +62,7 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
         of_gpu("gpu_power", gpu.and_then(|gpu| gpu.mean_power_w)),
     ];
     let describe = |(figure, is_known, source, why): (&'static str, bool, &str, &str)| {
+        let source = if summary.simulated { "simulated" } else { source };
         (figure, if is_known { source.to_owned() } else { format!("unknown: {why}") })
     };
     of_answers.into_iter().chain(others).map(describe).collect()

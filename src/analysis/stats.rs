@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::distribution::{Distribution, Times};
 use super::samples::{Sampled, ServerMeans};
+use super::storm::Storm;
 use crate::policy::Outcome;
 use crate::record::{CallRecord, Figures};
 use crate::units::seconds;
@@ -17,9 +18,13 @@ const MOST_ERROR_KINDS: usize = 50;
 pub struct Stats {
     pub calls: u64,
     pub completed: u64,
+    /// Only these can be timely.
+    pub with_deadline: u64,
     pub timely: Option<u64>,
-    pub attempts: u64,
-    pub executions: u64,
+    #[serde(flatten)]
+    pub storm: Storm,
+    /// Executions for each call.
+    pub amplification: Option<f64>,
     /// Token counts are of completed calls, and unknown if any of them lacks one.
     pub output_tokens: Option<u64>,
     pub prompt_tokens: Option<u64>,
@@ -40,6 +45,7 @@ pub struct Stats {
     pub first_answer_ms: Option<Distribution>,
     pub client_wait_ms: Option<Distribution>,
     pub retry_ms: Option<Distribution>,
+    pub gateway_wait_ms: Option<Distribution>,
     pub queue_wait_ms: Option<Distribution>,
     pub prefill_ms: Option<Distribution>,
     pub decode_ms: Option<Distribution>,
@@ -67,6 +73,7 @@ pub struct Breakdown {
     pub client_wait: f64,
     pub send_lag: f64,
     pub retry: f64,
+    pub gateway_wait: f64,
     pub queue_wait: Option<f64>,
     pub prefill: Option<f64>,
     pub unsplit: f64,
@@ -76,9 +83,9 @@ pub struct Breakdown {
 #[derive(Default)]
 pub struct Tally {
     outcomes: BTreeMap<Outcome, u64>,
+    with_deadline: u64,
     timely: u64,
-    attempts: u64,
-    pub executions: u64,
+    pub storm: Storm,
     output_tokens: TokenSum,
     prompt_tokens: TokenSum,
     cached_tokens: TokenSum,
@@ -87,6 +94,7 @@ pub struct Tally {
     first_answer: Times,
     client_wait: Times,
     retry: Times,
+    gateway_wait: Times,
     queue_wait: Times,
     prefill: Times,
     decode: Times,
@@ -94,7 +102,7 @@ pub struct Tally {
     e2e: Times,
     send_lag: Times,
     /// In the order of `Breakdown`'s fields.
-    part_sums_us: [f64; 7],
+    part_sums_us: [f64; 8],
     pub spans: Spans,
     pub sampled: Sampled,
 }
@@ -114,10 +122,11 @@ struct TokenSum {
 }
 
 impl Tally {
-    pub fn add(&mut self, call: &CallRecord, figures: Option<&Figures>, is_timely: bool) {
+    pub fn add(&mut self, call: &CallRecord, figures: Option<&Figures>, is_timely: Option<bool>) {
         *self.outcomes.entry(call.outcome).or_default() += 1;
-        self.timely += u64::from(is_timely);
-        self.attempts += call.attempts.len() as u64;
+        self.with_deadline += u64::from(is_timely.is_some());
+        self.timely += u64::from(is_timely == Some(true));
+        call.attempts.iter().for_each(|attempt| self.storm.add_attempt(attempt));
         self.send_lag.add(call.send_lag_us());
         let Some((figures, answer)) = figures.zip(call.answer()) else {
             return self.add_error(call);
@@ -130,6 +139,7 @@ impl Tally {
         self.first_answer.add(figures.first_answer_us);
         self.client_wait.add(Some(figures.client_wait_us));
         self.retry.add(Some(figures.retry_us));
+        self.gateway_wait.add(Some(figures.gateway_wait_us));
         self.queue_wait.add(figures.queue_wait_us);
         self.prefill.add(figures.prefill_us);
         self.decode.add(figures.decode_us);
@@ -139,6 +149,7 @@ impl Tally {
             figures.client_wait_us,
             figures.send_lag_us,
             figures.retry_us,
+            figures.gateway_wait_us,
             figures.queue_wait_us.unwrap_or(0),
             figures.prefill_us.unwrap_or(0),
             figures.unsplit_us,
@@ -178,9 +189,10 @@ impl Tally {
         Stats {
             calls,
             completed,
+            with_deadline: self.with_deadline,
             timely,
-            attempts: self.attempts,
-            executions: self.executions,
+            storm: self.storm.clone(),
+            amplification: (calls > 0).then(|| self.storm.executions as f64 / calls as f64),
             output_tokens: self.output_tokens.total(),
             prompt_tokens: self.prompt_tokens.total(),
             cached_tokens: self.cached_tokens.total(),
@@ -196,6 +208,7 @@ impl Tally {
             first_answer_ms: self.first_answer.distribution(),
             client_wait_ms: self.client_wait.distribution(),
             retry_ms: self.retry.distribution(),
+            gateway_wait_ms: self.gateway_wait.distribution(),
             queue_wait_ms: self.queue_wait.distribution(),
             prefill_ms: self.prefill.distribution(),
             decode_ms: self.decode.distribution(),
@@ -213,13 +226,14 @@ impl Tally {
     }
 
     fn breakdown(&self, completed: u64) -> Breakdown {
-        let [client_wait, send_lag, retry, queue_wait, prefill, unsplit, decode] =
+        let [client_wait, send_lag, retry, gateway_wait, queue_wait, prefill, unsplit, decode] =
             self.part_sums_us.map(|sum| (sum / completed as f64).round() / 1e3);
         let if_known = |times: &Times, mean| (times.count() > 0).then_some(mean);
         Breakdown {
             client_wait,
             send_lag,
             retry,
+            gateway_wait,
             queue_wait: if_known(&self.queue_wait, queue_wait),
             prefill: if_known(&self.prefill, prefill),
             unsplit,

@@ -3,26 +3,20 @@
 use super::Summary;
 use super::distribution::Latency;
 use super::evidence::Evidence;
+use crate::input::written;
 use crate::record::RunEnd;
-use crate::units::{count, figure, seconds, share};
-use crate::workload::written;
+use crate::units::{counted, figure, seconds, share};
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> String {
     let figures = figures(summary, evidence);
-    let recovery = summary
-        .recovery
-        .as_ref()
-        .and_then(|recovery| Some((recovery.recovered?, recovery.after_s)));
+    let recovery = summary.recovery.as_ref().and_then(|recovery| recovery.words());
     let sentence = match (death(evidence), recovery) {
         (Some(death), _) => format!("{death}; {figures}"),
         _ if !summary.complete => format!("incomplete, as {}: {figures}", why_incomplete(evidence)),
-        (_, Some((true, Some(after)))) if after > 0.0 => {
-            format!("recovered {} s after the surge: {figures}", figure(after))
-        }
-        (_, Some((true, _))) => format!("recovered at once after the surge: {figures}"),
-        (_, Some((false, _))) => format!("did not recover from the surge: {figures}"),
+        (_, Some(recovery)) => format!("{recovery}: {figures}"),
         (_, None) => figures,
     };
+    let sentence = if summary.simulated { format!("simulated: {sentence}") } else { sentence };
     let mut letters = sentence.chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
 }
@@ -32,15 +26,23 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     if stats.calls == 0 {
         return "no call was recorded".to_owned();
     }
-    let calls =
-        format!("{} {state} call{}", count(stats.calls), if stats.calls == 1 { "" } else { "s" });
-    let answered = match stats.timely.zip(evidence.run.workload.deadline) {
-        Some((timely, deadline)) => format!(
-            "{} of {calls} met the {} deadline",
-            share(timely, stats.calls),
-            written(deadline)
-        ),
-        None => format!("{} of {calls} completed", share(stats.completed, stats.calls)),
+    let calls = |calls| counted(calls, &format!("{state} call"));
+    let classes = &evidence.run.workload.classes;
+    let shared = classes[0]
+        .deadline
+        .filter(|&first| classes.iter().all(|class| class.deadline == Some(first)));
+    let deadline =
+        shared.map_or("their class's".to_owned(), |deadline| format!("the {}", written(deadline)));
+    let answered = match (stats.timely, stats.with_deadline) {
+        (Some(timely), all) if all == stats.calls => {
+            format!("{} of {} met {deadline} deadline", share(timely, all), calls(all))
+        }
+        (Some(timely), some) => {
+            format!("{} of the {} with a deadline met it", share(timely, some), calls(some))
+        }
+        (None, _) => {
+            format!("{} of {} completed", share(stats.completed, stats.calls), calls(stats.calls))
+        }
     };
     // Among all calls, so that failing the slow ones cannot improve it.
     let tail = stats
@@ -50,7 +52,7 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     match tail {
         Some((name, p95 @ Latency::Ms(_))) => format!("{answered}, with p95 {name} {p95}"),
         _ if stats.timely.is_some() => format!(
-            "{answered}, and {} got no answer",
+            "{answered}, and {} of all got no answer",
             share(stats.calls - stats.completed, stats.calls)
         ),
         _ => answered,

@@ -2,16 +2,18 @@
 
 use super::evidence::Evidence;
 use super::{Stats, Summary, verdict};
-use crate::record::{RunEnd, Warning};
+use crate::record::{ColdMethod, RunEnd, Warning};
 use crate::units::{count, counted, figure, millis, share, time_ms};
 use crate::workload::Reuse;
 
 type Check = fn(&Summary, &Evidence) -> Option<String>;
 
-const CHECKS: [(&str, Check); 11] = [
+const CHECKS: [(&str, Check); 13] = [
     ("server_died", |_, evidence| verdict::death(evidence)),
     ("incomplete", incomplete),
     ("generator_lag", generator_lag),
+    ("policy_idle", blind_policy),
+    ("policy_signal", other_signal),
     ("unfinished", unfinished),
     ("prompt_cache", prompt_cache),
     ("prompt_truncated", prompt_truncated),
@@ -64,6 +66,26 @@ fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
     summary.states().iter().rev().find_map(lagging)
 }
 
+fn blind_policy(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let unknown =
+        |gauge: &&str| summary.sources.get(*gauge).filter(|source| source.starts_with("unknown"));
+    let needed = evidence.run.policy.needed_gauges();
+    let any_of =
+        needed.iter().find(|any_of| any_of.iter().all(|gauge| unknown(gauge).is_some()))?;
+    Some(format!(
+        "a part of the gateway never acted: it steers by {}, which is {}",
+        any_of.join(" or "),
+        unknown(&any_of[0])?
+    ))
+}
+
+fn other_signal(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let why =
+        summary.sources.get("queue_wait_ms").filter(|source| source.starts_with("unknown"))?;
+    let steers = evidence.run.policy.gateway.as_ref()?.steers_by_queue_wait();
+    steers.then(|| format!("AIMD steered by the time to the first output, as queue wait is {why}"))
+}
+
 fn unfinished(_: &Summary, evidence: &Evidence) -> Option<String> {
     let (youngest, oldest) = evidence.oddities.unfinished_ages_us?;
     Some(format!(
@@ -97,7 +119,23 @@ fn prompt_cache(summary: &Summary, evidence: &Evidence) -> Option<String> {
     };
     let seen =
         seen.unwrap_or("the server's prefix cache may have spared it the prefill".to_owned());
-    Some(format!("{cause}, and {seen}; set reuse = \"fresh\" to give each call a unique prefix"))
+    let was_bypassed =
+        summary.cold_start.as_ref().is_some_and(|cold| cold.method == ColdMethod::CacheBypassed);
+    let caveats = [
+        (
+            was_bypassed,
+            "; the cold repeat bypassed the cache, so the first warm one may have found it empty",
+        ),
+        (
+            summary.capacity.is_some_and(|capacity| capacity.on_cache_hits),
+            "; capacity is that of cache hits, so each prompt's first use loads the server more than its share says",
+        ),
+    ];
+    let caveats: String =
+        caveats.into_iter().filter_map(|(holds, words)| holds.then_some(words)).collect();
+    Some(format!(
+        "{cause}, and {seen}{caveats}; set reuse = \"fresh\" to give each call a unique prefix"
+    ))
 }
 
 fn prompt_truncated(_: &Summary, evidence: &Evidence) -> Option<String> {
@@ -118,9 +156,10 @@ fn prompt_truncated(_: &Summary, evidence: &Evidence) -> Option<String> {
 fn short_output(summary: &Summary, evidence: &Evidence) -> Option<String> {
     let ((_, stats), sampling) = (summary.headline(), &evidence.run.workload.sampling);
     let mean = stats.output_tokens.filter(|_| stats.completed > 0)? as f64 / stats.completed as f64;
+    let least_allowed = evidence.run.workload.classes.iter().map(|class| class.max_tokens).min()?;
     let cause = match sampling.ignore_eos {
         true if evidence.oddities.shorter_than_asked > 0 => "the server did not keep to ignore_eos",
-        false if mean < sampling.max_tokens as f64 / 4.0 => {
+        false if mean < least_allowed as f64 / 4.0 => {
             "ignore_eos = true forces the length, except on Ollama"
         }
         _ => return None,
@@ -128,7 +167,7 @@ fn short_output(summary: &Summary, evidence: &Evidence) -> Option<String> {
     Some(format!(
         "answers averaged {} tokens of the {} allowed; {cause}",
         figure(mean),
-        count(sampling.max_tokens)
+        count(least_allowed)
     ))
 }
 
@@ -164,7 +203,8 @@ fn few_calls(summary: &Summary, _: &Evidence) -> Option<String> {
 fn below_capacity(summary: &Summary, evidence: &Evidence) -> Option<String> {
     let (_, stats) = summary.headline();
     let is_paced = evidence.run.schedule.phases.iter().all(|phase| phase.is_paced());
-    let kept_up = stats.completed_per_hour? >= stats.offered_per_s? * 3600.0 * 0.9;
+    let kept_up = stats.completed_per_hour? >= stats.offered_per_s? * 3600.0 * 0.9
+        && !summary.timeline.is_falling_behind();
     (is_paced && kept_up && stats.completed * 100 >= stats.calls * 99).then(|| {
         "the server kept up over the run as a whole, so calls per hour only echo the offered load \
          and are not its capacity"

@@ -6,19 +6,19 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::error::Result;
-use crate::input::Node;
+use crate::input::{Node, written};
 use crate::policy::Policy;
 use crate::runner::Job;
 use crate::schedule::PlannedPhase;
 use crate::secrets::masked_url;
 use crate::units::{self, counted};
-use crate::workload::{Arrivals, Length, Load, Phase, Workload, written};
+use crate::workload::{Arrivals, Length, Load, Phase, Workload};
 use crate::{console, files, render};
 
 #[derive(clap::Args)]
 pub struct Args {
     workload: PathBuf,
-    /// A policy file, or no-retry, immediate or backoff
+    /// A policy file, or a built-in name such as backoff, stacked or one-owner
     #[arg(long, value_name = "POLICY")]
     policy: Option<PathBuf>,
     /// Print the plan as JSON
@@ -29,6 +29,7 @@ pub struct Args {
 pub fn execute(args: &Args) -> Result<()> {
     let job = Job::load(files::stem(&args.workload), Workload::read(Node::load(&args.workload)?)?)?;
     let policy = args.policy.as_deref().map(Policy::load).transpose()?.unwrap_or_default();
+    let policy = policy.for_workload(&job.workload)?;
     job.prompts.notes.iter().for_each(console::warning);
     if let Err(missing) = job.require_pin() {
         console::warning(missing);
@@ -38,7 +39,8 @@ pub fn execute(args: &Args) -> Result<()> {
         let plan = json!({
             "prompts": job.prompts.prompts.len(),
             "calls": calls(workload),
-            "max_attempts": policy.retry.attempts,
+            "max_attempts": policy.most_attempts(&workload.classes),
+            "max_executions": policy.most_executions(&workload.classes),
             "duration_s": length(workload).map(|length| length.as_secs_f64()),
             "prompts_sha256": job.prompts.sha256,
             "workload": workload.resolved(),
@@ -60,8 +62,21 @@ pub fn execute(args: &Args) -> Result<()> {
         ("Pin", workload.pin.as_ref().map_or("none".to_owned(), |path| path.display().to_string())),
         ("Prompts", units::count(job.prompts.prompts.len() as u64)),
         ("Deadline", deadline),
-        ("Policy", policy.describe()),
     ];
+    facts.retain(|&(label, _)| label != "Deadline" || workload.classes[0].name.is_none());
+    facts.extend(workload.classes.iter().filter_map(|class| {
+        let deadline = class.deadline.map_or("none".to_owned(), written);
+        let priority = json!(class.priority);
+        let (name, priority) = (class.name.as_ref()?, priority.as_str()?);
+        Some((
+            "Class",
+            format!(
+                "{name}: {}% of calls, {priority}, deadline {deadline}, at most {} tokens",
+                class.share, class.max_tokens
+            ),
+        ))
+    }));
+    facts.extend(render::policy(&policy, workload));
     facts.extend(
         workload
             .phases

@@ -69,6 +69,9 @@ pub struct TrafficFlags {
     /// How long to wait for open calls after the last arrival [default: 10m]
     #[arg(long, value_name = "TIME")]
     drain: Option<String>,
+    /// Multiply the times of the workload and the policy, to run a long storm short
+    #[arg(long, value_name = "X", conflicts_with = "like")]
+    time_scale: Option<String>,
     /// [default: 0]
     #[arg(long, value_name = "N", visible_alias = "random-seed", conflicts_with = "like")]
     seed: Option<String>,
@@ -171,6 +174,10 @@ impl TargetFlags {
 
 impl TrafficFlags {
     pub fn apply(&self, tree: &mut Node) {
+        if self.prompts.is_some() {
+            tree.remove("prompts", "synthetic");
+        }
+        set(tree, "time_scale", "--time-scale", number(&self.time_scale));
         set(tree, "prompts.file", "--prompts", text(&self.prompts));
         set(tree, "prompts.reuse", "--reuse", text(&self.reuse));
         set(tree, "deadline", "--deadline", time(&self.deadline));

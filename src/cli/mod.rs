@@ -1,6 +1,7 @@
 //! The command line. Each command has a file.
 
 mod check;
+mod demo;
 mod flags;
 mod init;
 mod pin;
@@ -25,6 +26,7 @@ struct Cli {
 
 const AFTER_HELP: &str = "\
 Examples:
+  stormgauge demo
   stormgauge init http://127.0.0.1:8080
   stormgauge run workloads/chat.toml --policy no-retry --policy backoff
   stormgauge run --url http://127.0.0.1:8080 --rate 2 --duration 60s
@@ -34,6 +36,8 @@ Exit codes:
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show a retry storm and its cure on a simulated server, with no set-up
+    Demo(demo::Args),
     /// Detect a server, and write a starter workload and its pin
     Init(init::Args),
     /// Validate a workload and show its plan, without contacting a server
@@ -48,6 +52,7 @@ enum Command {
 
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
+        Command::Demo(args) => demo::execute(&args),
         Command::Init(args) => online(async |interrupt| interrupt.or(init::execute(args)).await),
         Command::Check(args) => check::execute(&args),
         Command::Pin(args) => online(async |interrupt| interrupt.or(pin::execute(args)).await),

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use chrono::Utc;
 
-use super::flags::{LoadFlags, TargetFlags, TrafficFlags};
+use super::flags::{LoadFlags, TargetFlags, TrafficFlags, set};
 use super::{check, online, report};
 use crate::analysis::Summary;
 use crate::error::{Error, Result};
@@ -13,16 +13,17 @@ use crate::policy::Policy;
 use crate::record::{Run, SUMMARY};
 use crate::runner::{self, Arm, Job, Plan};
 use crate::secrets::MASK;
+use crate::sim::Model;
 use crate::workload::Workload;
-use crate::{console, files};
+use crate::{console, files, render};
 
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, after_help = AFTER_HELP)]
 pub struct Args {
     /// Workload files; each runs under each policy, and they take turns
-    #[arg(value_name = "WORKLOAD", required_unless_present_any = ["url", "like"])]
+    #[arg(value_name = "WORKLOAD", required_unless_present_any = ["url", "like", "simulate"])]
     workloads: Vec<PathBuf>,
-    /// A policy file, or no-retry, immediate or backoff; repeat it for several arms
+    /// A policy file, or a built-in name such as backoff, stacked or one-owner; repeat it for several arms
     #[arg(long, value_name = "POLICY")]
     policy: Vec<PathBuf>,
     /// The run folder; with several arms, their parent [default: a new one in reports/]
@@ -34,6 +35,9 @@ pub struct Args {
     /// Go on although the server or the settings differ from the pin
     #[arg(long)]
     allow_drift: bool,
+    /// Use a simulated server, in virtual time: a file of its settings, or vllm, llamacpp or ollama
+    #[arg(long, value_name = "FILE")]
+    simulate: Option<PathBuf>,
     #[command(flatten)]
     target: TargetFlags,
     #[command(flatten)]
@@ -46,49 +50,72 @@ const AFTER_HELP: &str = "\
 Examples:
   stormgauge run workloads/chat.toml --policy backoff --out reports/before
   stormgauge run workloads/chat.toml --policy my-fix.toml --like reports/before
+  stormgauge run workloads/storm.toml --policy stacked --policy one-owner
   stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300";
 
 pub fn execute(args: &Args) -> Result<()> {
     let earlier = args.like.as_deref().map(Run::open).transpose()?;
+    let simulation = args.simulate.as_deref().map(Model::load).transpose()?;
+    if earlier.as_ref().is_some_and(|earlier| earlier.header.simulated) && simulation.is_none() {
+        return Err(Error::input(
+            "that run is simulated, and its rates say nothing of a real server",
+        )
+        .at("--like")
+        .help("add --simulate, or run without --like"));
+    }
     let jobs = args.jobs(earlier.as_ref())?;
-    let policies = match &earlier {
-        _ if !args.policy.is_empty() => {
-            args.policy.iter().map(|path| Policy::load(path)).collect::<Result<_>>()?
-        }
-        Some(earlier) if args.workloads.is_empty() => vec![earlier.policy.clone()],
-        _ => vec![Policy::default()],
-    };
-    let out = args.out.clone().unwrap_or_else(|| dated_folder(&jobs[0].name));
-    let arms = arms(&jobs, &policies, &out)?;
+    let stored = earlier.filter(|_| args.policy.is_empty() && args.workloads.is_empty());
+    let mut policies =
+        args.policy.iter().map(|path| Policy::load(path)).collect::<Result<Vec<_>>>()?;
+    if policies.is_empty() {
+        policies.push(stored.as_ref().map(|run| run.policy.clone()).unwrap_or_default());
+    }
+    let name = format!("{}{}", jobs[0].name, if simulation.is_some() { "-simulated" } else { "" });
+    let out = args.out.clone().unwrap_or_else(|| dated_folder(&name));
+    // A stored policy is scaled already, and having no policy has no times to scale.
+    let arms = arms(&jobs, &policies, &out, !args.policy.is_empty())?;
     for job in &jobs {
         job.prompts.notes.iter().for_each(console::warning);
         console::progress(format_args!("Plan: {}", check::outline(&job.workload)));
     }
+    carry_out(Plan { jobs, arms, allow_drift: args.allow_drift, simulation }, |run, summary| {
+        report::print_table(run, summary)?;
+        console::progress(format_args!("Saved in {}", run.folder.display()));
+        Ok(())
+    })
+}
 
-    let plan = Plan { jobs, arms, allow_drift: args.allow_drift };
+/// Runs the plan, saves each arm's summary and has it shown, then sets the arms side by side.
+pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary) -> Result<()>) -> Result<()> {
     let finished = online(async |interrupt| runner::run(plan, interrupt).await)?;
-    let mut verdict = finished.verdict;
-    for folder in &finished.folders {
-        verdict = verdict.and(conclude(folder, finished.folders.len() > 1));
+    let mut summaries = Vec::new();
+    let mut conclude = |folder: &PathBuf| {
+        let run = Run::open(folder)?;
+        let summary = Summary::of(&run)?;
+        let saved = files::replace(&folder.join(SUMMARY), &summary.to_json());
+        let name = folder.file_name().unwrap_or_default().display().to_string();
+        match finished.folders.len() {
+            1 => console::progress(""),
+            _ => console::result(&format!("\n== {name} =="))?,
+        }
+        show(&run, &summary)?;
+        summaries.push((name, summary));
+        saved
+    };
+    let verdict = finished.folders.iter().map(&mut conclude).fold(finished.verdict, Result::and);
+    if summaries.len() > 1 {
+        console::result(&format!("\n== side by side ==\n{}", render::side_by_side(&summaries)))?;
     }
     verdict
 }
 
-fn conclude(folder: &Path, has_siblings: bool) -> Result<()> {
-    let run = Run::open(folder)?;
-    let summary = Summary::of(&run)?;
-    let saved = files::replace(&folder.join(SUMMARY), &summary.to_json());
-    console::progress("");
-    if has_siblings {
-        console::result(&format!("== {} ==", folder.file_name().unwrap_or_default().display()))?;
-    }
-    report::print_table(&run, &summary)?;
-    console::progress(format_args!("Saved in {}", folder.display()));
-    saved
-}
-
 impl Args {
     fn jobs(&self, earlier: Option<&Run>) -> Result<Vec<Job>> {
+        // Not repeated in the message, as an address can hold a password.
+        if self.workloads.iter().any(|path| path.to_string_lossy().contains("://")) {
+            return Err(Error::input("an address stands where a workload file belongs")
+                .help("put --url before it"));
+        }
         let trees = match (&self.workloads[..], earlier) {
             ([], Some(earlier)) => {
                 vec![(earlier.header.workload_name.clone(), stored_workload(earlier))]
@@ -105,9 +132,20 @@ impl Args {
     fn job(&self, name: String, mut tree: Node, earlier: Option<&Run>) -> Result<Job> {
         self.target.apply(&mut tree)?;
         self.traffic.apply(&mut tree);
+        if self.simulate.is_some() && tree.find("server.url").is_none() {
+            set(&mut tree, "server.url", "--simulate", Some("http://simulated.invalid".into()));
+        }
+        let scale = earlier.map(|earlier| earlier.header.time_scale);
+        set(
+            &mut tree,
+            "time_scale",
+            "--like",
+            scale.filter(|_| !self.workloads.is_empty()).map(Into::into),
+        );
         let mut workload = Workload::read(tree)?;
+        workload.time_scale = scale.unwrap_or(workload.time_scale);
         if let Some(earlier) = earlier {
-            if self.workloads.is_empty() {
+            if self.workloads.is_empty() && self.simulate.is_none() {
                 refuse_masked(&workload, earlier)?;
             }
             if workload.adopt_schedule(&earlier.workload) {
@@ -118,7 +156,9 @@ impl Args {
             }
         }
         let mut job = Job::load(name, workload)?;
-        job.require_pin()?;
+        if self.simulate.is_none() {
+            job.require_pin()?;
+        }
         earlier.map_or(Ok(()), |earlier| job.replay(earlier))?;
         Ok(job)
     }
@@ -127,8 +167,9 @@ impl Args {
 /// Its paths start where that run was started or, if the run folder has been moved, here.
 fn stored_workload(earlier: &Run) -> Node {
     let then = files::route(Path::new("."), &earlier.folder.join(&earlier.header.directory)).ok();
-    let named = [&earlier.workload.prompts.file, &earlier.workload.pin];
-    let base = then.filter(|then| named.into_iter().flatten().all(|file| then.join(file).exists()));
+    let files = earlier.workload.classes.iter().filter_map(|class| class.prompts.file());
+    let named: Vec<_> = files.chain(&earlier.workload.pin).collect();
+    let base = then.filter(|then| named.iter().all(|file| then.join(file).exists()));
     let origin = Origin {
         place: earlier.header_path().display().to_string(),
         base: base.unwrap_or_default().into(),
@@ -149,7 +190,7 @@ fn refuse_masked(workload: &Workload, earlier: &Run) -> Result<()> {
     Ok(())
 }
 
-fn arms(jobs: &[Job], policies: &[Policy], out: &Path) -> Result<Vec<Arm>> {
+pub fn arms(jobs: &[Job], policies: &[Policy], out: &Path, scales: bool) -> Result<Vec<Arm>> {
     let mut arms: Vec<Arm> = Vec::new();
     for (index, job) in jobs.iter().enumerate() {
         for policy in policies {
@@ -164,7 +205,13 @@ fn arms(jobs: &[Job], policies: &[Policy], out: &Path) -> Result<Vec<Arm>> {
                     .help("an arm's folder is named after its file, so rename one of the files"));
             }
             let folder = if name.is_empty() { out.to_owned() } else { out.join(&name) };
-            arms.push(Arm { name, job: index, policy: policy.clone(), folder });
+            let scaled = policy.for_workload(&job.workload)?;
+            arms.push(Arm {
+                name,
+                job: index,
+                policy: if scales { scaled } else { policy.clone() },
+                folder,
+            });
         }
     }
     Ok(arms)

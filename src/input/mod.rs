@@ -3,11 +3,13 @@
 //! Messages name a place and never quote its line, because a line may hold a credential.
 
 mod node;
+mod spelling;
 mod table;
 mod text;
 mod tree;
 
 pub use node::{Item, Node, Origin};
+pub use spelling::{as_percent, as_written, or_never, scale_time, scale_times, written};
 pub use table::Table;
 pub use text::read_text;
 

@@ -1,5 +1,6 @@
 //! One value of the settings tree, and its conversion to a checked type.
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -132,6 +133,20 @@ impl Node {
         Ok(duration)
     }
 
+    pub fn duration_or_never(&self) -> Result<Option<Duration>> {
+        if self.as_text() == Some("never") { Ok(None) } else { self.duration().map(Some) }
+    }
+
+    pub fn percent(&self, range: RangeInclusive<f64>) -> Result<f64> {
+        self.as_text()
+            .and_then(|text| text.trim().strip_suffix('%')?.trim().parse().ok())
+            .filter(|percent| range.contains(percent))
+            .ok_or_else(|| {
+                self.must_be(format_args!("a share from {}% to {}%", range.start(), range.end()))
+                    .help(r#"write it like "60%""#)
+            })
+    }
+
     /// One of an enum's variants, under the names that serde gives them.
     pub fn choice<T: serde::Serialize + Copy>(&self, choices: &[T]) -> Result<T> {
         let names: Vec<Value> = choices.iter().map(|choice| serde_json::json!(choice)).collect();
@@ -143,8 +158,25 @@ impl Node {
     }
 
     pub fn list<T>(&self, read: impl Fn(&Node) -> Result<T>) -> Result<Vec<T>> {
+        self.items()?.iter().map(read).collect()
+    }
+
+    /// `names` are those of this list's tables, in order.
+    pub fn require_unique_names<'a>(&self, names: impl Iterator<Item = &'a String>) -> Result<()> {
+        let mut seen = BTreeSet::new();
+        match names.zip(self.items()?).find(|&(name, _)| !seen.insert(name)) {
+            Some((name, node)) => Err(node
+                .find("name")
+                .unwrap_or(node)
+                .error(format!("a [[{}]] above is named `{name}` too", self.key))
+                .help("rename one: figures are reported by name")),
+            None => Ok(()),
+        }
+    }
+
+    pub fn items(&self) -> Result<&[Node]> {
         match &self.item {
-            Item::List(items) => items.iter().map(read).collect(),
+            Item::List(items) => Ok(items),
             Item::Table(_) => Err(self
                 .must_be("a list")
                 .help(format!("a list of tables has double brackets: [[{}]]", self.key))),

@@ -38,6 +38,10 @@ impl<'a> Table<'a> {
         self.node(key).map(read).transpose()
     }
 
+    pub fn switch(&self, key: &str, default: bool) -> Result<bool> {
+        Ok(self.get(key, Node::switch)?.unwrap_or(default))
+    }
+
     pub fn require(&self, key: &str, example: &str) -> Result<&'a Node> {
         self.node(key).ok_or_else(|| {
             self.node.error(format!("`{key}` is missing")).help(format!("add {example}"))

@@ -65,6 +65,14 @@ impl Node {
             .try_fold(self, |node, key| node.entries().ok()?.iter().find(|entry| entry.key == key))
     }
 
+    pub fn remove(&mut self, table: &str, key: &str) {
+        let Item::Table(tables) = &mut self.item else { return };
+        let found = tables.iter_mut().find(|node| node.key == table);
+        if let Some(Self { item: Item::Table(entries), .. }) = found {
+            entries.retain(|entry| entry.key != key);
+        }
+    }
+
     /// Puts `node` into the table at `path`. Where the file has something else than a table
     /// there, that stays, for the reader to refuse.
     pub fn put(&mut self, path: &[&str], node: Self) {

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 pub use field::{Field, Source, pick};
 pub use file::read_declared;
-pub use take::take;
+pub use take::{of_simulation, take};
 
 use crate::workload::Kind;
 
@@ -42,6 +42,7 @@ const SECTIONS: [(&str, &[&str]); 6] = [
             "ignore_eos",
             "stream",
             "extra",
+            "classes",
             "server_defaults",
         ],
     ),

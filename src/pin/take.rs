@@ -5,6 +5,7 @@ use serde_json::{Value, json};
 use super::{Field, Pin, Source, names, weights};
 use crate::server::Server;
 use crate::server::local::LocalServer;
+use crate::sim::Model;
 use crate::telemetry::Gpus;
 use crate::workload::Workload;
 
@@ -41,9 +42,30 @@ pub async fn take(
     }
 
     pin.set("runtime.server", Field::known(Source::Reported, json!(server.kind)));
+    with_settings(pin, workload)
+}
+
+/// A pin of a server that does not exist. It says so in each field that it has.
+pub fn of_simulation(model: &Model, workload: &Workload) -> Pin {
+    let mut pin = Pin::default();
+    pin.set("model.name", Field::known(Source::Declared, "simulated"));
+    pin.set("runtime.server", Field::known(Source::Declared, json!(model.kind)));
+    pin.set("runtime.build", Field::known(Source::Declared, "simulated"));
+    pin.set("runtime.slots", Field::known(Source::Declared, model.slots));
+    with_settings(pin, workload)
+}
+
+fn with_settings(mut pin: Pin, workload: &Workload) -> Pin {
     for (name, value) in json!(workload.sampling).as_object().into_iter().flatten() {
         pin.set(&format!("sampling.{name}"), Field::known(Source::Declared, value.clone()));
     }
+    let by_class = workload.classes.iter().filter_map(|class| {
+        Some((
+            class.name.clone()?,
+            json!({ "max_tokens": class.max_tokens, "stream": class.streams }),
+        ))
+    });
+    pin.set("sampling.classes", Field::known(Source::Declared, by_class.collect::<Value>()));
     for name in names() {
         match (pin.get(&name), workload.declared.get(&name)) {
             (Some(Field::Known { .. }), _) | (Some(_), None) => {}

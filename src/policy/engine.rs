@@ -3,50 +3,94 @@
 //! It has no clock, socket or thread. A driver tells it the time and what happened, and carries
 //! out the actions that it returns, so the same code runs in real and in virtual time.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use super::layer::Layer;
-use super::{Ending, Outcome, RetryRule};
+use super::gateway::{self, Demand, Gateway, Request};
+use super::retry::{self, Stacks, Task};
+use super::{Ending, Gauges, Outcome, Policy, Progress, Report, Served};
 use crate::schedule::{Arrival, Fed, Feed, Repeat, Schedule};
 use crate::units::Time;
+use crate::workload::Class;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct AttemptId {
-    pub call: u64,
-    /// Counts from 1.
-    pub number: u32,
+/// What the calls of a repeat are made of.
+#[derive(Clone)]
+pub struct Traffic<'a> {
+    pub classes: &'a [Class],
+    /// An estimate for each prompt.
+    pub prompt_tokens: Vec<u64>,
+    /// For each prompt, a key that equal requests share. Empty if each call is made unique.
+    pub contents: Vec<u64>,
 }
 
+/// Each `at` is when it happened, which may be a little before `now`.
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
     /// The time that `next_wake` named has come.
     Wake,
-    /// The server's side of an attempt ended at `at`, which may be a little before `now`.
-    Answered { attempt: AttemptId, at: Time, ending: Ending },
-    /// Give up all open calls and start no more.
+    Progress {
+        execution: u64,
+        at: Time,
+        progress: Progress,
+    },
+    /// The answer has outgrown its replay buffer.
+    Overflowed {
+        execution: u64,
+    },
+    Answered {
+        execution: u64,
+        at: Time,
+        ending: Ending,
+        report: Report,
+    },
+    Read(Gauges),
+    /// Give up all open work and start no more.
     Stop,
 }
 
+/// Attempts and executions each count from 0 in a repeat.
 #[derive(Debug, PartialEq)]
 pub enum Action {
-    /// `due` is when it should go out. Any delay after that is the generator's.
-    Send {
-        attempt: AttemptId,
+    /// `due` is when it should leave the client. Any delay after that is the generator's.
+    /// A straggler comes from a layer that was abandoned, after its call has ended.
+    Attempt {
+        attempt: u64,
         arrival: Arrival,
         due: Time,
+        retried_by: Option<String>,
+        is_straggler: bool,
+        attached: bool,
     },
-    /// The attempt is over. If its request is still open, hang up.
-    Close {
-        attempt: AttemptId,
+    AttemptEnded {
+        attempt: u64,
+        call: u64,
+        at: Time,
+        outcome: Outcome,
+        served: Served,
+    },
+    /// Send a request to the server.
+    Execute {
+        execution: u64,
+        arrival: Arrival,
+        is_retry: bool,
+    },
+    /// If its request is still open, hang up.
+    ExecutionEnded {
+        execution: u64,
         at: Time,
         outcome: Outcome,
     },
+    /// No attempt will be served from it any more.
+    Forget {
+        execution: u64,
+    },
+    /// `attempt` is the one that the call was last waiting on.
     CallEnded {
         arrival: Arrival,
         at: Time,
         outcome: Outcome,
+        attempt: Option<u64>,
     },
     PhaseEnded {
         phase: usize,
@@ -54,186 +98,244 @@ pub enum Action {
     },
 }
 
-struct Call {
-    arrival: Arrival,
-    layer: Layer,
-    stage: Stage,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stage {
-    WaitingForCap,
-    Trying { deadline: Time },
-    BackingOff { until: Time },
-}
-
-pub struct Engine {
-    schedule: Schedule,
-    repeat: Repeat,
-    rule: RetryRule,
+pub struct Engine<'a> {
+    traffic: &'a Traffic<'a>,
     feed: Feed,
-    calls: BTreeMap<u64, Call>,
-    /// The deadline or the end of backoff of every call that is not waiting.
-    timers: BTreeSet<(Time, u64)>,
+    /// Calls that wait for their phase's cap.
     waiting: VecDeque<Arrival>,
+    started: BTreeMap<u64, Arrival>,
+    /// The call of each open attempt.
+    attempts: BTreeMap<u64, u64>,
+    clients: Stacks<Arrival>,
+    gateway: Gateway<Arrival>,
     stopped: bool,
     actions: Vec<Action>,
 }
 
-impl Engine {
+impl<'a> Engine<'a> {
     pub fn new(
-        schedule: &Schedule,
-        repeat: Repeat,
-        rule: &RetryRule,
+        (schedule, repeat): (&Schedule, Repeat),
+        (policy, traffic): (&Policy, &'a Traffic<'a>),
         start: Time,
         drain: Duration,
     ) -> Self {
+        let (rules, stacks) = policy.stacks(traffic.classes);
+        let dice = schedule.dice(repeat);
         Self {
+            traffic,
             feed: Feed::new(schedule.clone(), repeat, start, drain),
-            schedule: schedule.clone(),
-            repeat,
-            rule: rule.clone(),
-            calls: BTreeMap::new(),
-            timers: BTreeSet::new(),
             waiting: VecDeque::new(),
+            started: BTreeMap::new(),
+            attempts: BTreeMap::new(),
+            clients: Stacks::new(rules, stacks, dice),
+            gateway: Gateway::new(policy.gateway.as_ref(), policy.is_owned_by_gateway(), dice),
             stopped: false,
             actions: Vec::new(),
         }
     }
 
     pub fn step(&mut self, now: Time, event: Event) -> Vec<Action> {
+        // Whatever fell due before the event goes first: a late answer is a timeout. Nothing later
+        // does, as other answers from before `now` may be on their way.
+        let at = match event {
+            Event::Wake => now,
+            Event::Progress { at, .. } | Event::Answered { at, .. } => at,
+            Event::Overflowed { .. } | Event::Read(_) | Event::Stop => Time::ZERO,
+        };
+        self.catch_up(now, at);
         match event {
-            Event::Wake => self.catch_up(now, now),
-            Event::Answered { attempt, at, ending } => {
-                // Whatever fell due before the answer goes first: a late answer is a timeout.
-                // Nothing later does, as other answers from before `now` may be on their way.
-                self.catch_up(now, at);
-                if self.open_attempt(attempt.call) == Some(attempt) {
-                    self.end_attempt(now, attempt, at, ending);
-                    self.catch_up(now, at);
-                }
+            _ if self.stopped => {}
+            Event::Wake => {}
+            Event::Progress { execution, progress, .. } => {
+                self.gateway.progress(now, execution, at, progress)
             }
-            Event::Stop => self.give_up(now),
+            Event::Overflowed { execution } => self.gateway.overflowed(execution),
+            Event::Answered { execution, ending, report, .. } => {
+                self.gateway.answered(now, execution, at, ending, report);
+            }
+            Event::Read(gauges) => self.gateway.read(now, gauges),
+            Event::Stop => self.give_up(now, now),
         }
+        self.relay(now);
+        self.catch_up(now, at);
         mem::take(&mut self.actions)
     }
 
     /// When to send `Wake`. `None` once the repeat is over.
     pub fn next_wake(&mut self) -> Option<Time> {
-        if self.stopped {
+        let is_busy = !self.clients.is_idle() || self.gateway.is_busy();
+        if self.stopped || (self.feed.is_exhausted() && !is_busy) {
             return None;
         }
-        let timer = self.timers.first().map(|&(at, _)| at);
-        [timer, self.feed.next_due(), self.drain_end()].into_iter().flatten().min()
+        let drain_end = self.feed.is_exhausted().then(|| self.feed.drain_end());
+        let wakes =
+            [self.clients.next_wake(), self.gateway.next_wake(), self.feed.next_due(), drain_end];
+        wakes.into_iter().flatten().min()
     }
 
     pub fn open_calls(&self) -> usize {
-        self.calls.len()
-    }
-
-    fn drain_end(&self) -> Option<Time> {
-        (self.feed.is_exhausted() && !self.calls.is_empty()).then(|| self.feed.drain_end())
+        self.waiting.len() + self.started.len()
     }
 
     /// Handles, in order, everything that is due by `until`.
     fn catch_up(&mut self, now: Time, until: Time) {
         while let Some(due) = self.next_wake().filter(|&due| due <= until) {
-            if let Some(&(_, call)) = self.timers.first().filter(|&&(at, _)| at == due) {
-                match self.open_attempt(call) {
-                    Some(attempt) => self.end_attempt(now, attempt, due, Ending::TimedOut),
-                    None => self.send(now, call, due),
+            // Clients first, so that a retry which comes just as a grace ends still attaches.
+            if self.clients.next_wake() == Some(due) {
+                self.clients.wake(now);
+            } else if self.gateway.next_wake() == Some(due) {
+                self.gateway.wake(now);
+            } else {
+                match self.feed.pop(due) {
+                    Some(Fed::Call(arrival)) => self.arrive(now, arrival),
+                    Some(Fed::PhaseEnded { phase, at }) => {
+                        self.actions.push(Action::PhaseEnded { phase, at })
+                    }
+                    Some(Fed::Stuck) => self.give_up_calls(due),
+                    None => self.give_up(now, due),
                 }
-                continue;
             }
-            match self.feed.pop(due) {
-                Some(Fed::Call(arrival)) => self.arrive(now, arrival),
-                Some(Fed::PhaseEnded { phase, at }) => {
-                    self.actions.push(Action::PhaseEnded { phase, at });
-                }
-                None => self.give_up(due),
-            }
+            self.relay(now);
         }
-    }
-
-    fn open_attempt(&self, call: u64) -> Option<AttemptId> {
-        let open =
-            self.calls.get(&call).filter(|open| matches!(open.stage, Stage::Trying { .. }))?;
-        Some(AttemptId { call, number: open.layer.attempts() })
     }
 
     fn has_room_for(&self, arrival: &Arrival) -> bool {
-        arrival.cap.is_none_or(|cap| (self.timers.len() as u64) < cap)
+        arrival.cap.is_none_or(|cap| (self.started.len() as u64) < cap)
     }
 
     fn arrive(&mut self, now: Time, arrival: Arrival) {
-        let call = Call { arrival, layer: Layer::default(), stage: Stage::WaitingForCap };
-        self.calls.insert(arrival.call, call);
         let overtakes = arrival.cap.is_some() && !self.waiting.is_empty();
-        if self.has_room_for(&arrival) && !overtakes {
-            self.send(now, arrival.call, arrival.planned);
-        } else {
-            self.waiting.push_back(arrival);
+        match self.has_room_for(&arrival) && !overtakes {
+            true => self.start(now, arrival.planned, arrival),
+            false => self.waiting.push_back(arrival),
         }
     }
 
-    fn send(&mut self, now: Time, id: u64, due: Time) {
-        let Some(call) = self.calls.get_mut(&id) else { return };
-        let deadline = call.layer.attempt(&self.rule, now);
-        let attempt = AttemptId { call: id, number: call.layer.attempts() };
-        self.actions.push(Action::Send { attempt, arrival: call.arrival, due });
-        self.enter(id, Stage::Trying { deadline });
+    fn start(&mut self, now: Time, at: Time, arrival: Arrival) {
+        self.started.insert(arrival.call, arrival);
+        let streams = self.traffic.classes[arrival.class].streams;
+        self.clients.start(
+            now,
+            at,
+            Task { id: arrival.call, stack: arrival.class, streams, payload: arrival },
+        );
     }
 
-    fn end_attempt(&mut self, now: Time, attempt: AttemptId, at: Time, ending: Ending) {
-        let (id, outcome) = (attempt.call, ending.outcome());
-        let Some(call) = self.calls.get_mut(&id) else { return };
-        self.actions.push(Action::Close { attempt, at, outcome });
-        match call.layer.retry_wait(&self.rule, ending, || self.schedule.jitter(self.repeat, id)) {
-            Some(wait) => self.enter(id, Stage::BackingOff { until: at + wait }),
-            None => {
-                self.end_call(id, at, outcome);
-                while let Some(next) = self.waiting.front().filter(|next| self.has_room_for(next)) {
-                    let (call, due) = (next.call, at.max(next.planned));
+    /// Passes messages between the clients and the gateway until neither has any.
+    fn relay(&mut self, now: Time) {
+        loop {
+            if let Some(out) = self.gateway.out.pop_front() {
+                self.follow_gateway(now, out);
+            } else if let Some(out) = self.clients.out.pop_front() {
+                self.follow_clients(now, out);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn follow_clients(&mut self, now: Time, out: retry::Out<Arrival>) {
+        match out {
+            retry::Out::Send { request: attempt, task, due, retried_by } => {
+                let arrival = task.payload;
+                let retried_by = retried_by.map(|rule| self.clients.rules()[rule].name.clone());
+                self.attempts.insert(attempt, arrival.call);
+                let is_straggler = !self.started.contains_key(&arrival.call);
+                self.gateway.request(now, attempt, self.request_for(arrival));
+                let attached = self.gateway.served(attempt).attached;
+                self.actions.push(Action::Attempt {
+                    attempt,
+                    arrival,
+                    due,
+                    retried_by,
+                    is_straggler,
+                    attached,
+                });
+            }
+            retry::Out::HangUp { request, at, outcome } => {
+                let served = self.gateway.hang_up(now, request, at, outcome);
+                self.end_attempt(request, at, outcome, served);
+            }
+            retry::Out::Done { task, at, ending, request } => {
+                self.end_call(task.payload, at, ending.outcome(), request);
+                while let Some(&next) = self.waiting.front().filter(|next| self.has_room_for(next))
+                {
                     self.waiting.pop_front();
-                    self.send(now, call, due);
+                    self.start(now, at.max(next.planned), next);
                 }
             }
         }
     }
 
-    fn end_call(&mut self, id: u64, at: Time, outcome: Outcome) {
-        self.enter(id, Stage::WaitingForCap);
-        let Some(Call { arrival, .. }) = self.calls.remove(&id) else { return };
-        self.feed.call_ended(arrival.planned, at, outcome == Outcome::Completed);
-        self.actions.push(Action::CallEnded { arrival, at, outcome });
-    }
-
-    fn give_up(&mut self, at: Time) {
-        self.stopped = true;
-        self.waiting.clear();
-        while let Some(&id) = self.calls.keys().next() {
-            if let Some(attempt) = self.open_attempt(id) {
-                self.actions.push(Action::Close { attempt, at, outcome: Outcome::Unfinished });
+    fn follow_gateway(&mut self, now: Time, out: gateway::Out<Arrival>) {
+        match out {
+            gateway::Out::Execute { execution, payload: arrival, is_retry } => {
+                self.actions.push(Action::Execute { execution, arrival, is_retry });
             }
-            self.end_call(id, at, Outcome::Unfinished);
+            gateway::Out::Close { execution, at, outcome } => {
+                self.actions.push(Action::ExecutionEnded { execution, at, outcome });
+            }
+            gateway::Out::Forget { execution } => self.actions.push(Action::Forget { execution }),
+            gateway::Out::Progress { request, at, progress } => {
+                self.clients.progress(request, at, progress)
+            }
+            gateway::Out::Answer { request, at, ending, served } => {
+                self.end_attempt(request, at, ending.outcome(), served);
+                self.clients.answered(now, request, at, ending);
+            }
         }
     }
 
-    /// The only place that changes a stage, so that `timers` always matches.
-    fn enter(&mut self, id: u64, stage: Stage) {
-        let Some(call) = self.calls.get_mut(&id) else { return };
-        if let Some(at) = mem::replace(&mut call.stage, stage).timer() {
-            self.timers.remove(&(at, id));
+    fn request_for(&self, arrival: Arrival) -> Request<Arrival> {
+        let class = &self.traffic.classes[arrival.class];
+        let prompt_tokens = self.traffic.prompt_tokens[arrival.prompt];
+        Request {
+            identity: arrival.call,
+            content: self.traffic.contents.get(arrival.prompt).copied(),
+            class: arrival.class,
+            demand: Demand {
+                priority: class.priority,
+                prompt_tokens,
+                max_tokens: class.max_tokens,
+            },
+            deadline: class.deadline.map(|deadline| arrival.planned + deadline),
+            streams: class.streams,
+            payload: arrival,
         }
-        self.timers.extend(stage.timer().map(|at| (at, id)));
     }
-}
 
-impl Stage {
-    fn timer(self) -> Option<Time> {
-        match self {
-            Self::WaitingForCap => None,
-            Self::Trying { deadline: at } | Self::BackingOff { until: at } => Some(at),
+    fn end_attempt(&mut self, attempt: u64, at: Time, outcome: Outcome, served: Served) {
+        if let Some(call) = self.attempts.remove(&attempt) {
+            self.actions.push(Action::AttemptEnded { attempt, call, at, outcome, served });
         }
+    }
+
+    fn end_call(&mut self, arrival: Arrival, at: Time, outcome: Outcome, attempt: Option<u64>) {
+        self.started.remove(&arrival.call);
+        self.feed.call_ended(arrival.planned, at, outcome == Outcome::Completed);
+        self.actions.push(Action::CallEnded { arrival, at, outcome, attempt });
+    }
+
+    fn give_up_calls(&mut self, at: Time) {
+        for arrival in
+            mem::take(&mut self.started).into_values().chain(mem::take(&mut self.waiting))
+        {
+            let attempt = self.clients.cancel(arrival.call, at, Outcome::Unfinished);
+            if let Some(attempt) = attempt {
+                self.end_attempt(attempt, at, Outcome::Unfinished, self.gateway.served(attempt));
+            }
+            self.end_call(arrival, at, Outcome::Unfinished, attempt);
+        }
+    }
+
+    fn give_up(&mut self, now: Time, at: Time) {
+        self.stopped = true;
+        self.give_up_calls(at);
+        while let Some((&attempt, _)) = self.attempts.first_key_value() {
+            self.end_attempt(attempt, at, Outcome::Unfinished, self.gateway.served(attempt));
+        }
+        // The gateway goes down whole, so that no hang-up makes room for more work.
+        self.clients.out.clear();
+        self.gateway.stop(now, at);
     }
 }

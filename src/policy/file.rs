@@ -5,164 +5,242 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Backoff, Jitter, RetryRule, Trigger};
+use super::gateway::GatewayRule;
+use super::{RetryRule, read_layers};
 use crate::error::{Error, Result};
 use crate::files;
-use crate::input::{FORMAT, Node, Table};
-use crate::units;
-use crate::workload::written;
+use crate::input::{FORMAT, Node, Origin, Table, scale_times};
+use crate::units::count;
+use crate::workload::{Class, Workload};
 
-const BUILTIN: [(&str, &str); 3] = [
-    ("no-retry", include_str!("../../workloads/policies/no-retry.toml")),
-    ("immediate", include_str!("../../workloads/policies/immediate.toml")),
-    ("backoff", include_str!("../../workloads/policies/backoff.toml")),
+macro_rules! builtin {
+    ($($name:literal),*) => {
+        &[$(($name, include_str!(concat!("../../workloads/policies/", $name, ".toml")))),*]
+    };
+}
+
+const BUILTIN: &[(&str, &str)] = builtin![
+    "no-retry",
+    "immediate",
+    "backoff",
+    "stacked",
+    "one-owner",
+    "openai-sdk",
+    "headroom",
+    "no-headroom",
+    "herd",
+    "storm-no-retry",
+    "storm-retry",
+    "storm-cancel",
+    "storm-budget",
+    "storm-coalesce",
+    "storm-coalesce-cancel",
+    "storm-admission"
 ];
 
-const NAMED_TRIGGERS: [(&str, Trigger); 4] = [
-    ("timeout", Trigger::Timeout),
-    ("connection", Trigger::Connection),
-    ("broken_stream", Trigger::BrokenStream),
-    ("5xx", Trigger::AnyServerError),
-];
-
-const MOST_ATTEMPTS: u64 = 1000;
-const NO_CAP: Duration = Duration::from_secs(24 * 3600);
+const GATEWAY: &str = "gateway";
+/// For one call. Refusals take no time, so a larger product could keep the generator spinning.
+const MOST_ATTEMPTS: u64 = 100_000;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Policy {
     pub name: String,
     pub reason: Option<String>,
-    pub retry: RetryRule,
+    /// The one layer that may retry.
+    pub owner: Option<String>,
+    /// The client layers, outermost first. Never empty.
+    pub layers: Vec<RetryRule>,
+    pub gateway: Option<GatewayRule>,
 }
 
 impl Default for Policy {
     fn default() -> Self {
-        Self { name: "default".to_owned(), reason: None, retry: RetryRule::default() }
-    }
-}
-
-impl Default for RetryRule {
-    fn default() -> Self {
-        let named = NAMED_TRIGGERS.map(|(_, trigger)| trigger);
-        Self {
-            name: "client".to_owned(),
-            attempts: 1,
-            timeout: Duration::from_secs(600),
-            backoff: None,
-            retry_on: [&named[..], &[Trigger::Status(408), Trigger::Status(429)]].concat(),
-            obeys_retry_after: true,
-        }
+        let layers = vec![RetryRule::default()];
+        Self { name: "default".to_owned(), reason: None, owner: None, layers, gateway: None }
     }
 }
 
 impl Policy {
     /// A file, or else a built-in name.
     pub fn load(path: &Path) -> Result<Self> {
-        let builtin = BUILTIN.iter().find(|(name, _)| path == Path::new(name));
-        let node = match builtin {
-            Some((_, text)) if !path.is_file() => Node::from_toml(text, path)?,
-            _ if path.exists() => Node::load(path)?,
-            _ => {
-                let names = BUILTIN.map(|(name, _)| name).join(", ");
-                return Err(Error::input(format!("there is no policy file {}", path.display()))
-                    .at("--policy")
-                    .help(format!("give a file, or a built-in name: {names}")));
-            }
-        };
+        if !path.exists() || path.is_dir() {
+            return Self::builtin(&path.to_string_lossy());
+        }
+        let node = Node::load(path)?;
         if node.entries()?.is_empty() {
             return Err(node.error("this policy is empty").help("add a [[retry]] or a `reason`"));
         }
         Self::read(files::stem(path), &node)
     }
 
-    pub fn read(name: String, node: &Node) -> Result<Self> {
-        let top = Table::versioned(node, &["reason", "retry"])?;
-        let layers =
-            top.get("retry", |list| list.list(|node| Ok(node.clone())))?.unwrap_or_default();
-        if let Some(second) = layers.get(1) {
-            return Err(second
-                .error("this release runs one retry layer")
-                .help("keep a single [[retry]]"));
-        }
-        let retry = layers.first().map(read_rule).transpose()?.unwrap_or_default();
-        Ok(Self { name, reason: top.get("reason", Node::text)?, retry })
+    pub fn builtin(name: &str) -> Result<Self> {
+        let (_, text) = BUILTIN.iter().find(|builtin| builtin.0 == name).ok_or_else(|| {
+            let names: Vec<_> = BUILTIN.iter().map(|&(name, _)| name).collect();
+            Error::input(format!("there is no policy file {name}"))
+                .at("--policy")
+                .help(format!("give a file, or a built-in name: {}", names.join(", ")))
+        })?;
+        Self::read(name.to_owned(), &Node::from_toml(text, name.as_ref())?)
     }
 
-    /// With defaults filled in, in a shape that `read` takes.
-    pub fn resolved(&self) -> Value {
-        let rule = &self.retry;
-        let backoff = rule.backoff.map(|Backoff { base, cap, jitter }| {
-            json!({ "base": written(base), "cap": written(cap), "jitter": jitter })
-        });
-        let trigger = |trigger: &Trigger| match trigger {
-            Trigger::Status(code) => json!(code),
-            _ => {
-                json!(NAMED_TRIGGERS.iter().find(|named| named.1 == *trigger).map(|named| named.0))
-            }
+    pub fn read(name: String, node: &Node) -> Result<Self> {
+        let top = Table::versioned(node, &["reason", "owner", "retry", "gateway"])?;
+        let mut placed = top.get("retry", |list| read_layers(list, "client"))?.unwrap_or_default();
+        if placed.is_empty() {
+            placed.push((RetryRule::default(), node.origin.clone()));
+        }
+        let policy = Self {
+            name,
+            reason: top.get("reason", Node::text)?,
+            owner: top.get("owner", Node::text)?,
+            layers: placed.iter().map(|(rule, _)| rule.clone()).collect(),
+            gateway: top.get("gateway", GatewayRule::read)?,
         };
+        if let Some(gateway) = &policy.gateway {
+            let origin = &node.find("gateway.retry").unwrap_or(node).origin;
+            placed.push((
+                RetryRule { name: GATEWAY.to_owned(), ..gateway.retry.clone() },
+                origin.clone(),
+            ));
+        }
+        let names: Vec<&str> = placed.iter().map(|(rule, _)| rule.name.as_str()).collect();
+        if let Some(owner) = top.node("owner") {
+            owner
+                .choice(&names)
+                .map_err(|error| error.help("name a [[retry]], or add [gateway]"))?;
+        }
+        policy.check_stack(&placed)?;
+        Ok(policy)
+    }
+
+    /// At the workload's time scale. The layers that its classes bring must keep the rules too.
+    pub fn for_workload(&self, workload: &Workload) -> Result<Self> {
+        let scale = workload.time_scale;
+        let origin = Origin::flag(&format!("policy {} at time scale {scale}", self.name));
+        let own = || self.layers.iter().map(|rule| (rule.clone(), origin.clone()));
+        for class in &workload.classes {
+            self.check_stack(&own().chain(class.layers.clone()).collect::<Vec<_>>())?;
+        }
+        Self::read(
+            self.name.clone(),
+            &Node::from_json("", &scale_times(self.resolved(), scale), &origin),
+        )
+    }
+
+    fn check_stack(&self, layers: &[(RetryRule, Origin)]) -> Result<()> {
+        let mut product = 1;
+        for (index, (rule, origin)) in layers.iter().enumerate() {
+            let error = |words| Err(Error::input(words).at(origin));
+            product *= rule.most_attempts(false);
+            let usurped = self
+                .owner
+                .as_ref()
+                .filter(|&owner| *owner != rule.name && rule.attempts > 1 && rule.controlled);
+            let (words, cure) = if layers[..index]
+                .iter()
+                .any(|(earlier, _)| earlier.name == rule.name)
+            {
+                (
+                    format!("two layers are named `{}`", rule.name),
+                    "give one another `name`: retries are counted by layer",
+                )
+            } else if let Some(owner) = usurped {
+                (
+                    format!(
+                        "layer `{}` makes {} attempts, but `{owner}` owns the retries",
+                        rule.name, rule.attempts
+                    ),
+                    "set attempts = 1; or, if the layer is not yours to change, controlled = false",
+                )
+            } else if product > MOST_ATTEMPTS {
+                (
+                    format!("the layers multiply to over {} attempts a call", count(MOST_ATTEMPTS)),
+                    "lower their attempts",
+                )
+            } else {
+                continue;
+            };
+            return error(words).map_err(|error: Error| error.help(cure));
+        }
+        Ok(())
+    }
+
+    pub fn is_owned_by_gateway(&self) -> bool {
+        self.gateway.is_some() && self.owner.as_deref() == Some(GATEWAY)
+    }
+
+    /// The client layers of a class's calls: its own, and inside them the policy's.
+    pub fn layers_of<'a>(&'a self, class: &'a Class) -> impl Iterator<Item = &'a RetryRule> {
+        class.layers.iter().map(|(rule, _)| rule).chain(&self.layers)
+    }
+
+    /// Every layer once, and for each class the places of its layers in that list.
+    pub(super) fn stacks(&self, classes: &[Class]) -> (Vec<RetryRule>, Vec<Vec<usize>>) {
+        let mut rules = self.layers.clone();
+        let mut stack = |class: &Class| {
+            let first_own = rules.len();
+            rules.extend(class.layers.iter().map(|(rule, _)| rule.clone()));
+            (first_own..rules.len()).chain(0..self.layers.len()).collect()
+        };
+        let stacks = classes.iter().map(&mut stack).collect();
+        (rules, stacks)
+    }
+
+    /// For one call, if every layer uses all of its attempts.
+    pub fn most_attempts(&self, classes: &[Class]) -> u64 {
+        let of = |class: &Class| {
+            self.layers_of(class).map(|rule| rule.most_attempts(class.streams)).product()
+        };
+        classes.iter().map(of).max().unwrap_or(1)
+    }
+
+    /// The same for the server, leaving aside what coalescing and a budget may spare it.
+    pub fn most_executions(&self, classes: &[Class]) -> u64 {
+        self.most_attempts(classes)
+            * self.gateway.as_ref().map_or(1, |gateway| gateway.retry.attempts.into())
+    }
+
+    /// The shortest time after which a client layer gives up on a silent server.
+    pub fn patience(&self, classes: &[Class]) -> Option<Duration> {
+        classes.iter().flat_map(|class| self.layers_of(class)).filter_map(RetryRule::patience).min()
+    }
+
+    /// How often the core must hear that bytes still come. `None` if it need not.
+    pub fn byte_grain(&self, classes: &[Class]) -> Option<Duration> {
+        let layers = classes.iter().flat_map(|class| self.layers_of(class));
+        let idle = layers
+            .chain(self.gateway.iter().map(|gateway| &gateway.retry))
+            .filter_map(|rule| rule.idle_timeout);
+        let stall = self.gateway.as_ref().and_then(|gateway| gateway.pressure?.stall);
+        idle.chain(stall).min().map(|shortest| shortest / 200)
+    }
+
+    /// The gauges that the gateway steers by: KV use, and GPU memory. A breaker takes either.
+    pub fn needed_gauges(&self) -> Vec<&'static [&'static str]> {
+        let pressure = self.gateway.as_ref().and_then(|gateway| gateway.pressure);
+        let breaker = self.gateway.as_ref().and_then(|gateway| gateway.breaker);
+        let needs: [(bool, &[&str]); 3] = [
+            (pressure.is_some_and(|rule| rule.kv_use.is_some()), &["kv_use"]),
+            (pressure.is_some_and(|rule| rule.gpu_memory.is_some()), &["gpu_memory"]),
+            (breaker.is_some_and(|rule| rule.memory_growth.is_some()), &["kv_use", "gpu_memory"]),
+        ];
+        needs.into_iter().filter_map(|(is_needed, any_of)| is_needed.then_some(any_of)).collect()
+    }
+
+    pub fn replays_answers(&self) -> bool {
+        self.gateway
+            .as_ref()
+            .is_some_and(|gateway| gateway.coalesce || gateway.coalesce_identical.is_some())
+    }
+
+    /// With presets spelt out and defaults filled in, in a shape that `read` takes.
+    pub fn resolved(&self) -> Value {
         json!({
             "format": FORMAT,
             "reason": self.reason,
-            "retry": [{
-                "name": rule.name,
-                "attempts": rule.attempts,
-                "timeout": written(rule.timeout),
-                "backoff": backoff,
-                "retry_on": rule.retry_on.iter().map(trigger).collect::<Vec<_>>(),
-                "retry_after": rule.obeys_retry_after,
-            }],
+            "owner": self.owner,
+            "retry": self.layers,
+            "gateway": self.gateway,
         })
     }
-
-    pub fn describe(&self) -> String {
-        let rule = &self.retry;
-        let waits = match rule.backoff {
-            _ if rule.attempts == 1 => String::new(),
-            None => ", no backoff".to_owned(),
-            Some(Backoff { base, cap, jitter }) => format!(
-                ", backoff from {}{}, jitter {}",
-                written(base),
-                if cap < NO_CAP { format!(" to {}", written(cap)) } else { String::new() },
-                json!(jitter).as_str().unwrap_or_default()
-            ),
-        };
-        let attempts = units::counted(rule.attempts.into(), "attempt");
-        format!("{}: {attempts}, timeout {}{waits}", self.name, written(rule.timeout))
-    }
-}
-
-fn read_rule(node: &Node) -> Result<RetryRule> {
-    let keys = ["name", "attempts", "timeout", "backoff", "retry_on", "retry_after"];
-    let (table, default) = (Table::new(node, &keys)?, RetryRule::default());
-    Ok(RetryRule {
-        name: table.get("name", Node::name)?.unwrap_or(default.name),
-        attempts: table.get("attempts", |node| node.whole(1..=MOST_ATTEMPTS))?.unwrap_or(1) as u32,
-        timeout: table.get("timeout", Node::duration)?.unwrap_or(default.timeout),
-        backoff: table.get("backoff", read_backoff)?,
-        retry_on: table
-            .get("retry_on", |node| node.list(read_trigger))?
-            .unwrap_or(default.retry_on),
-        obeys_retry_after: table.get("retry_after", Node::switch)?.unwrap_or(true),
-    })
-}
-
-fn read_backoff(node: &Node) -> Result<Backoff> {
-    let table = Table::new(node, &["base", "cap", "jitter"])?;
-    let base = table.require("base", r#"base = "500ms""#)?.duration_or_zero()?;
-    let cap = table.get("cap", |node| match node.duration_or_zero()? {
-        cap if cap < base => Err(node.must_be("at least `base`")),
-        cap => Ok(cap),
-    })?;
-    let jitters = [Jitter::None, Jitter::Full, Jitter::Equal, Jitter::Decorrelated];
-    let jitter = table.get("jitter", |node| node.choice(&jitters))?.unwrap_or(Jitter::None);
-    Ok(Backoff { base, cap: cap.unwrap_or(NO_CAP.max(base)), jitter })
-}
-
-fn read_trigger(node: &Node) -> Result<Trigger> {
-    let named = NAMED_TRIGGERS.iter().find(|(name, _)| node.as_text() == Some(name));
-    let status = || node.whole(400..=599).ok().map(|code| Trigger::Status(code as u16));
-    named.map(|&(_, trigger)| trigger).or_else(status).ok_or_else(|| {
-        node.must_be(r#"a list of "timeout", "connection", "broken_stream", "5xx" and statuses"#)
-            .help(r#"for example, retry_on = ["timeout", 429, 503]"#)
-    })
 }

@@ -1,15 +1,15 @@
-//! How clients retry, as state machines without I/O.
+//! Retry layers and the gateway, as state machines without I/O.
 
-mod backoff;
 mod engine;
 mod file;
-mod layer;
+mod gateway;
 mod outcome;
+mod retry;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
-pub use backoff::{Backoff, Jitter};
-pub use engine::{Action, AttemptId, Engine, Event};
+pub use engine::{Action, Engine, Event, Traffic};
 pub use file::Policy;
-pub use layer::{RetryRule, Trigger};
-pub use outcome::{Ending, Outcome};
+pub use gateway::{GatewayRule, Gauges, Priority, Report, Served, Shed};
+pub use outcome::{Ending, Hint, Outcome, Progress};
+pub use retry::{RetryRule, read_layers};

@@ -53,7 +53,7 @@ pub enum Ending {
     /// The HTTP status, or the code of an error inside a 200.
     Status {
         code: u16,
-        retry_after: Option<Duration>,
+        hint: Hint,
     },
     /// An error inside a 200 that has no code, or bytes that are no answer.
     ErrorEvent,
@@ -62,7 +62,33 @@ pub enum Ending {
     TimedOut,
 }
 
+/// What a reply's headers say about trying again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Hint {
+    pub retry_after: Option<Duration>,
+    /// `x-should-retry`
+    pub should_retry: Option<bool>,
+}
+
+/// A sign of life from an answer that has not ended. Each implies those before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Progress {
+    /// Those of a 200, or any bytes after them.
+    Bytes,
+    FirstToken,
+}
+
 impl Ending {
+    /// As a proxy passes it on, while it has sent no headers yet.
+    pub fn as_status(self) -> Self {
+        let code = match self {
+            Self::TimedOut => 504,
+            Self::ConnectionFailed | Self::BrokenStream | Self::ErrorEvent => 502,
+            _ => return self,
+        };
+        Self::Status { code, hint: Hint::default() }
+    }
+
     pub fn outcome(self) -> Outcome {
         match self {
             Self::Completed => Outcome::Completed,

@@ -2,7 +2,10 @@
 
 mod jsonl;
 mod prompt;
+mod synthetic;
 
+use std::collections::HashMap;
+use std::iter::repeat_n;
 use std::path::Path;
 
 use sha2::{Digest, Sha256};
@@ -12,37 +15,71 @@ pub use prompt::Prompt;
 use crate::digest;
 use crate::error::Result;
 use crate::input::read_text;
-use crate::workload::Workload;
+use crate::workload::{Class, Source, Workload};
 
 pub const BUILTIN: &str = include_str!("../../workloads/prompts/support.jsonl");
 const LARGEST_FILE_MIB: u64 = 512;
 
-/// Never empty.
+/// The prompts of all classes, one class after another.
+#[derive(Default)]
 pub struct PromptSet {
     pub prompts: Vec<Prompt>,
+    /// One for each class. None is empty.
+    pub parts: Vec<Part>,
     /// Of the prompts' content and order, not of how the file was saved.
     pub sha256: String,
-    /// How many system messages open every prompt alike.
-    pub shared_messages: usize,
-    /// What the file holds that will not be sent.
+    /// What the files hold that will not be sent.
     pub notes: Vec<String>,
+}
+
+pub struct Part {
+    pub size: usize,
+    /// How many system messages open every prompt alike, and about how long they are.
+    pub shared_messages: usize,
+    pub shared_tokens: u64,
 }
 
 impl PromptSet {
     pub fn load(workload: &Workload) -> Result<Self> {
-        let Some(path) = &workload.prompts.file else {
-            return Self::parse(BUILTIN, Path::new("the built-in prompts"));
+        let read = |(index, class): (usize, &Class)| match &class.prompts {
+            Source::Builtin => jsonl::read(BUILTIN, Path::new("the built-in prompts")),
+            Source::Synthetic(shape) => Ok((synthetic::make(*shape, index), Vec::new())),
+            Source::File(path, origin) => jsonl::read(
+                &read_text(path, LARGEST_FILE_MIB).map_err(|error| error.at(origin))?,
+                path,
+            ),
         };
-        let text = read_text(path, LARGEST_FILE_MIB)
-            .map_err(|error| error.at(workload.origin("prompts.file")))?;
-        Self::parse(&text, path)
+        Ok(Self::of(workload.classes.iter().enumerate().map(read).collect::<Result<_>>()?))
     }
 
-    fn parse(text: &str, path: &Path) -> Result<Self> {
-        let (prompts, notes) = jsonl::read(text, path)?;
-        let hashes = prompts.iter().fold(Sha256::new(), |all, one| all.chain_update(&one.sha256));
-        let shared_messages = shared_messages(&prompts);
-        Ok(Self { prompts, sha256: digest::finish(hashes), shared_messages, notes })
+    fn of(classes: Vec<(Vec<Prompt>, Vec<String>)>) -> Self {
+        let mut set = Self::default();
+        for (prompts, notes) in classes {
+            let shared_messages = shared_messages(&prompts);
+            let shared_tokens = Prompt::estimate(&prompts[0].messages[..shared_messages]);
+            set.parts.push(Part { size: prompts.len(), shared_messages, shared_tokens });
+            set.prompts.extend(prompts);
+            set.notes.extend(notes);
+        }
+        let hashes =
+            set.prompts.iter().fold(Sha256::new(), |all, one| all.chain_update(&one.sha256));
+        Self { sha256: digest::finish(hashes), ..set }
+    }
+
+    pub fn sizes(&self) -> Vec<usize> {
+        self.parts.iter().map(|part| part.size).collect()
+    }
+
+    /// For each prompt, a key that its copies within its class share.
+    pub fn content_keys(&self) -> Vec<u64> {
+        let classes = (0..).zip(&self.parts).flat_map(|(class, part)| repeat_n(class, part.size));
+        let mut first_places = HashMap::<(usize, &str), u64>::new();
+        let places = (0..).zip(classes.zip(&self.prompts));
+        places
+            .map(|(place, (class, prompt))| {
+                *first_places.entry((class, &prompt.sha256)).or_insert(place)
+            })
+            .collect()
     }
 }
 
@@ -66,7 +103,7 @@ mod tests {
     use super::*;
 
     fn parse(lines: &[&str]) -> Result<PromptSet> {
-        PromptSet::parse(&lines.join("\n"), Path::new("p.jsonl"))
+        jsonl::read(&lines.join("\n"), Path::new("p.jsonl")).map(|read| PromptSet::of(vec![read]))
     }
 
     fn chat(system: &str, user: &str) -> String {
@@ -76,7 +113,7 @@ mod tests {
 
     #[test]
     fn a_prefix_is_shared_only_when_different_prompts_all_open_with_it() {
-        let shared = |lines: &[&str]| parse(lines).unwrap().shared_messages;
+        let shared = |lines: &[&str]| parse(lines).unwrap().parts[0].shared_messages;
         assert_eq!(shared(&[&chat("s", "a"), &chat("s", "b")]), 1);
         assert_eq!(shared(&[&chat("s", "a"), &chat("t", "b")]), 0);
         assert_eq!(shared(&[&chat("s", "a"), &chat("s", "a")]), 0);

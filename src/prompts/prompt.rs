@@ -12,6 +12,8 @@ pub struct Prompt {
     pub sha256: String,
     /// A count that no tokenizer should go under. A server that does has cut the prompt.
     pub least_tokens: u64,
+    /// For what must be decided before the server has counted.
+    pub estimated_tokens: u64,
 }
 
 impl Prompt {
@@ -20,7 +22,15 @@ impl Prompt {
         canonical.sort_all_objects();
         let least_tokens =
             messages.iter().map(|message| least_tokens(&Self::text_of(message))).sum();
-        Self { messages, tools, sha256: digest::of(canonical.to_string()), least_tokens }
+        let in_tools = if tools.is_empty() { 0 } else { json!(tools).to_string().len() as u64 / 4 };
+        let estimated_tokens = Self::estimate(&messages) + in_tools;
+        let sha256 = digest::of(canonical.to_string());
+        Self { messages, tools, sha256, least_tokens, estimated_tokens }
+    }
+
+    /// A token for every four bytes, and four more for each message's markup.
+    pub fn estimate(messages: &[Value]) -> u64 {
+        messages.iter().map(|message| Self::text_of(message).len().div_ceil(4) as u64 + 4).sum()
     }
 
     pub fn from_user(text: &str) -> Self {

@@ -1,19 +1,27 @@
-//! Lines of `calls.jsonl` and `executions.jsonl`.
+//! Lines of `calls.jsonl`, `executions.jsonl` and `stragglers.jsonl`.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::policy::Outcome;
+use crate::policy::{Outcome, Shed};
 use crate::schedule::Repeat;
 
+/// Which call a record belongs to.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct CallRecord {
+pub struct Place {
     #[serde(flatten)]
     pub repeat: Repeat,
     pub call: u64,
     pub phase: String,
+    pub class: Option<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct CallRecord {
+    #[serde(flatten)]
+    pub place: Place,
     pub request_id: String,
-    /// Its place among the file's prompts, from 0.
+    /// Its place among the workload's prompts, from 0.
     pub prompt: usize,
     pub prompt_sha256: String,
     pub least_prompt_tokens: u64,
@@ -22,33 +30,73 @@ pub struct CallRecord {
     pub planned_us: u64,
     pub ended_us: u64,
     pub outcome: Outcome,
+    /// In the order that they began.
     pub attempts: Vec<AttemptRecord>,
-    /// A copy of the last attempt's execution, so that a call's line stands on its own.
+    /// The place of the attempt that the call last waited on. It is the last one, unless an
+    /// abandoned layer went on after it.
+    pub decided_by: Option<usize>,
+    /// A copy of that attempt's execution, so that a call's line stands on its own.
     pub last_execution: Option<Observed>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct AttemptRecord {
-    pub execution: u64,
+    pub execution: Option<u64>,
     pub due_us: u64,
     pub sent_us: u64,
     pub ended_us: u64,
     pub outcome: Outcome,
     pub status: Option<u16>,
+    /// The innermost layer that was not on its first attempt.
+    pub retried_by: Option<String>,
+    /// It was still open when its call ended.
+    pub abandoned: bool,
+    /// When its work reached the gateway: earlier than `sent_us`, if it attached.
+    pub gateway_us: Option<u64>,
+    pub attached: bool,
+    pub shed: Option<Shed>,
+}
+
+/// An attempt that an abandoned layer made after its call had ended.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Straggler {
+    #[serde(flatten)]
+    pub place: Place,
+    #[serde(flatten)]
+    pub attempt: AttemptRecord,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct ExecutionRecord {
+    /// Of the call that brought it.
     #[serde(flatten)]
-    pub repeat: Repeat,
+    pub place: Place,
     /// Counts from 0 in each repeat.
     pub execution: u64,
-    pub call: u64,
-    pub attempt: u32,
-    pub phase: String,
+    pub gateway_retry: bool,
+    pub estimated_prompt_tokens: u64,
     pub outcome: Outcome,
     #[serde(flatten)]
     pub observed: Observed,
+}
+
+impl AttemptRecord {
+    /// As it stands if its call ends first.
+    pub fn begun(due_us: u64, sent_us: u64, retried_by: Option<String>) -> Self {
+        Self {
+            execution: None,
+            due_us,
+            sent_us,
+            ended_us: sent_us,
+            outcome: Outcome::TimedOut,
+            status: None,
+            retried_by,
+            abandoned: true,
+            gateway_us: None,
+            attached: false,
+            shed: None,
+        }
+    }
 }
 
 /// What one request to the server showed.

@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::pin::Pin;
 use crate::schedule::Repeat;
+use crate::sim::Work;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -41,6 +42,12 @@ pub enum RunEvent {
         repeat: Repeat,
         at_us: u64,
         sign: String,
+    },
+    SimulatedWork {
+        #[serde(flatten)]
+        repeat: Repeat,
+        #[serde(flatten)]
+        work: Work,
     },
     /// Why a sampled figure is missing.
     Unavailable {

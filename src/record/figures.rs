@@ -2,14 +2,14 @@
 
 use serde::Serialize;
 
-use super::{CallRecord, Observed};
+use super::{AttemptRecord, CallRecord, Observed};
 use crate::policy::Outcome;
 
 /// No server decodes one stream faster. Chunks that come closer were buffered and read together.
 const FASTEST_TOKEN_US: u64 = 200;
 
 /// Of a completed call. These parts add up to `e2e_us` exactly: client wait, send lag, retries,
-/// queue wait, prefill, unsplit and decode.
+/// gateway wait, queue wait, prefill, unsplit and decode.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 pub struct Figures {
     /// Planned arrival to the end of the answer.
@@ -18,11 +18,13 @@ pub struct Figures {
     pub ttft_us: Option<u64>,
     /// The same, to the first token that is not reasoning.
     pub first_answer_us: Option<u64>,
-    /// Waiting in the client for the concurrency cap.
+    /// Waiting in the client for the concurrency cap, and start-up jitter.
     pub client_wait_us: u64,
     pub send_lag_us: u64,
-    /// Earlier attempts and their backoff.
+    /// Earlier attempts and their backoff, and the time that a finished answer waited for a retry.
     pub retry_us: u64,
+    /// In the gateway's queue, and in its own retries.
+    pub gateway_wait_us: u64,
     /// Derived. It includes transport, templating and tokenising.
     pub queue_wait_us: Option<u64>,
     /// By the server's own clock.
@@ -45,36 +47,61 @@ impl CallRecord {
         self.last_execution.as_ref().filter(|_| self.outcome == Outcome::Completed)
     }
 
+    pub fn deciding_attempt(&self) -> Option<&AttemptRecord> {
+        self.attempts.get(self.decided_by?)
+    }
+
     pub fn figures(&self) -> Option<Figures> {
-        let (answer, first) = (self.answer()?, self.attempts.first()?);
+        let (answer, first, last) =
+            (self.answer()?, self.attempts.first()?, self.deciding_attempt()?);
         let since_planned = |at: u64| at.saturating_sub(self.planned_us);
-        let in_server = self.ended_us.saturating_sub(answer.sent_us);
-        let to_first_token = answer.first_token_us.map(|at| at.saturating_sub(answer.sent_us));
-        let server_decode_start =
-            answer.server_decode_us.map(|decode| in_server.saturating_sub(decode));
-        // Decoding began no later than the first token came, and no later than the server's own
-        // decode time allows. The second is the earlier where a parser held text back.
-        let decode_start =
-            to_first_token.into_iter().chain(server_decode_start).min().map(|at| at.min(in_server));
-        let prefill_us =
-            answer.server_prefill_us.zip(decode_start).map(|(prefill, start)| prefill.min(start));
+        // An attempt that attaches gets no token before it has asked.
+        let heard = |at: u64| since_planned(at.max(last.sent_us));
+        // Another call's execution may have begun before this call did.
+        let between =
+            |from: u64, to: u64| to.min(self.ended_us).saturating_sub(from.max(first.sent_us));
+        let (sent, ended) = (answer.sent_us, answer.ended_us);
+        let taken_on = last.gateway_us.unwrap_or(sent).min(sent);
+        let (prefill_start, decode_start) = answer.stage_starts_us();
+        let prefill = prefill_start.zip(decode_start);
         Some(Figures {
             e2e_us: since_planned(self.ended_us),
-            ttft_us: answer.first_token_us.map(since_planned),
-            first_answer_us: answer.first_answer_us.map(since_planned),
+            ttft_us: answer.first_token_us.map(heard),
+            first_answer_us: answer.first_answer_us.map(heard),
             client_wait_us: since_planned(first.due_us),
             send_lag_us: self.send_lag_us()?,
-            retry_us: answer.sent_us.saturating_sub(first.sent_us),
-            queue_wait_us: decode_start.zip(prefill_us).map(|(start, prefill)| start - prefill),
-            prefill_us,
-            unsplit_us: if prefill_us.is_some() { 0 } else { decode_start.unwrap_or(in_server) },
-            decode_us: decode_start.map(|start| in_server - start),
+            retry_us: between(first.sent_us, taken_on) + between(ended, self.ended_us),
+            gateway_wait_us: between(taken_on, sent),
+            queue_wait_us: prefill_start.map(|start| between(sent, start)),
+            prefill_us: prefill.map(|(from, to)| between(from, to)),
+            unsplit_us: if prefill.is_some() {
+                0
+            } else {
+                between(sent, decode_start.unwrap_or(ended))
+            },
+            decode_us: decode_start.map(|start| between(start, ended)),
             tpot_us: answer.time_per_token_us(),
         })
     }
 }
 
 impl Observed {
+    /// When prefill began, and when decoding did.
+    fn stage_starts_us(&self) -> (Option<u64>, Option<u64>) {
+        let within = |at: u64| at.min(self.ended_us).max(self.sent_us);
+        // Decoding began no later than the first token came, and no later than the server's own
+        // decode time allows. The second is the earlier where a parser held text back.
+        let by_server = self.server_decode_us.map(|decode| self.ended_us.saturating_sub(decode));
+        let decode = self.first_token_us.into_iter().chain(by_server).min().map(within);
+        let prefill =
+            decode.zip(self.server_prefill_us).map(|(end, took)| within(end.saturating_sub(took)));
+        (prefill, decode)
+    }
+
+    pub fn queue_wait_us(&self) -> Option<u64> {
+        Some(self.stage_starts_us().0? - self.sent_us)
+    }
+
     /// Reasoning tokens that the server counted but did not send.
     pub fn hidden_tokens(&self) -> u64 {
         self.reasoning_tokens.filter(|_| !self.saw_reasoning).unwrap_or(0)

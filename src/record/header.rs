@@ -17,6 +17,10 @@ pub struct Header {
     /// The wall-clock time of 0 on the run's clock.
     pub started_at: DateTime<Utc>,
     pub simulated: bool,
+    /// The settings of the simulated server.
+    pub simulation: Option<Value>,
+    /// The times in `workload` and `policy` have been multiplied by this.
+    pub time_scale: f64,
     /// From the run folder to where the workload's relative paths start.
     pub directory: PathBuf,
     pub workload_name: String,
@@ -35,6 +39,7 @@ pub struct Header {
 #[derive(Debug, Serialize, Deserialize)]
 pub struct PromptsInfo {
     pub count: usize,
+    pub per_class: Vec<usize>,
     pub sha256: String,
     /// The system messages that `fresh` left to the cache.
     pub shared_messages: usize,
@@ -46,6 +51,10 @@ pub struct Capacity {
     /// It was measured with this many calls in flight, over this many calls.
     pub concurrency: u64,
     pub calls: u64,
+    /// Calls beside those that failed, and were not simply refused.
+    pub failed: u64,
+    /// Whether the prompts were in the server's cache.
+    pub on_cache_hits: bool,
 }
 
 /// Where the load came from.

@@ -11,7 +11,7 @@ mod reader;
 mod samples;
 mod writer;
 
-pub use calls::{AttemptRecord, CallRecord, ExecutionRecord, Observed};
+pub use calls::{AttemptRecord, CallRecord, ExecutionRecord, Observed, Place, Straggler};
 pub use events::{ColdMethod, RunEnd, RunEvent, Warning};
 pub use figures::Figures;
 pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo};
@@ -24,6 +24,7 @@ pub const FORMAT: u64 = 1;
 const HEADER: &str = "run.json";
 const CALLS: &str = "calls.jsonl";
 const EXECUTIONS: &str = "executions.jsonl";
+const STRAGGLERS: &str = "stragglers.jsonl";
 const SAMPLES: &str = "samples.jsonl";
 const EVENTS: &str = "events.jsonl";
 pub const SUMMARY: &str = "summary.json";

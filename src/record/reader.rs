@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{CALLS, EVENTS, EXECUTIONS, FORMAT, HEADER, SAMPLES};
-use super::{CallRecord, ExecutionRecord, Header, RunEvent, Sample};
+use super::{CALLS, EVENTS, EXECUTIONS, FORMAT, HEADER, SAMPLES, STRAGGLERS};
+use super::{CallRecord, ExecutionRecord, Header, RunEvent, Sample, Straggler};
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin, read_text};
 use crate::policy::Policy;
@@ -49,13 +49,14 @@ impl Run {
         }
         let header: Header = serde_json::from_value(json).map_err(damaged)?;
         let origin = Origin { place: path.display().to_string(), base: Path::new("").into() };
-        let workload = Workload::read(Node::from_json("", &header.workload, &origin))?;
+        let mut workload = Workload::read(Node::from_json("", &header.workload, &origin))?;
+        workload.time_scale = header.time_scale;
         let policy = Policy::read(
             header.policy_name.clone(),
             &Node::from_json("", &header.policy, &origin),
         )?;
         let capacity = header.capacity.map(|capacity| capacity.calls_per_s);
-        let schedule = Schedule::new(&workload, capacity, header.prompts.count)?;
+        let schedule = Schedule::new(&workload, capacity, &header.prompts.per_class)?;
         Ok(Self { folder: folder.into(), header, workload, policy, schedule })
     }
 
@@ -76,6 +77,10 @@ impl Run {
         each: impl FnMut(ExecutionRecord) -> Result<(), String>,
     ) -> Result<()> {
         self.lines(EXECUTIONS, each)
+    }
+
+    pub fn stragglers(&self, each: impl FnMut(Straggler) -> Result<(), String>) -> Result<()> {
+        self.lines(STRAGGLERS, each)
     }
 
     pub fn samples(&self, each: impl FnMut(Sample) -> Result<(), String>) -> Result<()> {

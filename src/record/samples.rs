@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::GpuInfo;
+use crate::policy::Gauges;
 use crate::schedule::Repeat;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -49,4 +51,23 @@ pub struct Totals {
 pub struct Total {
     pub seconds: f64,
     pub requests: f64,
+}
+
+impl Reading {
+    /// What a gateway steers by.
+    pub fn gauges(&self, gpus: &[GpuInfo]) -> Gauges {
+        let percent = |reading: &GpuReading| {
+            let gpu = gpus.iter().find(|gpu| gpu.index == reading.index)?;
+            Some(reading.memory_mib? / gpu.total_memory_mib? * 100.0)
+        };
+        match self {
+            Self::Server(reading) => {
+                Gauges { kv_use_pct: reading.kv_use_pct, gpu_memory_pct: None }
+            }
+            Self::Gpus(readings) => Gauges {
+                kv_use_pct: None,
+                gpu_memory_pct: readings.iter().filter_map(percent).reduce(f64::max),
+            },
+        }
+    }
 }

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES};
-use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample};
+use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES, STRAGGLERS};
+use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample, Straggler};
 use crate::error::{Error, Result};
 use crate::files;
 
-const LINE_FILES: [&str; 4] = [CALLS, EXECUTIONS, SAMPLES, EVENTS];
+const LINE_FILES: [&str; 5] = [CALLS, EXECUTIONS, SAMPLES, EVENTS, STRAGGLERS];
 /// Records are flushed whenever none is waiting, and under a steady flow at least this often.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
 /// Past this backlog the generator waits for the disk, which then shows as send lag.
@@ -26,6 +26,7 @@ pub enum Record {
     Execution(Box<ExecutionRecord>),
     Sample(Box<Sample>),
     Event(Box<RunEvent>),
+    Straggler(Box<Straggler>),
 }
 
 /// A folder that is ours to write a run into. Unless the run starts, dropping it leaves no trace.
@@ -148,6 +149,7 @@ fn write_all(
             Record::Execution(execution) => write_line(&mut files[1], &execution),
             Record::Sample(sample) => write_line(&mut files[2], &sample),
             Record::Event(event) => write_line(&mut files[3], &event),
+            Record::Straggler(straggler) => write_line(&mut files[4], &straggler),
         }?;
         next = receiver.try_recv().ok();
         if next.is_none() || flushed.elapsed() > FLUSH_INTERVAL {

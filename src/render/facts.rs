@@ -21,7 +21,7 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     let kind = pin.server_kind().unwrap_or(Kind::OpenAi).title().to_owned();
     let server = [
         Some(joined([Some(kind), pin.text("runtime.build")], " ")),
-        Some(masked_url(&run.workload.server.url)),
+        (!summary.simulated).then(|| masked_url(&run.workload.server.url)),
         pin.text("runtime.slots").map(|slots| format!("slots {slots}")),
         pin.text("runtime.context_length").map(|length| format!("context {length}")),
     ];
@@ -38,14 +38,16 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
         summary
             .capacity
             .map(|capacity| format!("capacity {} calls/s", figure(capacity.calls_per_s))),
+        (header.time_scale != 1.0).then(|| format!("all times scaled by {}", header.time_scale)),
         header.like.as_ref().map(|id| format!("replaying run {id}")),
     ];
     let mut facts = vec![
         ("Server", joined(server, ", ")),
         ("Model", joined(model, ", ")),
         ("Load", joined(load, "; ")),
-        ("Policy", joined([Some(run.policy.describe()), run.policy.reason.clone()], ". ")),
     ];
+    facts.retain(|&(label, _)| label != "Model" || !summary.simulated);
+    facts.extend(super::policy(&run.policy, &run.workload));
     if let Some(cold) = &summary.cold_start {
         let done = match cold.method {
             ColdMethod::Restart => "the server was restarted",
@@ -77,8 +79,17 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
     for (state, stats) in summary.states() {
         facts.extend(failures(state, stats));
     }
+    facts.extend(storm(stats));
+    if let Some(work) = summary.simulated_work.filter(|work| work.aborted_prompt_tokens > 0) {
+        let aborted = share(work.aborted_prompt_tokens, work.prompt_tokens);
+        facts.push((
+            "",
+            format!("{aborted} of the prompt tokens that the simulation computed were hung up on"),
+        ));
+    }
     if stats.completed > 0 {
-        facts.push(("Tokens", tokens(stats, run.workload.sampling.max_tokens)));
+        let max_tokens = run.workload.classes.iter().map(|class| class.max_tokens).max();
+        facts.push(("Tokens", tokens(stats, max_tokens.unwrap_or(0))));
         facts.push((
             "Queue wait",
             match stats.queue_wait_ms {
@@ -117,6 +128,45 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
         facts.push(("Warnings", codes.join(", ")));
     }
     facts
+}
+
+pub fn storm(stats: &Stats) -> Facts {
+    let (storm, wasted) = (&stats.storm, stats.storm.wasted);
+    let mut layers: Vec<_> = storm.retries.iter().collect();
+    layers.sort_by_key(|&(_, &retries)| std::cmp::Reverse(retries));
+    let layers = joined(
+        layers.iter().map(|&(layer, &retries)| Some(format!("{} by {layer}", count(retries)))),
+        ", ",
+    );
+    let amplification = stats.amplification.map(figure).unwrap_or_default();
+    let attached = (storm.attached > 0).then(|| {
+        format!("{} joined work that was under way or done", counted(storm.attached, "attempt"))
+    });
+    let shed = storm.shed.iter().map(|(why, &attempts)| {
+        Some(format!("refused {} as {}", counted(attempts, "attempt"), why.words()))
+    });
+    let gateway = joined([attached].into_iter().chain(shed), "; ");
+    let unseen = Some(wasted.unseen_prompt_tokens).filter(|&tokens| tokens > 0).map(|tokens| {
+        format!(
+            ", and any part of some {} prompt tokens more that never got a first token",
+            count(tokens)
+        )
+    });
+    let waste = format!(
+        "{} ({}) went to answers that nobody got: {} prompt tokens, at least {} output tokens{}",
+        counted(wasted.executions, "execution"),
+        share(wasted.executions, storm.executions),
+        count(wasted.prompt_tokens),
+        count(wasted.output_tokens),
+        unseen.unwrap_or_default()
+    );
+    let facts = [
+        (!layers.is_empty())
+            .then(|| ("Retries", format!("{layers}; {amplification} executions a call"))),
+        (!gateway.is_empty()).then_some(("Admission", gateway)),
+        (wasted.executions > 0).then_some(("Waste", waste)),
+    ];
+    facts.into_iter().flatten().collect()
 }
 
 fn failures(state: &str, stats: &Stats) -> Facts {

@@ -1,12 +1,17 @@
 //! Summaries and pins as text for a terminal, in 100 columns.
 
+mod arms;
 mod facts;
 mod layout;
+mod policy;
 mod tables;
+mod timeline;
 
 use serde_json::json;
 
+pub use arms::side_by_side;
 pub use layout::labelled;
+pub use policy::policy;
 
 use crate::analysis::Summary;
 use crate::console::excerpt;
@@ -17,12 +22,20 @@ pub fn report(run: &Run, summary: &Summary) -> String {
     let sections = [
         layout::wrapped(&summary.verdict, "", ""),
         labelled(&facts::set_up(run, summary)),
-        tables::calls(summary),
+        tables::calls(summary, run.policy.gateway.is_some()),
+        timeline::draw(summary),
         tables::time_spent(summary),
         tables::percentiles(summary),
         labelled(&facts::findings(run, summary)),
     ];
     sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
+}
+
+/// The verdict, and the storm behind it.
+pub fn brief(run: &Run, summary: &Summary) -> String {
+    let facts = [policy(&run.policy, &run.workload), facts::storm(&summary.warm)].concat();
+    [layout::wrapped(&summary.verdict, "", ""), labelled(&facts), timeline::draw(summary)]
+        .join("\n\n")
 }
 
 pub fn warning(warning: &Warning) -> String {

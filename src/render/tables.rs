@@ -14,28 +14,30 @@ fn head(titles: &[&str]) -> Vec<String> {
     titles.iter().map(|&title| title.to_owned()).collect()
 }
 
-/// Cold, warm, and under warm its phases where there are several.
+/// Cold, warm, and under warm its phases and its classes where there are several.
 fn groups(summary: &Summary) -> Vec<(String, &Stats)> {
     let states = summary.states().into_iter().map(|(state, stats)| (state.to_owned(), stats));
     let phases =
         summary.phases.iter().filter(|(_, stats)| summary.phases.len() > 1 && stats.calls > 0);
-    states.chain(phases.map(|(name, stats)| (format!("  {name}"), stats))).collect()
+    let classes = summary.classes.iter().filter(|(_, stats)| stats.calls > 0);
+    states.chain(phases.chain(classes).map(|(name, stats)| (format!("  {name}"), stats))).collect()
 }
 
-fn titled(title: &str, rows: Vec<Vec<String>>, head_rows: usize) -> String {
+fn titled(summary: &Summary, title: &str, rows: Vec<Vec<String>>, head_rows: usize) -> String {
     if rows.len() == head_rows {
         return String::new();
     }
-    format!("{}\n{}", wrapped(title, "", ""), grid(rows, head_rows))
+    format!("{}\n{}", wrapped(&format!("{title}{}", summary.mark()), "", ""), grid(rows, head_rows))
 }
 
-pub fn calls(summary: &Summary) -> String {
+pub fn calls(summary: &Summary, has_gateway: bool) -> String {
     let mut rows = vec![
-        head(&["", "", "", "", "", "completed", "timely", "p95", "p95"]),
+        head(&["", "", "", "execu-", "", "", "completed", "timely", "p95", "p95"]),
         head(&[
             "",
             "calls",
             "attempts",
+            "tions",
             "completed",
             "timely",
             "per hour",
@@ -51,16 +53,17 @@ pub fn calls(summary: &Summary) -> String {
         rows.push(vec![
             label,
             count(stats.calls),
-            count(stats.attempts),
+            count(stats.storm.attempts),
+            cell(has_gateway.then_some(stats.storm.executions), count),
             share(stats.completed, stats.calls),
-            cell(stats.timely, |timely| share(timely, stats.calls)),
+            cell(stats.timely, |timely| share(timely, stats.with_deadline)),
             cell(stats.completed_per_hour, figure),
             cell(stats.timely_per_hour, figure),
             p95(stats.ttft_all_ms),
             p95(stats.e2e_all_ms),
         ]);
     }
-    titled("Calls, timed from their planned arrival; unanswered calls rank last", rows, 2)
+    titled(summary, "Calls, timed from their planned arrival; unanswered calls rank last", rows, 2)
 }
 
 pub fn time_spent(summary: &Summary) -> String {
@@ -70,6 +73,7 @@ pub fn time_spent(summary: &Summary) -> String {
         "",
         "in client",
         "retries",
+        "gateway",
         "queue",
         "prefill",
         unsplit,
@@ -82,6 +86,7 @@ pub fn time_spent(summary: &Summary) -> String {
             label,
             time_ms(parts.client_wait + parts.send_lag),
             time_ms(parts.retry),
+            cell(Some(parts.gateway_wait).filter(|&ms| ms > 0.0), time_ms),
             cell(parts.queue_wait, time_ms),
             cell(parts.prefill, time_ms),
             cell(Some(parts.unsplit).filter(|&ms| ms > 0.0), time_ms),
@@ -89,7 +94,7 @@ pub fn time_spent(summary: &Summary) -> String {
             cell(stats.e2e_ms, |times| times.mean.to_string()),
         ]);
     }
-    let per_call = titled("Where the time went: means of the completed calls", rows, 1);
+    let per_call = titled(summary, "Where the time went: means of the completed calls", rows, 1);
     match server_means(summary).filter(|_| headline.prefill_ms.is_none()) {
         Some(means) => format!("{per_call}\n\n{means}").trim_start_matches('\n').to_owned(),
         None => per_call,
@@ -107,7 +112,7 @@ fn server_means(summary: &Summary) -> Option<String> {
         "Means from vLLM's /metrics, of all requests that finished during each phase; its queue \
          clock misses up to one engine step. For figures per call, start vLLM with {PER_REQUEST_FLAG}"
     );
-    Some(titled(&title, rows, 1)).filter(|table| !table.is_empty())
+    Some(titled(summary, &title, rows, 1)).filter(|table| !table.is_empty())
 }
 
 pub fn percentiles(summary: &Summary) -> String {
@@ -115,9 +120,10 @@ pub fn percentiles(summary: &Summary) -> String {
     fn if_any(times: Option<Distribution>) -> Option<Distribution> {
         times.filter(|times| times.max.ms() > Some(0.0))
     }
-    let figures: [(&str, Pick); 10] = [
+    let figures: [(&str, Pick); 11] = [
         ("client wait", |stats| if_any(stats.client_wait_ms)),
         ("retries", |stats| if_any(stats.retry_ms)),
+        ("gateway wait", |stats| if_any(stats.gateway_wait_ms)),
         ("queue wait", |stats| stats.queue_wait_ms),
         ("prefill", |stats| stats.prefill_ms),
         ("TTFT", |stats| stats.ttft_ms),
@@ -148,5 +154,10 @@ pub fn percentiles(summary: &Summary) -> String {
         .iter()
         .map(|(state, stats)| format!("{} of {state}", share(stats.completed, stats.calls)))
         .collect();
-    titled(&format!("Percentiles of the completed calls: {} calls", shares.join(" and ")), rows, 1)
+    titled(
+        summary,
+        &format!("Percentiles of the completed calls: {} calls", shares.join(" and ")),
+        rows,
+        1,
+    )
 }

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use super::target::Target;
+use super::target::{Site, Target};
 use super::{Host, unique_id};
 use crate::console;
 use crate::error::Result;
 use crate::prompts::Prompt;
 use crate::record::{ColdMethod, Recorder, RunEvent, Warning};
-use crate::server::Requests;
+use crate::server::{Requests, Server};
 use crate::telemetry::scrape;
 use crate::units::{self, micros};
 use crate::workload::Kind;
@@ -21,7 +21,17 @@ pub async fn make_cold(
     target: &Target,
     recorder: &Recorder,
 ) -> Result<ColdMethod> {
-    let (server, workload) = (&target.server, &target.job.workload);
+    let workload = &target.job.workload;
+    let server = match &target.site {
+        Site::Real(server) => server,
+        Site::Simulated(simulated) => {
+            simulated.cache.take();
+            let (method, startup_us) =
+                (ColdMethod::Restart, Some(micros(simulated.model.load_time)));
+            recorder.event(RunEvent::MadeCold { method, startup_us, why: None });
+            return Ok(method);
+        }
+    };
     let not_restarted = "a restart needs server.command";
     let mut startup_us = None;
     let (method, why) = match server.kind {
@@ -47,20 +57,19 @@ pub async fn make_cold(
 }
 
 /// Waits until the server is rid of calls that we hung up on, which it may well still be working
-/// through. Otherwise the next repeat would inherit this one's backlog.
-pub async fn drain(target: &Target, patience: Duration, recorder: &Recorder) {
+/// through. The warning, if it is not, belongs to the repeat that follows.
+pub async fn drain(target: &Target, patience: Duration) -> Option<Warning> {
+    let server = target.server()?;
     console::progress("Letting the server finish abandoned work");
-    if tokio::time::timeout(patience, until_idle(target, patience)).await.is_err() {
-        let words = format!(
-            "the server was still busy {} after a repeat, so the next one may have inherited its work",
-            units::time(patience)
-        );
-        recorder.event(RunEvent::Warning(Warning::new("not_drained", words)));
-    }
+    tokio::time::timeout(patience, until_idle(server, target, patience)).await.err()?;
+    let words = format!(
+        "the server was still busy {} after the repeat before one of these, which may have inherited its work",
+        units::time(patience)
+    );
+    Some(Warning::new("not_drained", words))
 }
 
-async fn until_idle(target: &Target, patience: Duration) {
-    let server = &target.server;
+async fn until_idle(server: &Server, target: &Target, patience: Duration) {
     // Twice in a row, because vLLM's gauges can show none between two steps.
     let mut idle_readings = 0;
     while idle_readings < 2 {
@@ -71,8 +80,12 @@ async fn until_idle(target: &Target, patience: Duration) {
             // With no gauges, a call of our own is answered once the queue before it is gone.
             let requests = Requests::smallest(server, &target.job.workload.sampling);
             let body = requests.body(&Prompt::from_user(&unique_id()), "");
-            let _ = server.endpoint.post(requests.route, &body, patience * 2).await;
-            return;
+            let reply = server.endpoint.post(requests.route, &body, patience * 2).await;
+            if !reply.is_ok_and(|reply| matches!(reply.status, 429 | 503)) {
+                return;
+            }
+            tokio::time::sleep(DRAIN_POLL).await;
+            continue;
         };
         idle_readings = if waiting + running > 0.0 { 0 } else { idle_readings + 1 };
         tokio::time::sleep(DRAIN_POLL).await;

@@ -16,6 +16,7 @@ use crate::workload::{ServerSettings, Workload};
 #[derive(Default)]
 pub struct Host {
     running: Option<(String, Process)>,
+    latest_startup: Duration,
     gpus: OnceCell<Result<Gpus, String>>,
 }
 
@@ -56,7 +57,13 @@ impl Host {
         })?;
         let (_, process) = self.running.insert((launch_key(settings), process));
         wait_until_ready(endpoint, workload, Some(process)).await?;
-        Ok(started.elapsed())
+        self.latest_startup = started.elapsed();
+        Ok(self.latest_startup)
+    }
+
+    /// `None` unless the workload's server is one that we started.
+    pub fn startup_time(&self, workload: &Workload) -> Option<Duration> {
+        self.process(workload).map(|_| self.latest_startup)
     }
 
     pub fn process(&self, workload: &Workload) -> Option<&Process> {

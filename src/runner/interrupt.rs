@@ -34,7 +34,12 @@ impl Interrupt {
 
     pub async fn raised(&self) -> Error {
         let _ = self.0.clone().wait_for(|&raised| raised).await;
-        Error::new(Exit::Interrupted, "interrupted")
+        interrupted()
+    }
+
+    /// For work that never waits.
+    pub fn check(&self) -> Result<()> {
+        if *self.0.borrow() { Err(interrupted()) } else { Ok(()) }
     }
 
     /// For work that may simply be dropped.
@@ -45,4 +50,8 @@ impl Interrupt {
             result = work => result,
         }
     }
+}
+
+fn interrupted() -> Error {
+    Error::new(Exit::Interrupted, "interrupted")
 }

@@ -8,6 +8,7 @@ use crate::policy::Policy;
 use crate::prompts::PromptSet;
 use crate::record::{Capacity, Run};
 use crate::schedule::Schedule;
+use crate::sim::Model;
 use crate::workload::{Load, Workload};
 
 /// Files that stormgauge itself holds open, beside one for each call in flight.
@@ -17,6 +18,8 @@ pub struct Plan {
     pub jobs: Vec<Job>,
     pub arms: Vec<Arm>,
     pub allow_drift: bool,
+    /// Stands in for every workload's server.
+    pub simulation: Option<Model>,
 }
 
 /// A workload with the files that it names.
@@ -41,6 +44,9 @@ pub struct Arm {
 pub struct Like {
     pub id: String,
     pub capacity: Option<Capacity>,
+    pub pin: Pin,
+    /// Settings outside the pin that differ now, and that bear on the figures.
+    pub changed: Vec<&'static str>,
 }
 
 impl Job {
@@ -54,7 +60,7 @@ impl Job {
                 .help("name the GGUF file or the model's folder, as this machine sees it"));
         }
         if !workload.needs_capacity() {
-            Schedule::new(&workload, None, prompts.prompts.len())?;
+            Schedule::new(&workload, None, &prompts.sizes())?;
         }
         Ok(Self { name, workload, prompts, pinned, like: None })
     }
@@ -83,22 +89,41 @@ impl Job {
             .help("name that run's prompts with --prompts, or run without --like"));
         }
         if self.schedule(header.capacity)?.sha256(&self.prompts.sha256) != header.schedule_sha256 {
-            return Err(Error::input("this run's schedule does not follow from its settings")
+            return Err(Error::input("these settings do not give this run's schedule")
                 .at(earlier.header_path().display())
-                .help("restore the file from a copy, or run without --like"));
+                .help("keep the classes and their shares as they were, or run without --like"));
         }
-        self.like = Some(Like { id: header.id.clone(), capacity: header.capacity });
+        let (now, then) = (&self.workload, &earlier.workload);
+        let deadlines = |workload: &Workload| {
+            workload.classes.iter().map(|class| class.deadline).collect::<Vec<_>>()
+        };
+        let changes = [
+            ("deadline", deadlines(now) != deadlines(then)),
+            ("drain", now.drain != then.drain),
+            ("prompts.reuse", now.prompts.reuse != then.prompts.reuse),
+            ("prompts.shared_prefix", now.prompts.shared_prefix != then.prompts.shared_prefix),
+        ];
+        self.like = Some(Like {
+            id: header.id.clone(),
+            capacity: header.capacity,
+            pin: header.pin.clone(),
+            changed: changes
+                .into_iter()
+                .filter_map(|(key, differs)| differs.then_some(key))
+                .collect(),
+        });
         Ok(())
     }
 
     pub fn schedule(&self, capacity: Option<Capacity>) -> Result<Schedule> {
         let calls_per_s = capacity.map(|capacity| capacity.calls_per_s);
-        Schedule::new(&self.workload, calls_per_s, self.prompts.prompts.len())
+        Schedule::new(&self.workload, calls_per_s, &self.prompts.sizes())
     }
 
-    /// The leading messages that may come from the cache even under `fresh`.
-    pub fn shared_messages(&self) -> usize {
-        if self.workload.prompts.shared_prefix { self.prompts.shared_messages } else { 0 }
+    /// For each class, the leading messages that may come from the cache even under `fresh`.
+    pub fn shared_messages(&self) -> impl Iterator<Item = usize> {
+        let is_allowed = self.workload.prompts.shared_prefix;
+        self.prompts.parts.iter().map(move |part| if is_allowed { part.shared_messages } else { 0 })
     }
 
     /// Refuses up front a load that this process could not hold open.

@@ -1,16 +1,20 @@
 //! A run from start to end: pins, capacity, then the arms in turn, cold and warm.
 
 mod between;
-mod driver;
+mod doubts;
 mod host;
 mod interrupt;
 mod job;
+mod ledger;
 mod live;
+mod pass;
+mod real_time;
 mod repeat;
 mod sampling;
 mod session;
 mod target;
 mod unmeasured;
+mod virtual_time;
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
@@ -33,7 +37,9 @@ pub struct Finished {
 /// An error means that no measured load was sent and no folder is left behind.
 pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
     let open_files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
-    plan.jobs.iter().try_for_each(|job| job.check_open_files(open_files))?;
+    if plan.simulation.is_none() {
+        plan.jobs.iter().try_for_each(|job| job.check_open_files(open_files))?;
+    }
     let mut claims =
         plan.arms.iter().map(|arm| Claim::new(&arm.folder)).collect::<Result<Vec<_>>>()?;
     // Dropped in this order, the claim that made the arms' common folder finds it empty.
@@ -48,6 +54,6 @@ pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
 pub type Ending = Result<(RunEnd, Option<String>)>;
 
 /// Unlike any other run's, whatever the seed: it keeps one run's prompts out of another's cache.
-fn unique_id() -> String {
+pub fn unique_id() -> String {
     format!("{:012x}", RandomState::new().hash_one(std::process::id()) >> 16)
 }

@@ -1,17 +1,19 @@
 //! One measured repeat: the load, its records, and a watch for the server's death.
 
 use std::cell::Cell;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
-use super::driver::{Happening, Pass};
 use super::live::Live;
+use super::pass::{Happening, Pass};
 use super::sampling::Samplers;
 use super::{Host, Interrupt};
 use crate::error::{Error, Result};
-use crate::policy::Outcome;
-use crate::record::{ExecutionRecord, Record, Recorder, RunEvent};
+use crate::policy::{Gauges, Outcome};
+use crate::record::{ExecutionRecord, Record, Recorder, RunEvent, Sample};
+use crate::server::Server;
 use crate::units::micros;
 
 /// This many requests rejected as wrong, and no other answer, end the run without more waiting.
@@ -27,6 +29,7 @@ pub struct Reception {
     last_error: Option<String>,
 }
 
+#[derive(Default)]
 pub struct Aftermath {
     /// We hung up on requests that the server may still be working on.
     pub abandoned: bool,
@@ -72,43 +75,81 @@ pub struct Measured<'a> {
 
 impl Measured<'_> {
     pub async fn run(self, reception: &mut Reception) -> Result<Aftermath> {
-        let Self { pass, label, host, recorder, interrupt } = self;
-        let (repeat, clock, began) = (pass.repeat, pass.clock, Instant::now());
-        let samplers = interrupt
-            .or(async { Ok(Samplers::start(host, pass.server, recorder, repeat, clock).await) })
-            .await?;
-        let live = Live::start(label, pass.schedule);
-        let start = clock.elapsed();
-        recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
+        match self.pass.target.server() {
+            Some(server) => self.run_watched(server, reception).await,
+            None => self.load(reception, None, |_| {}).await.map(|()| Aftermath::default()),
+        }
+    }
 
-        let (suspect, mut suspicions) = mpsc::channel(1);
-        let (mut abandoned, mut calls, mut last_failure_us) = (false, 0, None);
-        let load = pass.run(start, interrupt, |happening| {
+    /// Sends the load and records it. `watch` sees each happening first.
+    async fn load(
+        &self,
+        reception: &mut Reception,
+        gauges: Option<mpsc::Receiver<Gauges>>,
+        mut watch: impl FnMut(&Happening),
+    ) -> Result<()> {
+        let Self { pass, recorder, interrupt, .. } = self;
+        let (repeat, start, mut calls) = (pass.repeat, pass.now(), 0);
+        recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
+        let record = |happening| {
+            watch(&happening);
             match happening {
                 Happening::Call(call) => {
                     calls += 1;
-                    live.call_ended(&call);
                     recorder.record(Record::Call(call));
                 }
                 Happening::Execution(execution) => {
                     reception.count(&execution);
-                    abandoned |=
-                        matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
-                    if matches!(execution.outcome, Outcome::Error | Outcome::BrokenStream) {
-                        last_failure_us = Some(execution.observed.ended_us);
-                        let _ = suspect.try_send(execution.observed.ended_us);
-                    }
                     recorder.record(Record::Execution(execution));
                 }
+                Happening::Straggler(straggler) => recorder.record(Record::Straggler(straggler)),
                 Happening::PhaseEnded { phase, at } => {
-                    live.phase_ended(phase);
                     let phase = pass.schedule.phases[phase].name.clone();
                     recorder.event(RunEvent::PhaseEnded { repeat, phase, at_us: micros(at) });
                 }
+                Happening::Sample { at, reading } => {
+                    recorder.record(Record::Sample(
+                        Sample { repeat, at_us: micros(at), reading }.into(),
+                    ));
+                }
+                Happening::Work(work) => recorder.event(RunEvent::SimulatedWork { repeat, work }),
                 Happening::Open(0) if reception.is_hopeless() => reception.require_some_work()?,
-                Happening::Open(open) => live.open_calls(open),
+                Happening::Open(_) => {}
             }
             recorder.health()
+        };
+        let verdict = pass.run(start, (interrupt, gauges), record).await;
+        let (at_us, whole) = (micros(pass.now()), verdict.is_ok());
+        recorder.event(RunEvent::RepeatEnded { repeat, at_us, whole, calls });
+        verdict
+    }
+
+    async fn run_watched(
+        &self,
+        server: &Arc<Server>,
+        reception: &mut Reception,
+    ) -> Result<Aftermath> {
+        let Self { pass, label, host, recorder, interrupt } = self;
+        let (repeat, clock, began) = (pass.repeat, pass.clock, Instant::now());
+        let (read, gauges) = mpsc::channel(4);
+        let starting = Samplers::start(host, server, recorder, (repeat, clock), read);
+        let samplers = interrupt.or(async { Ok(starting.await) }).await?;
+        let live = Live::start(label.clone(), pass.schedule);
+
+        let (suspect, mut suspicions) = mpsc::channel(1);
+        let (mut abandoned, mut last_failure_us) = (false, None);
+        let load = self.load(reception, Some(gauges), |happening| match happening {
+            Happening::Call(call) => live.call_ended(call),
+            Happening::Execution(execution) => {
+                abandoned |= matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
+                if matches!(execution.outcome, Outcome::Error | Outcome::BrokenStream) {
+                    last_failure_us = Some(execution.observed.ended_us);
+                    let _ = suspect.try_send(execution.observed.ended_us);
+                }
+            }
+            Happening::PhaseEnded { phase, .. } => live.phase_ended(*phase),
+            Happening::Open(open) => live.open_calls(*open),
+            _ => {}
         });
 
         // The load goes on past a death: a supervisor may bring the server back.
@@ -121,7 +162,7 @@ impl Measured<'_> {
         };
         let watch = async {
             while let Some(at_us) = suspicions.recv().await.filter(|_| !death_is_recorded.get()) {
-                match pass.server.sign_of_death().await {
+                match server.sign_of_death().await {
                     Some(sign) => record_death(at_us, sign),
                     None => tokio::time::sleep(HEALTH_CHECK_GAP).await,
                 }
@@ -134,12 +175,6 @@ impl Measured<'_> {
             never = watch => never,
         };
         let ended_us = micros(clock.elapsed());
-        recorder.event(RunEvent::RepeatEnded {
-            repeat,
-            at_us: ended_us,
-            whole: verdict.is_ok(),
-            calls,
-        });
 
         let last_look = interrupt.or(async {
             verdict?;
@@ -148,7 +183,7 @@ impl Measured<'_> {
                 // A dying server drops its calls a moment before it stops listening.
                 tokio::time::sleep(HEALTH_CHECK_GAP).await;
             }
-            Ok(pass.server.sign_of_death().await)
+            Ok(server.sign_of_death().await)
         });
         let dead = last_look.await;
         if let Ok(Some(sign)) = &dead {

@@ -6,10 +6,12 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use tokio::sync::mpsc::Sender;
 use tokio::task::JoinHandle;
 
 use super::Host;
-use crate::record::{Reading, Record, Recorder, RunEvent, Sample};
+use crate::policy::Gauges;
+use crate::record::{GpuInfo, Reading, Record, Recorder, RunEvent, Sample};
 use crate::schedule::Repeat;
 use crate::server::Server;
 use crate::server::local::LocalServer;
@@ -33,6 +35,8 @@ struct Log {
     recorder: Recorder,
     repeat: Repeat,
     clock: Instant,
+    gateway: Sender<Gauges>,
+    gpus: Arc<[GpuInfo]>,
 }
 
 impl Samplers {
@@ -40,11 +44,12 @@ impl Samplers {
         host: &Host,
         server: &Arc<Server>,
         recorder: &Recorder,
-        repeat: Repeat,
-        clock: Instant,
+        (repeat, clock): (Repeat, Instant),
+        gateway: Sender<Gauges>,
     ) -> Self {
-        let log = Log { recorder: recorder.clone(), repeat, clock };
         let surroundings = host.surroundings(server).await;
+        let gpus = surroundings.1.iter().flat_map(|gpus| gpus.devices.clone()).collect();
+        let log = Log { recorder: recorder.clone(), repeat, clock, gateway, gpus };
         // Before the load, so that counters have a starting point.
         let scraper = log
             .scrape(server)
@@ -78,6 +83,8 @@ impl Drop for Samplers {
 
 impl Log {
     fn sample(&self, reading: Reading) {
+        // A reading that finds the core busy is dropped: a newer one will follow.
+        let _ = self.gateway.try_send(reading.gauges(&self.gpus));
         let sample = Sample { repeat: self.repeat, at_us: micros(self.clock.elapsed()), reading };
         self.recorder.record(Record::Sample(sample.into()));
     }

@@ -1,22 +1,24 @@
 //! The order of a run, and the state that it carries from repeat to repeat.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 
-use super::driver::Pass;
+use super::pass::Pass;
 use super::repeat::{Aftermath, Measured, Reception};
-use super::target::Target;
+use super::target::{Caching, Site, Target};
 use super::unmeasured::Unmeasured;
-use super::{Arm, Ending, Finished, Host, Interrupt, Plan, between, unique_id};
+use super::{Arm, Ending, Finished, Host, Interrupt, Plan, between, doubts, unique_id};
 use crate::error::{Error, Exit, Result};
 use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo};
-use crate::record::{RunEnd, RunEvent, Writer};
+use crate::record::{RunEnd, RunEvent, Warning, Writer};
 use crate::schedule::{Repeat, Schedule, State};
-use crate::server::{Freshness, Requests};
 use crate::workload::Kind;
-use crate::{console, files};
+use crate::{console, files, render};
+
+const LEAST_DRAIN: Duration = Duration::from_secs(10);
 
 pub struct Session<'a> {
     host: Host,
@@ -29,6 +31,8 @@ pub struct Session<'a> {
     warm_target: Option<usize>,
     allow_drift: bool,
     drift_at_end: Option<String>,
+    /// For the repeat that comes next.
+    not_drained: Option<Warning>,
 }
 
 struct RunningArm {
@@ -50,19 +54,14 @@ impl<'a> Session<'a> {
         let mut host = Host::default();
         let mut targets = Vec::new();
         for job in plan.jobs {
-            let target = Target::open(&mut host, job, plan.allow_drift).await?;
-            let server = &target.server;
-            let model = server.endpoint.secrets.quote(&server.model);
-            console::progress(format_args!(
-                "Found {} at {}, serving {model}",
-                server.kind.title(),
-                server.endpoint.shown
-            ));
-            targets.push(target);
+            targets.push(match &plan.simulation {
+                Some(model) => Target::simulated(job, model.clone()),
+                None => Target::open(&mut host, job, plan.allow_drift).await?,
+            });
         }
         // A generic server is pinned by inference, so it is warm already.
-        let warm_target =
-            targets.len().checked_sub(1).filter(|&last| targets[last].server.kind == Kind::OpenAi);
+        let is_generic = |&index: &usize| targets[index].pin.server_kind() == Some(Kind::OpenAi);
+        let warm_target = targets.len().checked_sub(1).filter(is_generic);
         let mut session = Self {
             host,
             interrupt,
@@ -73,6 +72,7 @@ impl<'a> Session<'a> {
             warm_target,
             allow_drift: plan.allow_drift,
             drift_at_end: None,
+            not_drained: None,
         };
 
         let capacities = session.capacities().await?;
@@ -82,14 +82,21 @@ impl<'a> Session<'a> {
             .zip(&capacities)
             .map(|(target, &capacity)| target.job.schedule(capacity));
         let schedules = schedules.collect::<Result<Vec<_>>>()?;
+        let mut said = BTreeSet::new();
         for (arm, claim) in plan.arms.into_iter().zip(claims.drain(..).rev()) {
             let schedule = schedules[arm.job].clone();
             let header = session
                 .header(&arm, &schedule, capacities[arm.job], claim.folder(), started_at)
                 .await;
             let writer = claim.start(&header)?;
-            for warning in &session.targets[arm.job].warnings {
-                writer.recorder.event(RunEvent::Warning(warning.clone()));
+            for doubt in
+                doubts::of(&session.targets[arm.job], &arm.policy, &schedule, capacities[arm.job])
+            {
+                // Said now too, while the user can still spare themselves the wait.
+                if plan.simulation.is_none() && said.insert(doubt.message.clone()) {
+                    console::progress(render::warning(&doubt));
+                }
+                writer.recorder.event(RunEvent::Warning(doubt));
             }
             session.arms.push(RunningArm { arm, id: header.id, schedule, writer, repeats_done: 0 });
         }
@@ -131,14 +138,23 @@ impl<'a> Session<'a> {
         folder: &Path,
         started_at: DateTime<Utc>,
     ) -> Header {
-        let Target { job, server, pin, .. } = &self.targets[arm.job];
-        let (_, gpus) = self.host.surroundings(server).await;
+        let Target { job, site, pin, .. } = &self.targets[arm.job];
+        let (simulation, gpus) = match site {
+            Site::Real(server) => {
+                (None, self.host.surroundings(server).await.1.map(|gpus| gpus.devices))
+            }
+            Site::Simulated(simulated) => {
+                (Some(serde_json::json!(simulated.model)), Ok(simulated.gpus()))
+            }
+        };
         Header {
             format: record::FORMAT,
             stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
             id: unique_id(),
             started_at,
-            simulated: false,
+            simulated: simulation.is_some(),
+            simulation,
+            time_scale: job.workload.time_scale,
             directory: files::route(folder, Path::new("."))
                 .unwrap_or_default()
                 .to_string_lossy()
@@ -151,13 +167,14 @@ impl<'a> Session<'a> {
             prompts: PromptsInfo {
                 count: job.prompts.prompts.len(),
                 sha256: job.prompts.sha256.clone(),
-                shared_messages: job.shared_messages(),
+                per_class: job.prompts.sizes(),
+                shared_messages: job.shared_messages().max().unwrap_or(0),
             },
             pin: pin.clone(),
             capacity,
             schedule_sha256: schedule.sha256(&job.prompts.sha256),
             like: job.like.as_ref().map(|like| like.id.clone()),
-            machine: Machine::this(gpus.map(|gpus| gpus.devices).unwrap_or_default()),
+            machine: Machine::this(gpus.unwrap_or_default()),
         }
     }
 
@@ -191,7 +208,14 @@ impl<'a> Session<'a> {
 
     async fn run_repeat(&mut self, index: usize, repeat: Repeat) -> Result<Aftermath> {
         let (interrupt, job) = (self.interrupt, self.arms[index].arm.job);
-        let mut freshness = self.targets[job].freshness();
+        // Arms send the same prompts, and the one that goes second would get the other's hits.
+        let mut caching = match self.arms.len() {
+            1 => Caching::AsAsked,
+            _ => Caching::Apart(self.arms[index].id.clone()),
+        };
+        if let Some(warning) = self.not_drained.take() {
+            self.arms[index].writer.recorder.event(RunEvent::Warning(warning));
+        }
         if repeat.state == State::Cold {
             let making_cold = between::make_cold(
                 &mut self.host,
@@ -199,7 +223,7 @@ impl<'a> Session<'a> {
                 &self.arms[index].writer.recorder,
             );
             if interrupt.or(making_cold).await? == ColdMethod::CacheBypassed {
-                freshness = Freshness::Fresh { shared_messages: 0 };
+                caching = Caching::Bypassed;
             }
             self.warm_target = Some(job);
         } else {
@@ -207,18 +231,18 @@ impl<'a> Session<'a> {
         }
 
         let RunningArm { arm, id, schedule, writer, .. } = &self.arms[index];
-        let Target { job, server, .. } = &self.targets[job];
+        let target = &self.targets[job];
         let pass = Pass {
-            server,
-            requests: Requests::new(server, &job.workload.sampling, freshness),
-            prompts: &job.prompts.prompts,
+            target,
+            classes: &target.job.workload.classes,
+            freshness: target.freshness(&caching),
             schedule,
             repeat,
-            rule: &arm.policy.retry,
-            drain: job.workload.drain,
+            policy: &arm.policy,
+            drain: target.job.workload.drain,
             id: format!("{id}-{}", repeat.to_string().replace(' ', "")),
             clock: self.clock,
-            keep_text: job.workload.store_text,
+            is_measured: true,
         };
         let label = format!("{} {repeat}", arm.name).trim_start().to_owned();
         let measured =
@@ -229,7 +253,9 @@ impl<'a> Session<'a> {
     async fn make_warm(&mut self, job: usize) -> Result<()> {
         let target = &self.targets[job];
         if self.warm_target.replace(job) != Some(job) {
-            self.host.switch_to(&target.job.workload, &target.server.endpoint).await?;
+            if let Some(server) = target.server() {
+                self.host.switch_to(&target.job.workload, &server.endpoint).await?;
+            }
             Unmeasured::new(target, self.interrupt).warm_up().await?;
         }
         Ok(())
@@ -242,10 +268,19 @@ impl<'a> Session<'a> {
         let running = &self.arms[index];
         let (target, recorder) = (&self.targets[running.arm.job], &running.writer.recorder);
         if aftermath.abandoned && !self.arms.iter().all(is_done) {
-            // A backlog is at most some multiple of the time that it took to build up.
-            let patience =
-                target.job.workload.drain.min(aftermath.took * 10).max(Duration::from_secs(10));
-            between::drain(target, patience, recorder).await;
+            // A backlog is at most some multiple of the time that it took to build up. A server
+            // of our own is given little longer than a restart would take.
+            let startup = self.host.startup_time(&target.job.workload);
+            let patience = startup.map_or((aftermath.took * 10).max(LEAST_DRAIN), |startup| {
+                startup + Duration::from_secs(2)
+            });
+            self.not_drained = between::drain(target, patience).await;
+            if let Some(server) =
+                target.server().filter(|_| startup.is_some() && self.not_drained.is_some())
+            {
+                self.host.restart(&target.job.workload, &server.endpoint).await?;
+                (self.warm_target, self.not_drained) = (None, None);
+            }
         }
         if is_done(running) {
             let drift = target.recheck(&mut self.host, recorder).await;

@@ -2,23 +2,53 @@
 
 use std::sync::Arc;
 
+use super::virtual_time::Simulated;
 use super::{Host, Job};
+use crate::console;
 use crate::error::{Error, Exit, Result};
-use crate::pin::{Difference, Pin};
+use crate::pin::{self, Difference, Pin};
 use crate::record::{Recorder, RunEvent, Warning};
 use crate::server::{Freshness, Server, Unready};
+use crate::sim::Model;
 use crate::workload::Reuse;
 
 pub struct Target {
     pub job: Job,
-    pub server: Arc<Server>,
+    pub site: Site,
     /// As found before any load.
     pub pin: Pin,
     /// For every arm's records.
     pub warnings: Vec<Warning>,
 }
 
+pub enum Site {
+    Real(Arc<Server>),
+    Simulated(Box<Simulated>),
+}
+
+/// What the server's prompt cache may do for a pass.
+pub enum Caching {
+    /// What the workload's `reuse` says.
+    AsAsked,
+    /// The same, but under `cached` it hits only within the passes that bear this mark.
+    Apart(String),
+    /// No more than `fresh` allows.
+    Fresh,
+    Bypassed,
+}
+
 impl Target {
+    pub fn simulated(job: Job, model: Model) -> Self {
+        let pin = pin::of_simulation(&model, &job.workload);
+        let simulated = Simulated { model, now: Default::default(), cache: Default::default() };
+        Self { job, site: Site::Simulated(simulated.into()), pin, warnings: Vec::new() }
+    }
+
+    /// `None` if it is simulated.
+    pub fn server(&self) -> Option<&Arc<Server>> {
+        if let Site::Real(server) = &self.site { Some(server) } else { None }
+    }
+
     pub async fn open(host: &mut Host, job: Job, allow_drift: bool) -> Result<Self> {
         let server = match host.connect(&job.workload).await {
             // The workload and its pin agree on the model, so it is the server that has changed.
@@ -55,18 +85,44 @@ impl Target {
             }
             warnings.push(Warning::new("pin_drift", words));
         }
-        Ok(Self { job, server: Arc::new(server), pin, warnings })
+        if let Some(like) = &job.like {
+            let fields = like.pin.differences(&pin).into_iter().map(|difference| difference.name);
+            let changed: Vec<_> =
+                like.changed.iter().map(|&key| key.to_owned()).chain(fields).collect();
+            if !changed.is_empty() {
+                let words = format!(
+                    "the load is that of run {}, but these differ from it: {}",
+                    like.id,
+                    changed.join(", ")
+                );
+                warnings.push(Warning::new("like_differs", words));
+            }
+        }
+        let model = server.endpoint.secrets.quote(&server.model);
+        console::progress(format_args!(
+            "Found {} at {}, serving {model}",
+            server.kind.title(),
+            server.endpoint.shown
+        ));
+        Ok(Self { job, site: Site::Real(server.into()), pin, warnings })
     }
 
-    pub fn freshness(&self) -> Freshness {
-        match self.job.workload.prompts.reuse {
-            Reuse::Fresh => Freshness::Fresh { shared_messages: self.job.shared_messages() },
-            Reuse::Cached => Freshness::AsIs,
-        }
+    /// For each class.
+    pub fn freshness(&self, caching: &Caching) -> Vec<Freshness> {
+        let of_class = |shared_messages| match (caching, self.job.workload.prompts.reuse) {
+            (Caching::Bypassed, _) => Freshness::Fresh { shared_messages: 0 },
+            (Caching::Fresh, _) | (_, Reuse::Fresh) => Freshness::Fresh { shared_messages },
+            (Caching::AsAsked, Reuse::Cached) => Freshness::AsIs,
+            (Caching::Apart(mark), Reuse::Cached) => {
+                Freshness::Apart { shared_messages, mark: mark.clone() }
+            }
+        };
+        self.job.shared_messages().map(of_class).collect()
     }
 
     /// Takes the pin again after the load, and returns what has changed, in words.
     pub async fn recheck(&self, host: &mut Host, recorder: &Recorder) -> Option<String> {
+        self.server()?;
         let workload = &self.job.workload;
         let warn = |code, words| recorder.event(RunEvent::Warning(Warning::new(code, words)));
         // Found anew, as the server may have come back with another model.

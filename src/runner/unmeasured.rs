@@ -4,30 +4,27 @@
 
 use std::time::{Duration, Instant};
 
-use super::driver::{Happening, Pass};
-use super::target::Target;
+use super::pass::{Happening, Pass};
+use super::target::{Caching, Target};
 use super::{Interrupt, unique_id};
 use crate::console;
 use crate::error::{Error, Result};
-use crate::policy::{Outcome, RetryRule};
+use crate::policy::{Outcome, Policy, RetryRule};
 use crate::record::Capacity;
 use crate::schedule::{MOST_CALLS, Pace, PlannedPhase, Repeat, Schedule, State};
-use crate::server::{Freshness, Requests};
 use crate::units::{self, counted, figure};
-use crate::workload::Length;
+use crate::workload::{Class, Length, Reuse};
 
 const MOST_WORKERS: u64 = 1024;
 /// With up to this many slots, twice as many workers surely saturate the server.
 const FEW_SLOTS: u64 = 32;
 /// Doubling the workers must gain this much to be worth another doubling.
 const WORTHWHILE_GAIN: f64 = 1.1;
-/// Under `cached`, a set this small is soon all in the cache, so capacity is measured on hits.
-const SMALL_SET: usize = 200;
 
 pub struct Unmeasured<'a> {
     target: &'a Target,
     interrupt: &'a Interrupt,
-    freshness: Freshness,
+    caching: Caching,
     passes: u64,
 }
 
@@ -43,14 +40,7 @@ struct Step {
 
 impl<'a> Unmeasured<'a> {
     pub fn new(target: &'a Target, interrupt: &'a Interrupt) -> Self {
-        let freshness = match target.freshness() {
-            Freshness::AsIs => Freshness::Apart {
-                shared_messages: target.job.shared_messages(),
-                mark: unique_id(),
-            },
-            fresh => fresh,
-        };
-        Self { target, interrupt, freshness, passes: 0 }
+        Self { target, interrupt, caching: Caching::Fresh, passes: 0 }
     }
 
     /// Pays for what a server does once, on its first calls: loading, compiling, allocating.
@@ -59,15 +49,34 @@ impl<'a> Unmeasured<'a> {
         self.step(workers, Length::Calls(workers)).await.map(drop)
     }
 
-    /// The rate at which a closed loop that saturates the server completes calls.
+    /// In the state that most of the load will find the prompt cache in.
     pub async fn measure_capacity(&mut self) -> Result<Capacity> {
-        console::progress("Measuring capacity");
-        let (budget, prompts) =
-            (self.target.job.workload.calibration, self.target.job.prompts.prompts.len());
-        let saturating = self.slots().filter(|&slots| slots <= FEW_SLOTS).map(|slots| slots * 2);
-        if matches!(self.freshness, Freshness::Apart { .. }) && prompts <= SMALL_SET {
-            self.step(saturating.unwrap_or(2), Length::Calls(prompts as u64)).await?;
+        let job = &self.target.job;
+        let on_misses = self.saturate().await?;
+        let (schedule, prompts) =
+            (job.schedule(Some(on_misses))?, job.prompts.prompts.len() as u64);
+        let calls: u64 = schedule.phases.iter().filter_map(PlannedPhase::calls).sum();
+        if job.workload.prompts.reuse == Reuse::Fresh
+            || calls * (schedule.repeats.len() as u64) < 2 * prompts
+        {
+            return Ok(on_misses);
         }
+        console::progress(
+            "Most calls will repeat a prompt, so capacity is measured again on cache hits",
+        );
+        self.caching = Caching::Apart(unique_id());
+        self.step(on_misses.concurrency, Length::Calls(prompts)).await?;
+        Ok(Capacity { on_cache_hits: true, ..self.saturate().await? })
+    }
+
+    /// The rate at which a closed loop that saturates the server completes calls.
+    async fn saturate(&mut self) -> Result<Capacity> {
+        let is_real = self.target.server().is_some();
+        if is_real {
+            console::progress("Measuring capacity");
+        }
+        let budget = self.target.job.workload.calibration;
+        let saturating = self.slots().filter(|&slots| slots <= FEW_SLOTS).map(|slots| slots * 2);
 
         let trial = Length::Duration(budget / 4);
         let mut best = self.step(saturating.unwrap_or(2), trial).await?;
@@ -96,13 +105,20 @@ impl<'a> Unmeasured<'a> {
         let last = self.step(best.workers, Length::Calls(calls)).await?;
         self.require_answers(&last)?;
         console::progress(format_args!(
-            "Capacity is {} calls/s ({} in {}, {} at a time)",
+            "{} is {} calls/s ({} in {}, {} at a time)",
+            if is_real { "Capacity" } else { "Simulated capacity" },
             figure(last.rate()),
             counted(last.completed, "call"),
             units::time(last.elapsed),
             last.workers
         ));
-        Ok(Capacity { calls_per_s: last.rate(), concurrency: last.workers, calls: last.completed })
+        Ok(Capacity {
+            calls_per_s: last.rate(),
+            concurrency: last.workers,
+            calls: last.completed,
+            failed: last.calls - last.completed - last.refused,
+            on_cache_hits: false,
+        })
     }
 
     fn slots(&self) -> Option<u64> {
@@ -128,36 +144,36 @@ impl<'a> Unmeasured<'a> {
         // Another order each time, and none that a measured repeat has.
         self.passes += 1;
         let repeat = Repeat { state: State::Warm, repeat: 0 };
-        let schedule = Schedule {
-            seed: workload.seed.wrapping_add(self.passes),
-            phases: vec![PlannedPhase {
-                name: String::new(),
-                pace: Pace::Closed { workers, length },
-            }],
-            repeats: vec![repeat],
-            prompts: target.job.prompts.prompts.len(),
-        };
+        let phases =
+            vec![PlannedPhase { name: String::new(), pace: Pace::Closed { workers, length } }];
+        let mut schedule =
+            Schedule::of(workload, &target.job.prompts.sizes(), phases, vec![repeat]);
+        schedule.seed = workload.seed.wrapping_add(self.passes);
         // A model can take as long to load on its first call as a server takes to start.
-        let rule = RetryRule { timeout: workload.server.startup_timeout, ..RetryRule::default() };
+        let patience = workload.server.startup_timeout;
+        let layers = vec![RetryRule { timeout: Some(patience), ..RetryRule::default() }];
+        let bare = |class: &Class| Class { layers: Vec::new(), ..class.clone() };
         let pass = Pass {
-            server: &target.server,
-            requests: Requests::new(&target.server, &workload.sampling, self.freshness.clone()),
-            prompts: &target.job.prompts.prompts,
+            target,
+            classes: &workload.classes.iter().map(bare).collect::<Vec<_>>(),
+            freshness: target.freshness(&self.caching),
             schedule: &schedule,
             repeat,
-            rule: &rule,
-            drain: rule.timeout,
+            policy: &Policy { layers, ..Policy::default() },
+            drain: patience,
             id: format!("unmeasured-{}", unique_id()),
             clock: Instant::now(),
-            keep_text: false,
+            is_measured: false,
         };
+        let start = pass.now();
         let mut step = Step { workers, ..Step::default() };
         let count = |happening| {
             if let Happening::Call(call) = happening {
                 step.calls += 1;
                 step.completed += u64::from(call.outcome == Outcome::Completed);
                 step.refused += u64::from(call.outcome == Outcome::Refused);
-                step.elapsed = step.elapsed.max(Duration::from_micros(call.ended_us));
+                step.elapsed =
+                    step.elapsed.max(Duration::from_micros(call.ended_us).saturating_sub(start));
                 if call.outcome != Outcome::Completed {
                     let error = call.last_execution.and_then(|last| last.error);
                     step.last_error = error.or(Some(call.outcome.words().to_owned()));
@@ -165,7 +181,7 @@ impl<'a> Unmeasured<'a> {
             }
             Ok(())
         };
-        pass.run(Duration::ZERO, self.interrupt, count).await?;
+        pass.run(start, (self.interrupt, None), count).await?;
         Ok(step)
     }
 }

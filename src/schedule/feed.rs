@@ -5,7 +5,7 @@ use std::collections::BinaryHeap;
 use std::iter::Peekable;
 use std::time::Duration;
 
-use super::{Deck, MOST_CALLS, Offsets, Pace, Repeat, Schedule};
+use super::{Dealer, MOST_CALLS, Offsets, Pace, Repeat, Schedule};
 use crate::units::Time;
 use crate::workload::Length;
 
@@ -18,6 +18,7 @@ pub struct Arrival {
     /// Counts from 0 in each repeat.
     pub call: u64,
     pub phase: usize,
+    pub class: usize,
     pub prompt: usize,
     pub planned: Time,
     /// The call waits in the client while this many are in flight.
@@ -32,12 +33,21 @@ pub enum Fed {
         phase: usize,
         at: Time,
     },
+    /// No worker of a closed loop has come free within the drain time. Give up the open calls.
+    Stuck,
+}
+
+#[derive(Clone, Copy)]
+enum Next {
+    Call,
+    PhaseEnd,
+    Stuck,
 }
 
 pub struct Feed {
     schedule: Schedule,
     repeat: Repeat,
-    deck: Deck,
+    deck: Dealer,
     drain: Duration,
     phase: usize,
     phase_start: Time,
@@ -79,14 +89,18 @@ impl Feed {
         self.phase_start.max(self.last_arrival + self.drain)
     }
 
-    /// When `pop` has something next. `None` if that waits for a call to end, or never comes.
+    /// When `pop` has something next.
     pub fn next_due(&mut self) -> Option<Time> {
         self.upcoming().map(|(at, _)| at)
     }
 
     pub fn pop(&mut self, now: Time) -> Option<Fed> {
-        let (at, is_call) = self.upcoming().filter(|&(at, _)| at <= now)?;
-        Some(if is_call { Fed::Call(self.arrive(at)) } else { self.end_phase(at) })
+        let (at, next) = self.upcoming().filter(|&(at, _)| at <= now)?;
+        Some(match next {
+            Next::Call => Fed::Call(self.arrive(at)),
+            Next::PhaseEnd => self.end_phase(at),
+            Next::Stuck => Fed::Stuck,
+        })
     }
 
     pub fn call_ended(&mut self, planned: Time, at: Time, completed: bool) {
@@ -104,28 +118,30 @@ impl Feed {
         self.schedule.phases.get(self.phase).map(|phase| phase.pace)
     }
 
-    /// The time of the next thing to happen, and whether it is a call or the phase's end.
-    fn upcoming(&mut self) -> Option<(Time, bool)> {
+    fn upcoming(&mut self) -> Option<(Time, Next)> {
         let start = self.phase_start;
         match self.pace()? {
             Pace::Open { length, .. } => Some(match self.offsets.peek() {
-                Some(&offset) => (start + offset, true),
-                None => (start + length, false),
+                Some(&offset) => (start + offset, Next::Call),
+                None => (start + length, Next::PhaseEnd),
             }),
             Pace::Closed { workers, length: Length::Duration(length) } => {
                 let end = start + length;
                 let ready = self.worker_ready(workers).filter(|&at| at < end);
                 Some(
-                    ready.filter(|_| self.calls < MOST_CALLS).map_or((end, false), |at| (at, true)),
+                    ready
+                        .filter(|_| self.calls < MOST_CALLS)
+                        .map_or((end, Next::PhaseEnd), |at| (at, Next::Call)),
                 )
             }
             Pace::Closed { workers, length: Length::Calls(calls) } => {
                 if self.calls_in_phase < calls {
-                    return self.worker_ready(workers).map(|at| (at, true));
+                    let ready = self.worker_ready(workers).map(|at| (at, Next::Call));
+                    return ready.or(Some((self.drain_end(), Next::Stuck)));
                 }
                 Some((
                     if self.open_calls == 0 { self.last_call_end } else { self.drain_end() },
-                    false,
+                    Next::PhaseEnd,
                 ))
             }
         }
@@ -159,7 +175,8 @@ impl Feed {
         self.calls_in_phase += 1;
         self.open_calls += 1;
         self.last_arrival = self.last_arrival.max(planned);
-        Arrival { call, phase: self.phase, prompt: self.deck.deal(), planned, cap }
+        let (class, prompt) = self.deck.deal();
+        Arrival { call, phase: self.phase, class, prompt, planned, cap }
     }
 
     fn end_phase(&mut self, at: Time) -> Fed {

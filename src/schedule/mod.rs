@@ -15,26 +15,26 @@ use sha2::{Digest, Sha256};
 
 pub use feed::{Arrival, Fed, Feed};
 pub use offsets::Spacing;
-pub use random::{Purpose, Random};
+pub use random::{Dice, Purpose, Random};
 
 use crate::digest;
 use crate::error::{Error, Result};
 use crate::units::{count, micros};
 use crate::workload::{Arrivals, Length, Load, Phase, Workload};
-use deck::Deck;
+use deck::{Dealer, Stock};
 use offsets::Offsets;
 
 /// In one repeat.
 pub const MOST_CALLS: u64 = 10_000_000;
 
 /// One pass over all phases. Cold and warm repeats are each numbered from 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Repeat {
     pub state: State,
     pub repeat: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Cold,
@@ -126,11 +126,12 @@ pub struct Schedule {
     pub phases: Vec<PlannedPhase>,
     /// In the order that they run.
     pub repeats: Vec<Repeat>,
-    pub prompts: usize,
+    stocks: Vec<Stock>,
 }
 
 impl Schedule {
-    pub fn new(workload: &Workload, capacity: Option<f64>, prompts: usize) -> Result<Self> {
+    /// `prompts` says how many each class has.
+    pub fn new(workload: &Workload, capacity: Option<f64>, prompts: &[usize]) -> Result<Self> {
         let planned = workload.phases.iter().map(|phase| PlannedPhase::new(phase, capacity));
         let phases: Vec<_> = planned
             .collect::<Option<_>>()
@@ -145,7 +146,24 @@ impl Schedule {
         let repeats = numbered(State::Cold, workload.repeats.cold)
             .chain(numbered(State::Warm, workload.repeats.warm))
             .collect();
-        Ok(Self { seed: workload.seed, phases, repeats, prompts })
+        Ok(Self::of(workload, prompts, phases, repeats))
+    }
+
+    pub fn of(
+        workload: &Workload,
+        prompts: &[usize],
+        phases: Vec<PlannedPhase>,
+        repeats: Vec<Repeat>,
+    ) -> Self {
+        let total: f64 = workload.classes.iter().map(|class| class.share).sum();
+        let stocks = workload.classes.iter().zip(prompts);
+        let stocks =
+            stocks.map(|(class, &prompts)| Stock { share: class.share / total, prompts }).collect();
+        Self { seed: workload.seed, phases, repeats, stocks }
+    }
+
+    fn prompts(&self) -> usize {
+        self.stocks.iter().map(|stock| stock.prompts).sum()
     }
 
     /// In one repeat, where that does not depend on the server's speed.
@@ -168,15 +186,15 @@ impl Schedule {
                 let (calls, length) = (phase.calls(), phase.length().map(micros));
                 add(&[repeat.stream(), closed, limit, calls.unwrap_or(0), length.unwrap_or(0)]);
                 self.offsets(repeat, index).for_each(|offset| add(&[micros(offset)]));
-                (0..calls.unwrap_or(self.prompts as u64)).for_each(|_| add(&[deck.deal() as u64]));
+                (0..calls.unwrap_or(self.prompts() as u64))
+                    .for_each(|_| add(&[deck.deal().1 as u64]));
             }
         }
         digest::finish(hasher)
     }
 
-    /// The stream that a repeat's retries draw their jitter from.
-    pub fn jitter(&self, repeat: Repeat, call: u64) -> Random {
-        Random::new(self.seed, Purpose::Jitter, [repeat.stream(), call])
+    pub fn dice(&self, repeat: Repeat) -> Dice {
+        Dice { seed: self.seed, stream: repeat.stream() }
     }
 
     /// Empty for a closed loop.
@@ -191,9 +209,14 @@ impl Schedule {
     }
 
     /// Each repeat takes up the deck where the one before it is planned to stop.
-    fn deck(&self, repeat: Repeat) -> Deck {
-        let even_share = || self.prompts.div_ceil(self.repeats.len().max(1)) as u64;
+    fn deck(&self, repeat: Repeat) -> Dealer {
+        let even_share = || self.prompts().div_ceil(self.repeats.len().max(1)) as u64;
         let earlier = self.repeats.iter().filter(|&&other| other < repeat).count() as u64;
-        Deck::new(self.seed, self.prompts, earlier * self.calls().unwrap_or_else(even_share))
+        Dealer::new(
+            self.seed,
+            repeat.stream(),
+            &self.stocks,
+            earlier * self.calls().unwrap_or_else(even_share),
+        )
     }
 }

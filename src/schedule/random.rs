@@ -9,6 +9,8 @@ pub enum Purpose {
     Arrivals = 1,
     Dealing = 2,
     Jitter = 3,
+    Classes = 4,
+    Words = 5,
 }
 
 pub struct Random(ChaCha8Rng);
@@ -33,5 +35,28 @@ impl Random {
             let other = (u128::from(self.0.next_u64()) * (last as u128 + 1)) >> 64;
             items.swap(last, other as usize);
         }
+    }
+}
+
+/// A repeat's jitter: a stream for each key, so that one call's draws never shift another's.
+#[derive(Clone, Copy)]
+pub struct Dice {
+    pub(super) seed: u64,
+    pub(super) stream: u64,
+}
+
+impl Dice {
+    pub fn roll(self, key: u64) -> Random {
+        Random::new(self.seed, Purpose::Jitter, [self.stream, key])
+    }
+
+    /// Dice for another user, whose keys may be the same.
+    pub fn another(self, user: u64) -> Self {
+        Self { stream: self.stream + (user << 32), ..self }
+    }
+
+    /// A key for the `number`th thing under `key`.
+    pub fn derive(key: u64, number: u64) -> u64 {
+        (key ^ (number << 40)).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29)
     }
 }

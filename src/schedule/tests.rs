@@ -7,10 +7,15 @@ use crate::input::Node;
 pub const WARM: Repeat = Repeat { state: State::Warm, repeat: 1 };
 
 /// `settings` holds top-level keys, then `phase = [...]`.
+pub fn workload(settings: &str) -> Workload {
+    let text = format!("server.url = 'http://127.0.0.1:1'\nprompts.builtin = true\n{settings}");
+    Workload::read(Node::from_toml(&text, Path::new("w.toml")).unwrap()).unwrap()
+}
+
+/// Each class has this many prompts.
 pub fn schedule(settings: &str, prompts: usize) -> Schedule {
-    let text = format!("{settings}\nserver.url = 'http://127.0.0.1:1'\nprompts.builtin = true");
-    let workload = Workload::read(Node::from_toml(&text, Path::new("w.toml")).unwrap()).unwrap();
-    Schedule::new(&workload, Some(10.0), prompts).unwrap()
+    let workload = workload(settings);
+    Schedule::new(&workload, Some(10.0), &vec![prompts; workload.classes.len()]).unwrap()
 }
 
 fn arrivals(schedule: &Schedule, repeat: Repeat) -> Vec<Arrival> {
@@ -77,6 +82,14 @@ fn every_prompt_is_dealt_once_before_any_again_also_across_repeats() {
 }
 
 #[test]
+fn classes_get_their_share_of_the_calls_and_only_their_own_prompts() {
+    let classes = "class = [{ name = 'a', share = '20%' }, { name = 'b', share = '80%' }]";
+    let calls = arrivals(&schedule(&format!("{classes}\nphase = [{{ burst = 5000 }}]"), 4), WARM);
+    assert!(calls.iter().all(|call| call.prompt / 4 == call.class));
+    assert!((900..1100).contains(&calls.iter().filter(|call| call.class == 0).count()));
+}
+
+#[test]
 fn the_hash_changes_with_anything_that_changes_the_load() {
     let hash = |settings: &str, prompts| schedule(settings, 3).sha256(prompts);
     let hashes = [
@@ -105,5 +118,5 @@ fn a_schedule_is_the_same_in_every_release() {
         schedule.sha256("prompts"),
         "bd104e4cb6d104964031c6c675f9bfa767f8cb86eb1e2799e265b6450b9e4c83"
     );
-    assert_eq!(schedule.jitter(WARM, 3).unit(), 0.31361418185830614);
+    assert_eq!(schedule.dice(WARM).roll(3).unit(), 0.31361418185830614);
 }

@@ -1,110 +1,58 @@
-//! One execution: a request to the server, read to its end on a task of its own.
+//! One execution on a real server: its request, read to its end on a task of its own.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use reqwest::{RequestBuilder, Response};
-use tokio::task::JoinHandle;
+use reqwest::RequestBuilder;
 
-use super::endpoint::TransportFailure;
-use super::stream::Decoder;
-use super::{Requests, Server, retry_after};
-use crate::policy::Ending;
-use crate::prompts::Prompt;
-use crate::record::Observed;
-use crate::units::Time;
+use super::{Server, Tap, retry_after};
+use crate::error::{Error, Result};
+use crate::policy::Event;
 
 /// How long to read on after the answer's end, so that the connection can be used again.
 const LINGER: Duration = Duration::from_secs(1);
 
-pub enum ExchangeEnd {
-    Answered {
-        at: Time,
-        ending: Ending,
-    },
-    /// The request could not be sent because this machine ran out of something.
-    OurFault(String),
-}
-
 pub struct Exchange {
-    server: Arc<Server>,
-    /// Shared with the task, so that hanging up still tells what had been seen.
-    decoder: Arc<Mutex<Decoder>>,
-    task: JoinHandle<()>,
+    pub server: Arc<Server>,
+    pub tap: Tap,
+    pub clock: Instant,
 }
 
 impl Exchange {
-    pub fn start(
-        server: &Arc<Server>,
-        requests: &Requests,
-        (prompt, request_id): (&Prompt, &str),
-        (clock, keep_text): (Instant, bool),
-        on_end: impl FnOnce(ExchangeEnd) + Send + 'static,
-    ) -> Self {
-        let body = requests.body(prompt, request_id).to_string().into_bytes();
-        let request =
-            server.endpoint.load_request(server.endpoint.route(requests.route), request_id, body);
-        let decoder =
-            Arc::new(Mutex::new(Decoder::new(clock.elapsed(), requests.streams, keep_text)));
-        let reader = Reader { server: server.clone(), decoder: decoder.clone(), clock };
-        Self { server: server.clone(), decoder, task: tokio::spawn(reader.run(request, on_end)) }
-    }
-
-    /// Hangs up if the answer is still coming, and returns what was seen until `at`.
-    pub fn close(self, at: Time) -> Observed {
-        let mut decoder = lock(&self.decoder);
-        if !decoder.has_ended() {
-            self.task.abort();
-        }
-        decoder.observed(at, &self.server.endpoint.secrets)
-    }
-}
-
-struct Reader {
-    server: Arc<Server>,
-    decoder: Arc<Mutex<Decoder>>,
-    clock: Instant,
-}
-
-impl Reader {
-    async fn run(self, request: RequestBuilder, on_end: impl FnOnce(ExchangeEnd)) {
-        lock(&self.decoder).sent(self.clock.elapsed());
+    /// Dropping the future hangs up. `tell` gets an error if this machine could not send at all.
+    pub async fn run(self, request: RequestBuilder, tell: impl Fn(Result<Event>)) {
+        let Self { tap, clock, .. } = &self;
+        let tell_event = |event| tell(Ok(event));
+        tap.sent(clock.elapsed());
         let mut response = match request.send().await {
             Ok(response) => response,
-            Err(error) => return on_end(self.fail(self.server.endpoint.failure(error))),
+            Err(error) => return tell(self.fail(error)),
         };
-        let hint = retry_after::parse(response.headers(), SystemTime::now());
-        lock(&self.decoder).headers(response.status().as_u16(), hint);
-        on_end(self.read(&mut response).await);
+        let hint = retry_after::hint(response.headers(), SystemTime::now());
+        tap.headers(response.status().as_u16(), hint, clock.elapsed(), tell_event);
+        loop {
+            let bytes = response.chunk().await;
+            // Stamped before parsing, so that our own work is not counted as the server's.
+            let at = clock.elapsed();
+            match bytes {
+                Ok(Some(bytes)) if tap.feed(&bytes, at, tell_event) => break,
+                Ok(Some(_)) => {}
+                Ok(None) => return tell_event(tap.finish(at, None)),
+                Err(error) => return tell(self.fail(error)),
+            }
+        }
         let rest = async { while let Ok(Some(_)) = response.chunk().await {} };
         let _ = tokio::time::timeout(LINGER, rest).await;
     }
 
-    async fn read(&self, response: &mut Response) -> ExchangeEnd {
-        loop {
-            let bytes = response.chunk().await;
-            // Stamped before parsing, so that our own work is not counted as the server's.
-            let at = self.clock.elapsed();
-            let ending = match bytes {
-                Ok(Some(bytes)) => lock(&self.decoder).feed(&bytes, at),
-                Ok(None) => Some(lock(&self.decoder).finish(at, None)),
-                Err(error) => return self.fail(self.server.endpoint.failure(error)),
-            };
-            if let Some(ending) = ending {
-                return ExchangeEnd::Answered { at, ending };
-            }
-        }
-    }
-
-    fn fail(&self, failure: TransportFailure) -> ExchangeEnd {
+    fn fail(&self, error: reqwest::Error) -> Result<Event> {
+        let failure = self.server.endpoint.failure(error);
         if failure.is_ours {
-            return ExchangeEnd::OurFault(failure.words);
+            let words =
+                format!("this machine could not open another connection: {}", failure.words);
+            return Err(Error::failed(words)
+                .help("raise `ulimit -n`, or cap the calls in flight with `concurrency`"));
         }
-        let at = self.clock.elapsed();
-        ExchangeEnd::Answered { at, ending: lock(&self.decoder).finish(at, Some(failure.words)) }
+        Ok(self.tap.finish(self.clock.elapsed(), Some(failure.words)))
     }
-}
-
-fn lock(decoder: &Mutex<Decoder>) -> MutexGuard<'_, Decoder> {
-    decoder.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -11,17 +11,22 @@ mod process;
 mod request;
 mod retry_after;
 mod stream;
+mod tap;
 mod vllm;
 
+use reqwest::RequestBuilder;
+use reqwest::header::CONNECTION;
 use serde_json::Value;
 
 pub use detect::{Unready, wait_until_ready};
 pub use endpoint::Endpoint;
-pub use exchange::{Exchange, ExchangeEnd};
+pub use exchange::Exchange;
 pub use process::Process;
 pub use request::{Freshness, Requests};
+pub use tap::{Tap, TapSettings};
 
 use crate::pin::Found;
+use crate::prompts::Prompt;
 use crate::workload::{Kind, Sampling, Workload};
 
 pub struct Server {
@@ -41,6 +46,17 @@ impl Server {
             Kind::LlamaCpp => llamacpp::describe(self, &workload.sampling).await,
             Kind::Ollama => ollama::describe(self, workload).await,
             Kind::OpenAi => openai::describe(self, &workload.sampling).await,
+        }
+    }
+
+    pub fn load_request(&self, requests: &Requests, prompt: &Prompt, id: &str) -> RequestBuilder {
+        let body = requests.body(prompt, id).to_string().into_bytes();
+        let request = self.endpoint.load_request(self.endpoint.route(requests.route), id, body);
+        match self.kind {
+            // It closes the connection after a stream although it says Keep-Alive, so a call that
+            // reused one would fail. An idle one would also hold one of its HTTP threads.
+            Kind::LlamaCpp => request.header(CONNECTION, "close"),
+            _ => request,
         }
     }
 

@@ -19,7 +19,6 @@ pub enum Freshness {
 
 pub struct Requests {
     pub route: &'static str,
-    pub streams: bool,
     kind: Kind,
     common: Value,
     freshness: Freshness,
@@ -35,7 +34,7 @@ impl Requests {
         };
         merge(&mut common, json!({ "model": server.model, "stream": sampling.stream }));
         merge(&mut common, sampling.extra.clone().into());
-        Self { route, streams: sampling.stream, kind: server.kind, common, freshness }
+        Self { route, kind: server.kind, common, freshness }
     }
 
     /// For probes and sentinels: one token, in one piece, with the load's other settings.

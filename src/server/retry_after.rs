@@ -4,10 +4,18 @@ use std::time::{Duration, SystemTime};
 
 use reqwest::header::HeaderMap;
 
+use crate::policy::Hint;
+
 /// Longer than any run waits, and short enough to add to a clock.
 const LONGEST_HINT: Duration = Duration::from_secs(30 * 24 * 3600);
 
-pub fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+pub fn hint(headers: &HeaderMap, now: SystemTime) -> Hint {
+    let should_retry =
+        headers.get("x-should-retry").and_then(|value| value.to_str().ok()?.parse().ok());
+    Hint { retry_after: parse(headers, now), should_retry }
+}
+
+fn parse(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let text = |name| Some(headers.get(name)?.to_str().ok()?.trim());
     let span = |name, per_second: f64| {
         let number = text(name)?.parse::<f64>().ok().filter(|number| *number >= 0.0)?;

@@ -31,7 +31,10 @@ pub async fn scrape(server: &Server) -> Result<ServerReading, String> {
 fn read(text: &str) -> Option<ServerReading> {
     // There is a series for each engine. Requests add up; the fullest cache is the one that bites.
     let first = |names: &[&str], combine: fn(f64, f64) -> f64| {
-        names.iter().find_map(|name| values(text, name).reduce(combine))
+        names
+            .iter()
+            .find_map(|name| values(text, name).reduce(combine))
+            .filter(|value| value.abs() < 1e18)
     };
     let sum = |names: &[&str]| first(names, |a, b| a + b);
     let total = |stage| {

@@ -1,6 +1,8 @@
 //! A workload: which server, which prompts, and how much load. One that exists is valid.
 
+mod class;
 mod phase;
+mod prompts;
 mod sampling;
 mod server;
 
@@ -11,12 +13,14 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+pub use class::Class;
 pub use phase::{Arrivals, Length, Load, Phase};
+pub use prompts::{PromptSettings, Reuse, Source, Synthetic};
 pub use sampling::Sampling;
 pub use server::{Kind, ServerSettings};
 
 use crate::error::Result;
-use crate::input::{FORMAT, Node, Origin, Table};
+use crate::input::{FORMAT, Node, Origin, Table, scale_time, written};
 use crate::pin;
 
 const MOST_REPEATS: u64 = 100;
@@ -36,23 +40,12 @@ pub struct Workload {
     pub prompts: PromptSettings,
     pub repeats: Repeats,
     pub phases: Vec<Phase>,
+    /// Never empty.
+    pub classes: Vec<Class>,
+    /// The times above have been multiplied by this, and a policy's must be too.
+    pub time_scale: f64,
     limits: Vec<String>,
     source: Node,
-}
-
-pub struct PromptSettings {
-    /// `None` is the built-in set.
-    pub file: Option<PathBuf>,
-    pub reuse: Reuse,
-    /// Whether a system message that all prompts share may stay cached under `fresh`.
-    pub shared_prefix: bool,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Reuse {
-    Fresh,
-    Cached,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize)]
@@ -63,39 +56,32 @@ pub struct Repeats {
 
 impl Workload {
     pub fn read(source: Node) -> Result<Self> {
-        let top = Table::versioned(
-            &source,
-            &[
-                "seed",
-                "deadline",
-                "drain",
-                "calibration",
-                "store_text",
-                "pin",
-                "declared",
-                "server",
-                "sampling",
-                "prompts",
-                "repeats",
-                "phase",
-                "gate",
-            ],
-        )?;
+        let keys = "seed deadline drain time_scale calibration store_text pin declared server \
+                    sampling prompts repeats phase class gate";
+        let top = Table::versioned(&source, &keys.split_whitespace().collect::<Vec<_>>())?;
         let section =
             |key| top.node(key).cloned().unwrap_or_else(|| Node::empty_table(key, &source.origin));
         let repeats = section("repeats");
         let repeats = Table::new(&repeats, &["cold", "warm"])?;
-        Ok(Self {
+        let server = ServerSettings::read(top.require("server", "[server] with its url")?)?;
+        let deadline = top.get("deadline", Node::duration)?;
+        let sampling = Sampling::read(&section("sampling"))?;
+        let prompts = PromptSettings::read(&section("prompts"))?;
+        let defaults =
+            class::Defaults { deadline, sampling: &sampling, prompts: prompts.source.as_ref() };
+        let mut workload = Self {
+            classes: class::read_all(&top, &defaults)?,
+            time_scale: top.get("time_scale", |node| node.number(0.0001..=100.0))?.unwrap_or(1.0),
             seed: top.get("seed", |node| node.whole(0..=u64::MAX))?.unwrap_or(0),
-            deadline: top.get("deadline", Node::duration)?,
+            deadline,
             drain: top.get("drain", Node::duration)?.unwrap_or(Duration::from_secs(600)),
             calibration: top.get("calibration", Node::duration)?.unwrap_or(Duration::from_secs(20)),
-            store_text: top.get("store_text", Node::switch)?.unwrap_or(false),
+            store_text: top.switch("store_text", false)?,
             pin: top.get("pin", Node::path)?,
             declared: pin::read_declared(&section("declared"))?,
-            server: ServerSettings::read(top.require("server", "[server] with its url")?)?,
-            sampling: Sampling::read(&section("sampling"))?,
-            prompts: PromptSettings::read(top.require("prompts", "[prompts] with its file")?)?,
+            server,
+            sampling,
+            prompts,
             repeats: Repeats {
                 cold: repeats.get("cold", |node| node.whole(0..=MOST_REPEATS))?.unwrap_or(1),
                 warm: repeats.get("warm", |node| node.whole(1..=MOST_REPEATS))?.unwrap_or(3),
@@ -105,7 +91,32 @@ impl Workload {
                 .get("limits", |node| node.list(Node::text))?
                 .unwrap_or_default(),
             source,
-        })
+        };
+        if workload.time_scale != 1.0 {
+            workload.scale_times()?;
+        }
+        Ok(workload)
+    }
+
+    fn scale_times(&mut self) -> Result<()> {
+        let scale = self.time_scale;
+        let lengths = self.phases.iter_mut().filter_map(|phase| match &mut phase.length {
+            Length::Duration(duration) => Some(duration),
+            Length::Calls(_) => None,
+        });
+        let deadlines = self.classes.iter_mut().flat_map(|class| &mut class.deadline);
+        let times = lengths.chain(deadlines).chain(&mut self.deadline).chain([&mut self.drain]);
+        times.for_each(|time| *time = scale_time(*time, scale));
+        for (rule, origin) in self.classes.iter_mut().flat_map(|class| &mut class.layers) {
+            *rule = rule.scaled(scale, origin)?;
+        }
+        // What is stored must be readable again.
+        let stored = Node::from_json("", &self.resolved(), self.origin("time_scale"));
+        Self::read(stored).map(drop)
+    }
+
+    pub fn has_deadline(&self) -> bool {
+        self.classes.iter().any(|class| class.deadline.is_some())
     }
 
     /// Where a setting such as `server.model` was given, or else the table that it belongs in.
@@ -126,7 +137,7 @@ impl Workload {
         differs
     }
 
-    /// Every setting with defaults filled in and secrets masked, in a shape that `read` takes.
+    /// Every setting with defaults filled in, times scaled and secrets masked, in a shape that `read` takes.
     pub fn resolved(&self) -> Value {
         let mut declared = json!({});
         for (name, value) in &self.declared {
@@ -144,39 +155,11 @@ impl Workload {
             "declared": declared,
             "server": self.server.resolved(),
             "sampling": self.sampling,
-            "prompts": {
-                "file": self.prompts.file.as_ref().map(|path| path.to_string_lossy()),
-                "builtin": self.prompts.file.is_none(),
-                "reuse": self.prompts.reuse,
-                "shared_prefix": self.prompts.shared_prefix,
-            },
+            "prompts": self.prompts.resolved(),
             "repeats": self.repeats,
             "phase": self.phases.iter().map(Phase::resolved).collect::<Vec<_>>(),
+            "class": self.classes.iter().map(Class::resolved).collect::<Option<Vec<_>>>(),
             "gate": { "limits": self.limits },
         })
     }
-}
-
-impl PromptSettings {
-    fn read(node: &Node) -> Result<Self> {
-        let table = Table::new(node, &["file", "builtin", "reuse", "shared_prefix"])?;
-        if !table.get("builtin", Node::switch)?.unwrap_or(false) {
-            table.require("file", r#"file = "prompts.jsonl", or builtin = true"#)?;
-        }
-        Ok(Self {
-            file: table.get("file", Node::path)?,
-            reuse: table
-                .get("reuse", |node| node.choice(&[Reuse::Fresh, Reuse::Cached]))?
-                .unwrap_or(Reuse::Fresh),
-            shared_prefix: table.get("shared_prefix", Node::switch)?.unwrap_or(true),
-        })
-    }
-}
-
-/// A duration as files spell it.
-pub fn written(duration: Duration) -> String {
-    if duration.as_secs() > 0 && duration.subsec_nanos() > 0 {
-        return format!("{}s", duration.as_secs_f64());
-    }
-    humantime::format_duration(duration).to_string()
 }

@@ -5,9 +5,8 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use super::written;
 use crate::error::Result;
-use crate::input::{Node, Table};
+use crate::input::{Node, Table, written};
 use crate::schedule::MOST_CALLS;
 
 const MOST_PHASES: usize = 100;
@@ -49,22 +48,13 @@ pub enum Arrivals {
 }
 
 pub fn read_all(list: &Node) -> Result<Vec<Phase>> {
-    let nodes = list.list(|node| Ok(node.clone()))?;
+    let nodes = list.items()?;
     if !(1..=MOST_PHASES).contains(&nodes.len()) {
         return Err(list.must_be(format_args!("a list of 1 to {MOST_PHASES} phases")));
     }
-    let mut phases: Vec<Phase> = Vec::new();
-    for node in &nodes {
-        let phase = Phase::read(node, phases.len() + 1)?;
-        if phases.iter().any(|earlier| earlier.name == phase.name) {
-            return Err(node
-                .find("name")
-                .unwrap_or(node)
-                .error(format!("two phases are named `{}`", phase.name))
-                .help("rename one: figures are reported by phase name"));
-        }
-        phases.push(phase);
-    }
+    let phases: Vec<_> =
+        (1..).zip(nodes).map(|(number, node)| Phase::read(node, number)).collect::<Result<_>>()?;
+    list.require_unique_names(phases.iter().map(|phase| &phase.name))?;
     Ok(phases)
 }
 
@@ -136,14 +126,8 @@ fn read_load(node: &Node) -> Result<Load> {
             error.help("give the calls that arrive each second, such as 5 or 0.5")
         }),
         "burst" => node.whole(1..=MOST_AT_ONCE).map(Load::Burst),
-        _ => node
-            .as_text()
-            .and_then(|text| text.trim().strip_suffix('%')?.trim().parse().ok())
-            .filter(|percent| (0.1..=100_000.0).contains(percent))
-            .map(Load::Share)
-            .ok_or_else(|| {
-                node.must_be("a share of capacity from 0.1% to 100000%")
-                    .help(r#"write it like "60%"; for calls a second, use `rate`"#)
-            }),
+        _ => node.percent(0.1..=100_000.0).map(Load::Share).map_err(|error| {
+            error.help(r#"write it like "60%" of capacity; for calls a second, use `rate`"#)
+        }),
     }
 }

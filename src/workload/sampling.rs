@@ -87,8 +87,8 @@ impl Sampling {
             seed: whole("seed", 0)?,
             stop: table.get("stop", read_stop)?.unwrap_or_default(),
             max_tokens: whole("max_tokens", 1)?.unwrap_or(256),
-            ignore_eos: table.get("ignore_eos", Node::switch)?.unwrap_or(false),
-            stream: table.get("stream", Node::switch)?.unwrap_or(true),
+            ignore_eos: table.switch("ignore_eos", false)?,
+            stream: table.switch("stream", true)?,
             extra: table.get("extra", read_extra)?.unwrap_or_default(),
         })
     }

@@ -9,9 +9,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use url::Url;
 
-use super::written;
 use crate::error::Result;
-use crate::input::{Node, Table};
+use crate::input::{Node, Table, written};
 use crate::secrets::{self, MASK};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -105,6 +104,7 @@ impl ServerSettings {
     pub fn command_secrets(&self) -> Vec<&str> {
         let in_env = self.env.iter().filter(|(name, _)| secrets::names_a_secret(name));
         let mut found = secrets::in_command(&self.command);
+        found.extend(self.env.values().flat_map(|value| secrets::in_command([value])));
         found.extend(in_env.map(|(_, value)| value.as_str()));
         found.retain(|secret| !secret.is_empty());
         found

@@ -26,6 +26,12 @@ fn a_bad_workload_is_named_by_line_before_the_server_is_contacted() {
         ("server.api_key_env = 'UNSET_KEY'", &["w.toml:3:", "export UNSET_KEY"]),
         ("prompts.file = 'gone.jsonl'", &["w.toml:3: cannot read gone.jsonl", "help:"]),
         ("pin = 'gone.toml'", &["w.toml:3: there is no pin", "stormgauge pin"]),
+        ("[[class]]\nname = 'a'\nshare = '60%'", &["w.toml:3:", "add up to 60%"]),
+        (
+            "[[class]]\nname = 'a'\nshare = '100%'\npriority = 'high'",
+            &["w.toml:6:", "\"best-effort\""],
+        ),
+        ("time_scale = 0", &["w.toml:3: `time_scale` must be"]),
         ("sampling.extra.n = 2", &["w.toml:3:", "sets itself"]),
     ];
     for (settings, phrases) in cases {
@@ -56,6 +62,7 @@ fn a_bad_flag_prompt_line_or_policy_is_named_too() {
         ("--policy empty.jsonl", &["empty.jsonl:1: this policy is empty"]),
         ("--policy backof", &["no policy file backof", "no-retry, immediate, backoff"]),
         ("--policy backoff --policy backoff", &["two arms are named `backoff`"]),
+        ("--simulate tgi", &["no server file tgi", "vllm, llamacpp or ollama"]),
         ("--like nowhere", &["nowhere holds no run"]),
     ];
     for (flags, phrases) in cases {
@@ -150,10 +157,14 @@ fn every_shipped_workload_and_policy_is_valid() {
         paths.filter(|path| path.ends_with(".toml")).collect::<Vec<_>>()
     };
     for workload in shipped("workloads") {
-        for policy in shipped("workloads/policies") {
-            let ran = sandbox.expect(0, &format!("check '{workload}' --policy '{policy}'"));
-            assert_says(&ran.stdout, &["Plan", "Policy"]);
-            assert_eq!(ran.stderr, "");
-        }
+        assert_eq!(sandbox.expect(0, &format!("check '{workload}'")).stderr, "");
+    }
+    sandbox.workload("localhost:1", PHASE);
+    for policy in shipped("workloads/policies") {
+        let name = policy.rsplit('/').next().unwrap().trim_end_matches(".toml");
+        let [as_file, as_name] = [&policy, name]
+            .map(|way| sandbox.expect(0, &format!("check w.toml --policy '{way}'")).stdout);
+        assert_eq!(as_file, as_name);
+        assert_says(&as_name, &[&format!("Policy {name}: at most")]);
     }
 }

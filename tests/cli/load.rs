@@ -67,7 +67,8 @@ fn a_calls_parts_add_up_and_the_clients_wait_is_not_the_servers_queue() {
     let calls = sandbox.lines("run/calls.jsonl");
     for (call, least_wait_ms) in calls.iter().zip([0.0, 400.0, 800.0]) {
         let us = |name: &str| number(&call["figures"][format!("{name}_us")]);
-        let parts = ["client_wait", "send_lag", "retry", "queue_wait", "prefill", "decode"];
+        let parts =
+            ["client_wait", "send_lag", "retry", "gateway_wait", "queue_wait", "prefill", "decode"];
         assert_eq!(parts.map(us).iter().sum::<f64>(), us("e2e"));
         assert!(us("client_wait") >= least_wait_ms * 1e3 && us("queue_wait") >= 200e3, "{call}");
         assert_eq!((us("prefill"), us("ttft") + us("decode")), (100e3, us("e2e")));

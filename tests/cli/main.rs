@@ -3,8 +3,10 @@
 mod bad_input;
 mod captures;
 mod connecting;
+mod cures;
 mod gpu;
 mod harness;
+mod layers;
 mod load;
 mod order;
 mod outcomes;
@@ -13,3 +15,4 @@ mod real;
 mod secrets;
 mod stopping;
 mod stored;
+mod storms;

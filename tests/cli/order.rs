@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use serde_json::{Value, json};
 
-use crate::harness::{Mock, ONCE, Sandbox, Setup, number, pause};
+use crate::harness::{Mock, ONCE, Sandbox, Setup, assert_says, number, pause, warning};
 
 /// One slot, and each streamed call holds it for `service_ms`.
 fn one_slot(service_ms: Arc<AtomicU64>) -> Mock {
@@ -91,6 +91,13 @@ fn a_share_of_capacity_is_measured_once_and_like_gives_a_slower_server_the_same_
     }
     assert_eq!(unmeasured(), before, "capacity is not measured again");
 
+    sandbox.expect(0, "run --like run --max-tokens 1 --deadline 9s --out easier");
+    assert_says(
+        warning(&sandbox.report("easier"), "like_differs"),
+        &["deadline, sampling.max_tokens"],
+    );
+    assert_eq!(warning(&sandbox.report("alone"), "like_differs"), "");
+
     sandbox.write("other.jsonl", json!({ "prompt": "a" }).to_string());
     sandbox
         .expect(2, "run --like run --prompts other.jsonl")
@@ -122,6 +129,70 @@ fn a_repeat_waits_until_the_server_is_rid_of_abandoned_work() {
     sandbox.write("p.toml", "retry = [{ timeout = '300ms' }]");
     sandbox.expect(0, &format!("run --url {} --burst 1 --warm 1 --policy p.toml", server.url));
     assert_eq!((server.attempts().len(), overlaps.load(Ordering::SeqCst)), (2, 0));
+}
+
+#[test]
+fn a_server_that_still_refuses_is_not_idle_and_the_arm_that_follows_is_told() {
+    let is_jammed = AtomicBool::new(false);
+    let server = Setup::routes(move |request, reply| {
+        let refuses =
+            is_jammed.fetch_or(request.is_measured(), Ordering::SeqCst) && request.body.is_object();
+        if refuses {
+            reply.whole("503 Busy", "");
+        }
+        refuses
+    })
+    .start(|_, reply| reply.hang());
+    let sandbox = Sandbox::new();
+    sandbox.write("p.toml", "retry = [{ timeout = '200ms' }]");
+    sandbox.expect(
+        0,
+        &format!("run -u {} --burst 1 --policy p.toml --policy no-retry {ONCE}", server.url),
+    );
+    let told = ["run/p", "run/no-retry"]
+        .map(|arm| warning(&sandbox.report(arm), "not_drained").contains("still busy"));
+    assert_eq!(told, [false, true]);
+}
+
+#[test]
+fn under_cached_no_arm_gets_the_hits_of_another_and_capacity_follows_the_loads_cache_state() {
+    let sandbox = Sandbox::new();
+    let run = |calls: u32, out: &str| {
+        let prompts = "prompts = { reuse = 'cached', synthetic = { words = 3000, count = 100 } }";
+        let phases = format!(
+            "repeats = {{ cold = 0, warm = 1 }}\nphase = [{{ load = '5%', calls = {calls} }}]"
+        );
+        sandbox.write("w.toml", format!("calibration = '1s'\n{prompts}\n{phases}"));
+        sandbox.expect(0, &format!("run w.toml --simulate vllm --max-tokens 1 --policy no-retry --policy backoff --out {out}"));
+        ["no-retry", "backoff"].map(|arm| sandbox.report(&format!("{out}/{arm}")))
+    };
+    let [first, second] = run(100, "once");
+    assert_eq!([&first["warm"]["cached_tokens"], &second["warm"]["cached_tokens"]], [0, 0]);
+    let [again, _] = run(300, "thrice");
+    assert_eq!(
+        [&first["capacity"]["on_cache_hits"], &again["capacity"]["on_cache_hits"]],
+        [false, true]
+    );
+    assert!(
+        number(&again["capacity"]["calls_per_s"]) > 5.0 * number(&first["capacity"]["calls_per_s"])
+    );
+    assert_says(warning(&again, "prompt_cache"), &["capacity is that of cache hits"]);
+}
+
+#[test]
+fn errors_while_capacity_is_measured_are_called_out() {
+    let calls = AtomicU64::new(0);
+    let server = Setup::routes(move |request, reply| {
+        let fails = !request.id().is_empty() && calls.fetch_add(1, Ordering::SeqCst) % 4 == 3;
+        if fails {
+            reply.whole("500 Oops", "");
+        }
+        fails
+    });
+    let (sandbox, server) = (Sandbox::new(), server.answering());
+    sandbox.workload(&server.url, "calibration = '1s'\nphase = [{ load = '50%', calls = 4 }]");
+    let summary = sandbox.summary_of(&format!("run w.toml {ONCE}"));
+    assert_says(warning(&summary, "capacity_errors"), &["failed while capacity was measured"]);
 }
 
 #[test]

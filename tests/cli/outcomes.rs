@@ -165,7 +165,7 @@ fn work_that_differs_from_what_was_asked_is_called_out() {
 #[test]
 fn recovery_is_judged_on_the_end_of_the_last_phase() {
     for (fails_until, recovered, opening) in
-        [(150, true, "Recovered "), (9999, false, "Did not recover")]
+        [(250, true, "Recovered "), (9999, false, "Did not recover")]
     {
         let server =
             Mock::start(move |attempt, reply| match (10..fails_until).contains(&attempt.number) {
@@ -173,7 +173,7 @@ fn recovery_is_judged_on_the_end_of_the_last_phase() {
                 false => reply.answer(),
             });
         let sandbox = Sandbox::new();
-        let phases = "phase = [{ burst = 50, duration = '1s' }, { rate = 100, calls = 300, arrivals = 'even' }]";
+        let phases = "phase = [{ burst = 150, duration = '1s' }, { rate = 100, calls = 300, arrivals = 'even' }]";
         sandbox.workload(&server.url, &format!("deadline = '30s'\n{phases}"));
         assert!(sandbox.expect(0, &format!("run w.toml {ONCE}")).stdout.starts_with(opening));
         let recovery = sandbox.json("run/summary.json")["recovery"].take();

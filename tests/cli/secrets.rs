@@ -76,6 +76,12 @@ fn secrets_in_a_workload_stay_out_of_plans_errors_and_a_servers_output() {
     assert_clean(&sandbox, 0, &format!("check {workload} --json"));
     assert!(assert_clean(&sandbox, 5, &format!("run {workload}")).contains("| --api-key *** ***"));
 
+    let in_urls = "server.command = ['true', 'https://u:s3cret1@h/m', 'Authorization: Bearer s3cret2']\n\
+                   server.env = { HTTPS_PROXY = 'http://u:s3cret3@h', VLLM_API_KEYS = 's3cret4' }";
+    files.workload(&url, &format!("{in_urls}\nphase = [{{ burst = 1 }}]"));
+    assert_clean(&sandbox, 0, &format!("check {workload} --json"));
+    assert_clean(&sandbox, 2, "run http://u:s3cret@127.0.0.1:1");
+
     for slip in ["server.api_key_env = 's3cret'", "server.api_key = 's3cret'", "server.x = s3cret"]
     {
         files.workload(&url, &format!("{slip}\nphase = [{{ burst = 1 }}]"));

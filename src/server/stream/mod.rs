@@ -2,21 +2,20 @@
 
 mod chunk;
 mod frames;
+mod replay;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod wire_tests;
 
-use std::mem;
-use std::time::Duration;
-
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 pub use chunk::error_text;
+pub use replay::Replay;
 
 use crate::digest;
-use crate::policy::Ending;
+use crate::policy::{Ending, Hint};
 use crate::record::Observed;
 use crate::secrets::Secrets;
 use crate::units::{Time, micros};
@@ -30,7 +29,7 @@ const LONGEST_KEPT_ANSWER: usize = 1 << 20;
 pub struct Decoder {
     observed: Observed,
     frames: Frames,
-    retry_after: Option<Duration>,
+    hint: Hint,
     error_body: Vec<u8>,
     answer_hash: Sha256,
     has_output: bool,
@@ -50,18 +49,18 @@ impl Decoder {
         self.observed.sent_us = micros(at);
     }
 
-    pub fn headers(&mut self, status: u16, retry_after: Option<Duration>) {
+    pub fn headers(&mut self, status: u16, hint: Hint) {
         self.observed.status = Some(status);
-        self.retry_after = retry_after;
+        self.hint = hint;
     }
 
-    pub fn has_ended(&self) -> bool {
-        self.ending.is_some()
+    pub fn has_output(&self) -> bool {
+        self.has_output
     }
 
     /// Returns the ending as soon as the bytes so far settle it.
     pub fn feed(&mut self, bytes: &[u8], at: Time) -> Option<Ending> {
-        if self.has_ended() {
+        if self.ending.is_some() {
             return self.ending;
         }
         if self.bad_status().is_some() {
@@ -82,25 +81,24 @@ impl Decoder {
     }
 
     /// Every text from the server passes through `secrets` here, on its way to the records.
-    pub fn observed(&mut self, ended: Time, secrets: &Secrets) -> Observed {
-        let mut observed = mem::take(&mut self.observed);
+    pub fn observed(&self, ended: Time, secrets: &Secrets) -> Observed {
+        let mut observed = self.observed.clone();
         observed.ended_us = micros(ended).max(observed.sent_us);
         observed.error = observed.error.map(|text| secrets.quote(&text));
         observed.finish_reason = observed.finish_reason.map(|text| secrets.quote(&text));
         observed.answer = observed.answer.map(|text| secrets.mask(&text));
-        observed.answer_sha256 =
-            self.has_output.then(|| digest::finish(mem::take(&mut self.answer_hash)));
+        observed.answer_sha256 = self.has_output.then(|| digest::finish(self.answer_hash.clone()));
         observed
     }
 
-    fn bad_status(&self) -> Option<u16> {
+    pub fn bad_status(&self) -> Option<u16> {
         self.observed.status.filter(|status| !(200..300).contains(status))
     }
 
     fn ending_at_close(&mut self, at: Time, cut: Option<String>) -> Ending {
         if let Some(code) = self.bad_status() {
             let words = format!("HTTP {code} {}", error_text(&self.error_body));
-            return self.fail(Ending::Status { code, retry_after: self.retry_after }, words);
+            return self.fail(Ending::Status { code, hint: self.hint }, words);
         }
         if self.observed.status.is_none() {
             return self.fail(Ending::ConnectionFailed, cut.unwrap_or_default());
@@ -189,7 +187,7 @@ impl Decoder {
         let words = error_text(data.as_bytes());
         match error_code(data) {
             Some(code) => {
-                let ending = Ending::Status { code, retry_after: self.retry_after };
+                let ending = Ending::Status { code, hint: self.hint };
                 self.fail(ending, format!("{code} inside HTTP 200: {words}"))
             }
             None => self.fail(Ending::ErrorEvent, format!("error inside HTTP 200: {words}")),

@@ -6,8 +6,9 @@ use serde_json::json;
 use super::frames::LARGEST_FRAME;
 use super::*;
 use crate::policy::Outcome;
-use crate::record::{AttemptRecord, CallRecord, Figures};
+use crate::record::{AttemptRecord, CallRecord, Figures, Place};
 use crate::schedule::{Repeat, State};
+use crate::server::{Tap, TapSettings};
 
 const DONE: &str = "data: [DONE]\n\n";
 
@@ -22,7 +23,7 @@ pub fn decode<B: AsRef<[u8]>>(
     reads: impl IntoIterator<Item = (u64, B)>,
 ) -> (Ending, Observed) {
     let mut decoder = Decoder::new(Time::ZERO, true, true);
-    decoder.headers(status, None);
+    decoder.headers(status, Hint::default());
     let mut now = Time::ZERO;
     for (ms, bytes) in reads {
         now = Time::from_millis(ms);
@@ -49,11 +50,10 @@ fn outcome_and_text(body: impl AsRef<[u8]>) -> (Outcome, String) {
 }
 
 fn figures((outcome, observed): (Outcome, Observed)) -> Option<Figures> {
-    let Observed { sent_us, ended_us, status, .. } = observed;
+    let ended_us = observed.ended_us;
+    let repeat = Repeat { state: State::Warm, repeat: 1 };
     let call = CallRecord {
-        repeat: Repeat { state: State::Warm, repeat: 1 },
-        call: 0,
-        phase: String::new(),
+        place: Place { repeat, call: 0, phase: String::new(), class: None },
         request_id: String::new(),
         prompt: 0,
         prompt_sha256: String::new(),
@@ -62,14 +62,8 @@ fn figures((outcome, observed): (Outcome, Observed)) -> Option<Figures> {
         planned_us: 0,
         ended_us,
         outcome,
-        attempts: vec![AttemptRecord {
-            execution: 0,
-            due_us: 0,
-            sent_us,
-            ended_us,
-            outcome,
-            status,
-        }],
+        attempts: vec![AttemptRecord::begun(0, 0, None)],
+        decided_by: Some(0),
         last_execution: Some(observed),
     };
     call.figures()
@@ -317,13 +311,31 @@ fn an_endless_line_or_event_or_error_body_ends_in_an_error_at_a_bound() {
 fn bad_bytes_fail_the_call_at_once() {
     for bad in [&b"data: {\"a\":\"\xff\"}\n\n"[..], b"data: {nonsense}\n\n"] {
         let mut decoder = Decoder::new(Time::ZERO, true, false);
-        decoder.headers(200, None);
+        decoder.headers(200, Hint::default());
         assert_eq!(decoder.feed(bad, Time::ZERO), Some(Ending::ErrorEvent));
     }
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(crate::policy::tests::seeded())]
+
+    #[test]
+    fn a_replayed_stream_equals_the_original(
+        words in prop::collection::vec("\\PC{1,6}", 1..20),
+        piece in 1..60usize,
+    ) {
+        let tokens: String = words.iter().map(|word| token(word)).collect();
+        let body = tokens + &finish("stop") + &usage(words.len() as u64) + DONE;
+        let settings = TapSettings { keep_text: true, keep_replay: true, byte_grain: None };
+        let (tap, secrets, end) = (Tap::new(0, Time::ZERO, true, settings), Secrets::default(), Time::MAX);
+        tap.headers(200, Hint::default(), Time::ZERO, drop);
+        for (ms, bytes) in (0..).zip(body.as_bytes().chunks(piece)) {
+            tap.feed(bytes, Time::from_millis(ms), drop);
+        }
+        let replayed = tap.replayed(end, &secrets);
+        prop_assert_eq!(replayed.answer.clone(), Some(words.concat()));
+        prop_assert_eq!(replayed, tap.observed(end, &secrets));
+    }
 
     #[test]
     fn no_bytes_panic_and_no_split_changes_the_result(

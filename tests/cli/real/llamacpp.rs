@@ -37,8 +37,48 @@ fn queue_wait_is_the_known_wait() {
 }
 
 #[test]
+fn no_call_fails_on_a_connection_that_it_closed_after_a_stream() {
+    let (server, sandbox) = (start(), Sandbox::new());
+    sandbox.write("p.jsonl", r#"{"prompt": "Hi"}"#);
+    let load = "--prompts p.jsonl --reuse cached --max-tokens 1 --concurrency 4 --calls 300";
+    let summary = sandbox.summary_of(&format!("run --url {} {load} {ONCE}", server.url));
+    assert_eq!(summary["warm"]["completed"], 300, "{}", summary["warm"]["errors"]);
+}
+
+#[test]
 fn fresh_defeats_the_prompt_cache() {
     assert_only_cached_hits_the_cache(fresh_and_cached(&start(), ""));
+}
+
+#[test]
+fn a_retry_that_attaches_in_mid_stream_gets_the_whole_answer_from_one_execution() {
+    let (server, sandbox) = (start(), Sandbox::new());
+    let sampling = "store_text = true\nsampling = { max_tokens = 200, ignore_eos = true }";
+    sandbox.workload(&server.url, &format!("{sampling}\nphase = [{{ burst = 1 }}]"));
+    sandbox.expect(0, "run w.toml --cold 0 --warm 1 --out alone");
+    let alone = sandbox.lines("alone/calls.jsonl").remove(0);
+    // Half of the time that the answer takes, whatever this machine's speed.
+    let timeout_ms = number(&alone["figures"]["e2e_us"]) as u64 / 2000;
+    let layer = format!("retry = [{{ attempts = 20, timeout = '{timeout_ms}ms' }}]");
+    sandbox.write("p.toml", format!("{layer}\ngateway = {{ coalesce = true, cancel = '10s' }}"));
+    let summary = sandbox.summary_of(&format!("run w.toml --policy p.toml {ONCE}"));
+
+    let (call, executions) =
+        (sandbox.lines("run/calls.jsonl").remove(0), sandbox.lines("run/executions.jsonl"));
+    let (retry, answer) =
+        (call["attempts"].as_array().unwrap().last().unwrap(), &call["last_execution"]);
+    let streaming = number(&answer["first_token_us"])..number(&answer["ended_us"]);
+    assert!(
+        retry["attached"] == true && streaming.contains(&number(&retry["sent_us"])),
+        "{call:#}"
+    );
+    assert_eq!(
+        (executions.len(), &call["outcome"], &answer["output_tokens"]),
+        (1, &json!("completed"), &json!(200))
+    );
+    assert_eq!(answer["answer_sha256"], executions[0]["answer_sha256"]);
+    assert_eq!(answer["answer"], alone["last_execution"]["answer"]);
+    assert_eq!(summary["warm"]["wasted"]["executions"], 0);
 }
 
 #[test]
@@ -66,7 +106,8 @@ fn a_surge_with_retries_runs_cold_from_a_restart_and_leaves_no_server() {
     assert_eq!([&summary["cold"]["calls"], &summary["warm"]["calls"]], [19, 19]);
     assert!(number(&summary["phases"]["surge"]["attempts"]) > 16.0);
     assert_eq!([warning(&summary, "pin_unchecked"), warning(&summary, "not_drained")], ["", ""]);
-    assert_eq!(sandbox.read("pids").lines().map(is_alive).collect::<Vec<_>>(), [false, false]);
+    let pids = sandbox.read("pids");
+    assert!(pids.lines().count() >= 2 && !pids.lines().any(is_alive));
 }
 
 #[test]

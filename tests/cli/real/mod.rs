@@ -2,6 +2,7 @@
 
 mod llamacpp;
 mod ollama;
+mod openai_sdk;
 mod vllm;
 
 use std::env;

@@ -6,12 +6,12 @@ use crate::record::CallRecord;
 use crate::schedule::PlannedPhase;
 
 /// Of one repeat.
-pub struct Timeline {
+pub struct RepeatSpans {
     pub start_us: u64,
     /// One for each phase that ran to its end.
     pub phase_ends_us: Vec<u64>,
     /// The latest time on record: all there is to go by where the run was killed.
-    latest_us: u64,
+    pub latest_us: u64,
     /// How many calls a repeat that ran to its end says that it recorded.
     pub whole_with_calls: Option<u64>,
     phases: Vec<PhaseCalls>,
@@ -25,7 +25,7 @@ struct PhaseCalls {
     last_end_us: u64,
 }
 
-impl Timeline {
+impl RepeatSpans {
     pub fn new(start_us: u64, phases: usize) -> Self {
         let phases = vec![PhaseCalls::default(); phases];
         Self {

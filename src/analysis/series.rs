@@ -1,0 +1,76 @@
+//! The warm repeats over time, laid on top of each other.
+
+use serde::Serialize;
+
+use super::storm::Storm;
+use crate::units::seconds;
+
+/// Over the phases. Arms with one schedule so get the same steps.
+const STEPS: u64 = 60;
+/// Whatever comes later than this counts in the last step.
+const MOST_STEPS: u64 = 10 * STEPS;
+
+#[derive(Debug, Serialize)]
+pub struct Series {
+    pub step_s: f64,
+    pub steps: Vec<Step>,
+    #[serde(skip)]
+    step_us: u64,
+}
+
+/// Calls count where they were planned, attempts and executions where they were sent.
+#[derive(Debug, Default, Serialize)]
+pub struct Step {
+    pub at_s: f64,
+    /// `None` once the last phase has ended.
+    pub phase: Option<String>,
+    pub calls: u64,
+    pub completed: u64,
+    pub with_deadline: u64,
+    pub timely: Option<u64>,
+    #[serde(flatten)]
+    pub storm: Storm,
+    pub peak_server_queue: Option<f64>,
+    #[serde(skip)]
+    pub e2e_sum_us: f64,
+}
+
+impl Series {
+    /// `phases` holds each phase's name and end, from the repeat's start.
+    pub fn new(length_us: u64, phases: &[(&str, u64)]) -> Self {
+        let step_us = length_us.div_ceil(STEPS).max(1000);
+        let mut series = Self { step_s: seconds(step_us), steps: Vec::new(), step_us };
+        series.at(length_us.saturating_sub(1));
+        for (index, step) in (0..).zip(&mut series.steps) {
+            let middle = (step_us * index).saturating_add(step_us / 2);
+            let phase = phases.iter().find(|&&(_, end)| middle < end).or(phases.last());
+            step.phase = phase.map(|&(name, _)| name.to_owned());
+        }
+        series
+    }
+
+    pub fn at(&mut self, offset_us: u64) -> &mut Step {
+        let index = (offset_us / self.step_us).min(MOST_STEPS - 1);
+        let new = |index: u64| Step {
+            at_s: seconds(index.saturating_mul(self.step_us)),
+            ..Step::default()
+        };
+        self.steps.extend((self.steps.len() as u64..=index).map(new));
+        &mut self.steps[index as usize]
+    }
+
+    pub fn during_phases(&self) -> &[Step] {
+        &self.steps[..self.steps.partition_point(|step| step.phase.is_some())]
+    }
+
+    /// Whether the last quarter's calls took much longer than the first's: a backlog is growing.
+    pub fn is_falling_behind(&self) -> bool {
+        let mean = |steps: &[Step]| {
+            let completed: u64 = steps.iter().map(|step| step.completed).sum();
+            steps.iter().map(|step| step.e2e_sum_us).sum::<f64>() / completed as f64
+        };
+        let steps = self.during_phases();
+        let quarter = steps.len() / 4;
+        mean(&steps[steps.len() - quarter..]) > 1.5 * mean(&steps[..quarter])
+    }
+}

@@ -1,0 +1,44 @@
+//! `stormgauge demo`
+
+use std::path::{Path, PathBuf};
+
+use super::run::{arms, carry_out};
+use crate::error::Result;
+use crate::input::Node;
+use crate::policy::Policy;
+use crate::runner::{Job, Plan, unique_id};
+use crate::sim::Model;
+use crate::workload::Workload;
+use crate::{console, render};
+
+const WORKLOAD: &str = include_str!("../../workloads/storm-full.toml");
+const INTRODUCTION: &str = "\
+A simulated llama.cpp at 60% of its capacity gets 270% for 107 s, then 60% again for 18 minutes.
+No server is contacted, and no figure below is a measurement.";
+const NEXT: &str = "\
+On a real server: stormgauge run workloads/storm.toml --url URL --policy stacked --policy one-owner";
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Keep the two run folders here, for `stormgauge report`
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+}
+
+pub fn execute(args: &Args) -> Result<()> {
+    let scratch = std::env::temp_dir().join(format!("stormgauge-demo-{}", unique_id()));
+    let shown = show(args.out.as_deref().unwrap_or(&scratch));
+    let _ = std::fs::remove_dir_all(scratch);
+    shown
+}
+
+fn show(out: &Path) -> Result<()> {
+    let workload = Workload::read(Node::from_toml(WORKLOAD, Path::new("storm-full.toml"))?)?;
+    let jobs = vec![Job::load("storm-full".to_owned(), workload)?];
+    let policies = [Policy::builtin("stacked")?, Policy::builtin("one-owner")?];
+    let arms = arms(&jobs, &policies, out, true)?;
+    console::result(INTRODUCTION)?;
+    let plan = Plan { jobs, arms, allow_drift: false, simulation: Some(Model::named("llamacpp")?) };
+    carry_out(plan, |run, summary| console::result(&render::brief(run, summary)))?;
+    console::result(&format!("\n{NEXT}"))
+}

@@ -1,0 +1,116 @@
+//! A circuit breaker: opens on the error rate, or on two of three early signs that last.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use super::Gauges;
+use super::rule::{BreakerRule, Priority};
+use crate::units::Time;
+
+#[derive(Default)]
+pub struct Breaker {
+    state: State,
+    /// When each recent execution ended, and whether it was healthy.
+    verdicts: VecDeque<(Time, bool)>,
+    errors: u64,
+    /// Recent readings of KV use, and of GPU memory.
+    memory: [VecDeque<(Time, f64)>; 2],
+    signs_since: Option<Time>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum State {
+    #[default]
+    Closed,
+    Open {
+        until: Time,
+    },
+    /// Jobs from `first` on are out, to find whether the server is well again.
+    Probing {
+        first: u64,
+        priority: Priority,
+        until: Time,
+    },
+}
+
+impl Breaker {
+    /// Lets a new job pass, or says how long the breaker will stay open.
+    pub fn admit(
+        &mut self,
+        rule: &BreakerRule,
+        (job, priority): (u64, Priority),
+        now: Time,
+    ) -> Result<(), Duration> {
+        let first = match self.state {
+            State::Closed => return Ok(()),
+            State::Open { until } if now < until => return Err(until - now),
+            State::Open { .. } => job,
+            // A probe can be lost, or wait long behind its own priority, so others may follow it.
+            State::Probing { priority: probe, until, .. } if now < until && priority >= probe => {
+                return Err(until - now);
+            }
+            State::Probing { first, .. } => first,
+        };
+        self.state = State::Probing { first, priority, until: now + rule.open_for };
+        Ok(())
+    }
+
+    pub fn is_open(&self) -> bool {
+        matches!(self.state, State::Open { .. })
+    }
+
+    /// A job has given its first token, or has ended. Only a probe's counts.
+    pub fn job_settled(&mut self, rule: &BreakerRule, job: u64, at: Time, is_healthy: bool) {
+        if matches!(self.state, State::Probing { first, .. } if job >= first) {
+            let state =
+                if is_healthy { State::Closed } else { State::Open { until: at + rule.open_for } };
+            *self = Self { state, ..Self::default() };
+        }
+    }
+
+    pub fn execution_ended(&mut self, rule: &BreakerRule, at: Time, is_healthy: bool) {
+        let Some(rate) = rule.error_rate.filter(|_| self.state == State::Closed) else { return };
+        self.verdicts.push_back((at, is_healthy));
+        self.errors += u64::from(!is_healthy);
+        while let Some((_, was_healthy)) =
+            self.verdicts.pop_front_if(|old| old.0 + rule.window < at)
+        {
+            self.errors -= u64::from(!was_healthy);
+        }
+        let calls = self.verdicts.len() as u64;
+        if calls >= rule.min_calls && self.errors as f64 * 100.0 >= rate * calls as f64 {
+            self.state = State::Open { until: at + rule.open_for };
+        }
+    }
+
+    pub fn read(&mut self, rule: &BreakerRule, gauges: Gauges, at: Time) {
+        for (readings, percent) in
+            self.memory.iter_mut().zip([gauges.kv_use_pct, gauges.gpu_memory_pct])
+        {
+            readings.extend(percent.map(|percent| (at, percent)));
+            while readings.pop_front_if(|old| old.0 + rule.window < at).is_some() {}
+        }
+    }
+
+    /// `waiting` executions have no token yet, and the oldest has been out for `longest_wait`.
+    pub fn watch(&mut self, rule: &BreakerRule, now: Time, waiting: u64, longest_wait: Duration) {
+        let growth = |readings: &VecDeque<(Time, f64)>| {
+            Some(
+                readings.back()?.1
+                    - readings.iter().map(|&(_, percent)| percent).reduce(f64::min)?,
+            )
+        };
+        let signs = [
+            rule.memory_growth.is_some_and(|most| {
+                self.memory.iter().filter_map(growth).any(|grown| grown > most)
+            }),
+            rule.queue_depth.is_some_and(|most| waiting > most),
+            rule.ttft.is_some_and(|most| longest_wait > most),
+        ];
+        if self.state != State::Closed || signs.iter().filter(|&&shows| shows).count() < 2 {
+            self.signs_since = None;
+        } else if now >= *self.signs_since.get_or_insert(now) + rule.hold {
+            self.state = State::Open { until: now + rule.open_for };
+        }
+    }
+}

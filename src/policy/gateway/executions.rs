@@ -1,0 +1,117 @@
+//! The gateway's side towards the server: what it sends, and what it learns from the answers.
+
+use std::time::Duration;
+
+use super::{Gateway, Out, Report, Shed};
+use crate::policy::{Ending, Outcome, Progress, retry};
+use crate::units::Time;
+
+pub struct Execution {
+    job: u64,
+    sent: Time,
+    first_token: Option<Time>,
+}
+
+impl<T: Clone> Gateway<T> {
+    pub fn progress(&mut self, now: Time, id: u64, at: Time, progress: Progress) {
+        let Some(execution) = self.executions.get_mut(&id) else { return };
+        let Some(job) = self.jobs.get_mut(&execution.job) else { return };
+        self.retries.progress(id, at, progress);
+        if progress == Progress::FirstToken {
+            (job.has_token, execution.first_token) = (true, Some(at));
+            self.tokenless.remove(&id);
+            self.rule
+                .breaker
+                .iter()
+                .for_each(|rule| self.breaker.job_settled(rule, execution.job, at, true));
+        }
+        if job.has_token || !self.holds_headers {
+            self.out.extend(job.listeners.iter().map(|&request| Out::Progress {
+                request,
+                at,
+                progress,
+            }));
+        }
+        // vLLM sends headers and pings while a request only waits, so they show no life.
+        if job.has_token {
+            self.limits.heard(at, true);
+            self.dispatch(now, at);
+        }
+    }
+
+    /// The answer has outgrown its replay buffer, so no later request can be given all of it.
+    pub fn overflowed(&mut self, execution: u64) {
+        if let Some(execution) = self.executions.get(&execution) {
+            self.close_to_joiners(execution.job);
+        }
+    }
+
+    pub fn answered(&mut self, now: Time, id: u64, at: Time, ending: Ending, report: Report) {
+        if self.executions.contains_key(&id) {
+            // A bad request is the sender's fault, and says nothing of the server's health.
+            let is_healthy = match ending {
+                Ending::Status { code: 400..=407 | 409..=428, .. } | Ending::Empty => None,
+                ending => Some(ending == Ending::Completed),
+            };
+            if ending == Ending::Completed {
+                self.limits.heard(at, self.limits.running() > 1);
+            }
+            self.close(id, at, ending.outcome(), (report, is_healthy));
+            self.retries.answered(now, id, at, ending);
+            self.follow_retries(now);
+            self.dispatch(now, at);
+        }
+    }
+
+    /// Does what the gateway's own retry layer asks for.
+    pub(super) fn follow_retries(&mut self, now: Time) {
+        while let Some(out) = self.retries.out.pop_front() {
+            match out {
+                retry::Out::Send { request: execution, task, retried_by, .. } => {
+                    let Some(job) = self.jobs.get_mut(&task.id) else { continue };
+                    if retried_by.is_some() {
+                        if job.listeners.is_empty() || self.breaker.is_open() {
+                            self.retries.cancel(task.id, now, Outcome::Unfinished);
+                            self.shed(task.id, now, Shed::BreakerOpen, Duration::ZERO);
+                            continue;
+                        }
+                        self.limits.charge(&self.rule, job.request.demand, now);
+                    }
+                    let replaced = job.execution.replace(execution);
+                    self.out.extend(replaced.map(|execution| Out::Forget { execution }));
+                    self.executions.insert(
+                        execution,
+                        Execution { job: task.id, sent: now, first_token: None },
+                    );
+                    self.tokenless.insert(execution, now);
+                    let (payload, is_retry) = (job.request.payload.clone(), retried_by.is_some());
+                    self.out.push_back(Out::Execute { execution, payload, is_retry });
+                }
+                retry::Out::HangUp { request, at, outcome } => {
+                    // Given up with no token, by the gateway or by a client, it is a failure.
+                    let is_healthy = self.tokenless.contains_key(&request).then_some(false);
+                    self.close(request, at, outcome, (Report::default(), is_healthy));
+                }
+                retry::Out::Done { task, at, ending, .. } => self.finish(task.id, at, ending),
+            }
+        }
+    }
+
+    fn close(&mut self, id: u64, at: Time, outcome: Outcome, news: (Report, Option<bool>)) {
+        let Some(Execution { job, sent, first_token }) = self.executions.remove(&id) else {
+            return;
+        };
+        self.tokenless.remove(&id);
+        self.jobs.entry(job).and_modify(|job| job.tokens_used = news.0.tokens);
+        self.limits.steer(
+            &self.rule,
+            (sent, at),
+            first_token.unwrap_or(at).saturating_sub(sent),
+            news,
+        );
+        if let Some((rule, is_healthy)) = self.rule.breaker.zip(news.1) {
+            self.breaker.execution_ended(&rule, at, is_healthy);
+        }
+        self.out.push_back(Out::Close { execution: id, at, outcome });
+    }
+}

@@ -1,0 +1,191 @@
+//! How much work may be in flight: the fixed caps, AIMD, pressure and the token bucket.
+
+use std::time::Duration;
+
+use super::rule::{AimdRule, GatewayRule, Priority, Ramp, Signal, TokenRate};
+use super::{Gauges, Report};
+use crate::units::Time;
+
+/// Memory pressure takes at least this long to ease from full to none. If the cap sprang back at
+/// once, the queue behind it would fill the memory again before the next reading.
+const EASING: Duration = Duration::from_secs(30);
+
+/// What a job takes up while it runs.
+#[derive(Clone, Copy, Debug)]
+pub struct Demand {
+    pub priority: Priority,
+    pub prompt_tokens: u64,
+    pub max_tokens: u64,
+}
+
+#[derive(PartialEq)]
+pub enum Room {
+    Now,
+    /// When the bucket will have filled enough.
+    At(Time),
+    /// Not until something ends, or a gauge moves.
+    None,
+}
+
+#[derive(Default)]
+pub struct Limits {
+    running: u64,
+    best_effort: u64,
+    prompt_tokens: u64,
+    /// `None` before the first sample.
+    aimd_limit: Option<f64>,
+    last_decrease: Option<Time>,
+    /// The bucket, as the time at which it will be full again.
+    bucket_full: Time,
+    gauges: Gauges,
+    /// How hard memory presses, from 0 to 1, and when that was last worked out.
+    pressure: (f64, Time),
+    /// Since when work has been out with no sign of life from the server.
+    silent_since: Option<Time>,
+}
+
+impl Limits {
+    pub fn running(&self) -> u64 {
+        self.running
+    }
+
+    pub fn slots(&self, rule: &GatewayRule, now: Time) -> u64 {
+        let aimd = rule.aimd.map(|aimd| self.aimd_limit.map_or(aimd.min, |limit| limit as u64));
+        let caps = [rule.max_in_flight, aimd, self.pressure_cap(rule, now)];
+        caps.into_iter().flatten().min().unwrap_or(u64::MAX)
+    }
+
+    pub fn room_for(&self, rule: &GatewayRule, demand: Demand, now: Time) -> Room {
+        let slots = self.slots(rule, now);
+        let is_shut_out =
+            demand.priority == Priority::BestEffort && self.best_effort + rule.headroom >= slots;
+        // A prompt that is over the limit by itself runs alone, or it would wait for good.
+        let is_too_large = self.running > 0
+            && rule
+                .max_in_flight_tokens
+                .is_some_and(|most| self.prompt_tokens + demand.prompt_tokens > most);
+        if self.running >= slots || is_shut_out || is_too_large {
+            return Room::None;
+        }
+        let filled = rule.token_rate.map(|rate| {
+            self.bucket_full.saturating_sub(rate.time_for(rate.burst.saturating_sub(demand.cost())))
+        });
+        filled.filter(|&at| at > now).map_or(Room::Now, Room::At)
+    }
+
+    pub fn occupy(&mut self, rule: &GatewayRule, demand: Demand, now: Time) {
+        self.running += 1;
+        self.best_effort += u64::from(demand.priority == Priority::BestEffort);
+        self.prompt_tokens += demand.prompt_tokens;
+        self.silent_since.get_or_insert(now);
+        self.charge(rule, demand, now);
+    }
+
+    /// A retry is charged too. It does not wait for the bucket, but what follows it does.
+    pub fn charge(&mut self, rule: &GatewayRule, demand: Demand, now: Time) {
+        if let Some(rate) = rule.token_rate {
+            self.bucket_full = self.bucket_full.max(now) + rate.time_for(demand.cost());
+        }
+    }
+
+    /// `used` is the server's count of the tokens, which corrects the estimate that was charged.
+    pub fn release(&mut self, rule: &GatewayRule, demand: Demand, used: Option<u64>) {
+        self.running -= 1;
+        self.best_effort -= u64::from(demand.priority == Priority::BestEffort);
+        self.prompt_tokens -= demand.prompt_tokens;
+        if let Some((rate, used)) = rule.token_rate.zip(used) {
+            self.bucket_full = (self.bucket_full + rate.time_for(used))
+                .saturating_sub(rate.time_for(demand.cost()));
+        }
+    }
+
+    /// Hanging up is no sign of life, so a stall outlasts the clients that it drives away.
+    pub fn heard(&mut self, at: Time, is_more_expected: bool) {
+        self.silent_since = is_more_expected.then_some(at);
+    }
+
+    pub fn read(&mut self, rule: &GatewayRule, gauges: Gauges, now: Time) {
+        let Some(rule) = rule.pressure else { return };
+        self.gauges = gauges.or(self.gauges);
+        let share = |ramp: Option<Ramp>, percent: Option<f64>| {
+            let (Ramp { from, to }, percent) = ramp.zip(percent)?;
+            Some(((percent - from) / (to - from)).min(1.0))
+        };
+        let (before, at) = self.pressure;
+        let shares = [
+            share(rule.kv_use, self.gauges.kv_use_pct),
+            share(rule.gpu_memory, self.gauges.gpu_memory_pct),
+            Some(before - now.saturating_sub(at).div_duration_f64(EASING)),
+        ];
+        self.pressure = (shares.into_iter().flatten().fold(0.0, f64::max), now);
+    }
+
+    /// An execution that was sent at `sent` has ended. `ttft` is a lower bound if it gave no token.
+    pub fn steer(
+        &mut self,
+        rule: &GatewayRule,
+        (sent, at): (Time, Time),
+        ttft: Duration,
+        (report, verdict): (Report, Option<bool>),
+    ) {
+        let Some(AimdRule { signal, target, min, decrease }) = rule.aimd else { return };
+        let value = report.queue_wait.filter(|_| signal == Signal::QueueWait).unwrap_or(ttft);
+        let limit = self.aimd_limit.get_or_insert(min as f64);
+        if value > target || verdict == Some(false) {
+            // Work sent before the last decrease says nothing about the limit since.
+            if self.last_decrease.is_none_or(|last| sent >= last) {
+                *limit = (*limit * decrease).max(min as f64);
+                self.last_decrease = Some(at);
+            }
+        } else if verdict == Some(true) && self.running as f64 * 2.0 >= *limit {
+            // It doubles each round until it first meets the target, then gains one a round.
+            *limit += if self.last_decrease.is_none() { 1.0 } else { 1.0 / *limit };
+            *limit = limit.min(rule.max_in_flight.unwrap_or(u64::MAX) as f64);
+        }
+    }
+
+    fn pressure_cap(&self, rule: &GatewayRule, now: Time) -> Option<u64> {
+        let (pressure, full) = (rule.pressure?, rule.max_in_flight?);
+        let is_stalled = pressure
+            .stall
+            .zip(self.silent_since)
+            .is_some_and(|(stall, since)| now >= since + stall);
+        let worst = if is_stalled { 1.0 } else { self.pressure.0 };
+        Some(full - (full.saturating_sub(pressure.min) as f64 * worst).round() as u64)
+    }
+}
+
+impl Demand {
+    fn cost(self) -> u64 {
+        self.prompt_tokens + self.max_tokens
+    }
+}
+
+impl TokenRate {
+    fn time_for(self, tokens: u64) -> Duration {
+        // A server's count is outside input, and must not overflow the clock.
+        Duration::from_secs_f64((tokens as f64 / self.per_second).min(1e9))
+    }
+}
+
+/// How long a job holds its slot: a moving mean and deviation, as TCP keeps for round trips.
+#[derive(Clone, Copy, Default)]
+pub struct ServiceTime {
+    pub mean: Duration,
+    deviation: Duration,
+}
+
+impl ServiceTime {
+    pub fn add(&mut self, took: Duration) {
+        if self.mean.is_zero() {
+            self.mean = took;
+        }
+        self.deviation = (self.deviation * 3 + self.mean.abs_diff(took)) / 4;
+        self.mean = (self.mean * 7 + took) / 8;
+    }
+
+    /// Most jobs take less. With the mean alone, half of those started at the last moment are late.
+    pub fn ample(self) -> Duration {
+        self.mean + (self.deviation * 3).max(self.mean / 10)
+    }
+}

@@ -1,0 +1,63 @@
+//! The work that waits in the gateway: who is next, and who goes when there is too much.
+
+use std::collections::BTreeMap;
+
+use super::rule::{GatewayRule, Order, Priority};
+
+#[derive(Default)]
+pub struct Queue {
+    lanes: [Lane; 3],
+}
+
+/// The jobs of one priority, with their prompt tokens. Job ids rise with arrival.
+#[derive(Default)]
+struct Lane {
+    jobs: BTreeMap<u64, u64>,
+    tokens: u64,
+}
+
+impl Queue {
+    pub fn push(&mut self, job: u64, priority: Priority, tokens: u64) {
+        let lane = &mut self.lanes[priority as usize];
+        lane.jobs.insert(job, tokens);
+        lane.tokens += tokens;
+    }
+
+    pub fn remove(&mut self, job: u64, priority: Priority) {
+        let lane = &mut self.lanes[priority as usize];
+        lane.tokens -= lane.jobs.remove(&job).unwrap_or(0);
+    }
+
+    /// The jobs of this priority and above.
+    pub fn depth(&self, down_to: Priority) -> u64 {
+        self.lanes[..=down_to as usize].iter().map(|lane| lane.jobs.len() as u64).sum()
+    }
+
+    pub fn next(&self, order: Order) -> Option<u64> {
+        self.lanes.iter().find_map(|lane| lane.end(order == Order::NewestFirst))
+    }
+
+    /// While the queue is over a limit: the job that would be served last.
+    pub fn surplus(&self, rule: &GatewayRule) -> Option<u64> {
+        let last_of = |is_held: bool| {
+            let lanes = Priority::ALL.iter().zip(&self.lanes);
+            let lanes =
+                lanes.filter(|(priority, _)| rule.backpressure.contains(priority) == is_held);
+            lanes.fold((0, 0, None), |(jobs, tokens, last), (_, lane)| {
+                let end = lane.end(rule.order == Order::Fifo);
+                (jobs + lane.jobs.len() as u64, tokens + lane.tokens, end.or(last))
+            })
+        };
+        let ((jobs, tokens, last), (held, _, last_held)) = (last_of(false), last_of(true));
+        let is_full = rule.max_queue.is_some_and(|most| jobs > most)
+            || rule.max_queue_tokens.is_some_and(|most| tokens > most);
+        last.filter(|_| is_full).or(last_held.filter(|_| held > rule.max_held))
+    }
+}
+
+impl Lane {
+    fn end(&self, newest: bool) -> Option<u64> {
+        let mut jobs = self.jobs.keys().copied();
+        if newest { jobs.next_back() } else { jobs.next() }
+    }
+}

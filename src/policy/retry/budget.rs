@@ -1,0 +1,63 @@
+//! A limit on retries that all calls through one layer share.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use serde::Serialize;
+
+use crate::input::as_written;
+use crate::units::Time;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct BudgetRule {
+    /// Retries for each first attempt.
+    pub ratio: f64,
+    /// Retries that are allowed on top.
+    pub reserve: u64,
+    /// Only attempts this recent count, so that a calm day cannot save up for a storm.
+    #[serde(serialize_with = "as_written")]
+    pub window: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Budget {
+    firsts: Recent,
+    retries: Recent,
+}
+
+#[derive(Default)]
+struct Recent {
+    count: u64,
+    /// Empty unless there is a window.
+    expiries: VecDeque<Time>,
+}
+
+impl Budget {
+    pub fn count_first(&mut self, rule: &BudgetRule, now: Time) {
+        self.firsts.add(now, rule.window);
+    }
+
+    pub fn take_retry(&mut self, rule: &BudgetRule, now: Time) -> bool {
+        // Plus a little, or 0.1 x 30 could count as a shade under 3.
+        let earned = (self.firsts.at(now) as f64 * rule.ratio + 1e-9) as u64;
+        let is_allowed = self.retries.at(now) < earned + rule.reserve;
+        if is_allowed {
+            self.retries.add(now, rule.window);
+        }
+        is_allowed
+    }
+}
+
+impl Recent {
+    fn add(&mut self, now: Time, window: Option<Duration>) {
+        self.count = self.at(now) + 1;
+        self.expiries.extend(window.map(|window| now + window));
+    }
+
+    fn at(&mut self, now: Time) -> u64 {
+        while self.expiries.pop_front_if(|expiry| *expiry <= now).is_some() {
+            self.count -= 1;
+        }
+        self.count
+    }
+}

@@ -1,0 +1,377 @@
+//! Runs tasks through stacks of retry layers, and says which requests to send and hang up.
+//!
+//! A *visit* is one pass of a task through one layer. Each of its attempts is a visit to the next
+//! layer or, from the innermost, a request. A layer that abandons an attempt only forgets it, so
+//! the visits below go on with nobody above them.
+
+use std::collections::{BTreeSet, HashMap, VecDeque};
+use std::ops::Range;
+use std::time::Duration;
+
+use super::budget::Budget;
+use super::{OnTimeout, RetryRule};
+use crate::policy::{Ending, Outcome, Progress};
+use crate::schedule::{Dice, Random};
+use crate::units::Time;
+
+/// Something to get an answer for. `T` is the caller's own account of it.
+#[derive(Clone)]
+pub struct Task<T> {
+    pub id: u64,
+    /// Which of the stacks it goes through.
+    pub stack: usize,
+    pub streams: bool,
+    pub payload: T,
+}
+
+pub enum Out<T> {
+    /// `retried_by` is the innermost layer that is not on its first attempt.
+    Send {
+        request: u64,
+        task: Task<T>,
+        due: Time,
+        retried_by: Option<usize>,
+    },
+    HangUp {
+        request: u64,
+        at: Time,
+        outcome: Outcome,
+    },
+    /// `request` is the latest one that the outermost layer was waiting on.
+    Done {
+        task: Task<T>,
+        at: Time,
+        ending: Ending,
+        request: Option<u64>,
+    },
+}
+
+pub struct Stacks<T> {
+    rules: Vec<RetryRule>,
+    budgets: Vec<Budget>,
+    /// Each is a list of places in `rules`, outermost first.
+    stacks: Vec<Vec<usize>>,
+    dice: Dice,
+    visits: HashMap<u64, Visit<T>>,
+    /// The outermost visit of each open task.
+    roots: HashMap<u64, u64>,
+    /// The visit that waits on each request.
+    senders: HashMap<u64, u64>,
+    timers: BTreeSet<(Time, u64)>,
+    visit_ids: Range<u64>,
+    request_ids: Range<u64>,
+    pub out: VecDeque<Out<T>>,
+}
+
+struct Visit<T> {
+    task: Task<T>,
+    depth: usize,
+    rule: usize,
+    above: Above,
+    /// Names this visit by its place in the task, so that its jitter is the same in every arm.
+    dice_key: u64,
+    /// Made on first use, which most visits never get to.
+    random: Option<Box<Random>>,
+    retried_above: Option<usize>,
+    attempts: u32,
+    first_attempt: Option<Time>,
+    previous_backoff: Option<Duration>,
+    latest_request: Option<u64>,
+    stage: Stage,
+    timer: Option<Time>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Above {
+    Caller,
+    Visit(u64),
+    Nobody,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    Pausing { until: Time },
+    Trying { below: Below, started: Time, last_byte: Time, seen: Option<Progress> },
+}
+
+#[derive(Clone, Copy)]
+enum Below {
+    Visit(u64),
+    Request(u64),
+}
+
+impl<T: Clone> Stacks<T> {
+    pub fn new(rules: Vec<RetryRule>, stacks: Vec<Vec<usize>>, dice: Dice) -> Self {
+        Self {
+            budgets: rules.iter().map(|_| Budget::default()).collect(),
+            rules,
+            stacks,
+            dice,
+            visits: HashMap::new(),
+            roots: HashMap::new(),
+            senders: HashMap::new(),
+            timers: BTreeSet::new(),
+            visit_ids: 0..u64::MAX,
+            request_ids: 0..u64::MAX,
+            out: VecDeque::new(),
+        }
+    }
+
+    pub fn rules(&self) -> &[RetryRule] {
+        &self.rules
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.visits.is_empty()
+    }
+
+    pub fn next_wake(&self) -> Option<Time> {
+        self.timers.first().map(|&(at, _)| at)
+    }
+
+    /// Here and below, `at` is when a thing happened or was due, and `now` when it is handled.
+    /// Timeouts run from `now`, so that a late driver cannot shorten them.
+    pub fn start(&mut self, now: Time, at: Time, task: Task<T>) {
+        let (id, dice_key) = (task.id, task.id);
+        let root = self.visit(now, at, (task, 0), (Above::Caller, None), dice_key);
+        self.roots.insert(id, root);
+    }
+
+    /// Ends a task without a `Done`, and returns its latest request.
+    pub fn cancel(&mut self, task: u64, at: Time, outcome: Outcome) -> Option<u64> {
+        let root = self.roots.remove(&task)?;
+        let latest = self.visits[&root].latest_request;
+        self.cut(Below::Visit(root), at, outcome);
+        latest
+    }
+
+    pub fn progress(&mut self, request: u64, at: Time, progress: Progress) {
+        let Some(&sender) = self.senders.get(&request) else { return };
+        // A timer that this puts off is moved when it rings, so that bytes cost little.
+        self.upwards(sender, |visit, rule| {
+            if let Stage::Trying { last_byte, seen, .. } = &mut visit.stage {
+                (*last_byte, *seen) = (at.max(*last_byte), Some(progress).max(*seen));
+            }
+            rule.passes_on(visit.seen())
+        });
+    }
+
+    pub fn answered(&mut self, now: Time, request: u64, at: Time, ending: Ending) {
+        if let Some(sender) = self.senders.remove(&request) {
+            self.attempt_ended(now, sender, at, ending);
+        }
+    }
+
+    /// Handles the earliest timer.
+    pub fn wake(&mut self, now: Time) {
+        let Some(&(at, id)) = self.timers.first() else { return };
+        let visit = &self.visits[&id];
+        let (rule, stage) = (&self.rules[visit.rule], visit.stage);
+        if visit.due(rule) != Some(at) {
+            return self.enter(id, stage);
+        }
+        let is_out_of_time = visit.total_deadline(rule) == Some(at);
+        match (stage, rule.on_timeout) {
+            (Stage::Pausing { .. }, _) if !is_out_of_time => return self.attempt(now, id, at),
+            (Stage::Pausing { .. }, _) => {}
+            (Stage::Trying { below, .. }, OnTimeout::Cancel) => {
+                self.cut(below, at, Outcome::TimedOut)
+            }
+            (Stage::Trying { below: Below::Request(request), .. }, OnTimeout::Abandon) => {
+                self.senders.remove(&request);
+            }
+            (Stage::Trying { below: Below::Visit(inner), .. }, OnTimeout::Abandon) => {
+                self.visits.entry(inner).and_modify(|inner| inner.above = Above::Nobody);
+            }
+        }
+        match is_out_of_time {
+            true => self.leave(now, id, at, Ending::TimedOut),
+            false => self.attempt_ended(now, id, at, Ending::TimedOut),
+        }
+    }
+
+    fn visit(
+        &mut self,
+        now: Time,
+        at: Time,
+        (task, depth): (Task<T>, usize),
+        (above, retried_above): (Above, Option<usize>),
+        dice_key: u64,
+    ) -> u64 {
+        let (id, rule) =
+            (self.visit_ids.next().unwrap_or_default(), self.stacks[task.stack][depth]);
+        let mut visit = Visit {
+            task,
+            depth,
+            rule,
+            above,
+            dice_key,
+            random: None,
+            retried_above,
+            attempts: 0,
+            first_attempt: None,
+            previous_backoff: None,
+            latest_request: None,
+            stage: Stage::Pausing { until: at },
+            timer: None,
+        };
+        let delay =
+            self.rules[rule].startup_jitter.map(|most| most.mul_f64(visit.chance(&self.dice)));
+        self.visits.insert(id, visit);
+        match delay {
+            Some(delay) => self.enter(id, Stage::Pausing { until: at + delay }),
+            None => self.attempt(now, id, at),
+        }
+        id
+    }
+
+    fn attempt(&mut self, now: Time, id: u64, due: Time) {
+        let Some(visit) = self.visits.get_mut(&id) else { return };
+        visit.attempts += 1;
+        visit.first_attempt.get_or_insert(now);
+        if let (1, Some(budget)) = (visit.attempts, &self.rules[visit.rule].budget) {
+            self.budgets[visit.rule].count_first(budget, due);
+        }
+        let retried_by = if visit.attempts > 1 { Some(visit.rule) } else { visit.retried_above };
+        let (task, depth) = (visit.task.clone(), visit.depth + 1);
+        let below = if depth < self.stacks[task.stack].len() {
+            let dice_key = Dice::derive(visit.dice_key, visit.attempts.into());
+            Below::Visit(self.visit(
+                now,
+                due,
+                (task, depth),
+                (Above::Visit(id), retried_by),
+                dice_key,
+            ))
+        } else {
+            let request = self.request_ids.next().unwrap_or_default();
+            self.senders.insert(request, id);
+            self.upwards(id, |visit, _| {
+                visit.latest_request = Some(request);
+                true
+            });
+            self.out.push_back(Out::Send { request, task, due, retried_by });
+            Below::Request(request)
+        };
+        self.enter(id, Stage::Trying { below, started: now, last_byte: now, seen: None });
+    }
+
+    fn attempt_ended(&mut self, now: Time, id: u64, at: Time, ending: Ending) {
+        match self.retry_wait(id, at, ending) {
+            Some(wait) => self.enter(id, Stage::Pausing { until: at + wait }),
+            None => self.leave(now, id, at, ending),
+        }
+    }
+
+    fn retry_wait(&mut self, id: u64, at: Time, ending: Ending) -> Option<Duration> {
+        let visit = self.visits.get_mut(&id)?;
+        let (rule, seen) = (&self.rules[visit.rule], visit.seen());
+        let taken = at.saturating_sub(visit.first_attempt?);
+        let may_retry = visit.attempts < rule.attempts
+            && rule.is_retryable(ending)
+            && (!visit.task.streams || rule.can_retry_stream(seen))
+            && rule.retry_within.is_none_or(|within| taken < within);
+        if !may_retry {
+            return None;
+        }
+        let (retries, previous) = (visit.attempts - 1, visit.previous_backoff);
+        let backoff =
+            rule.backoff.map(|rule| rule.wait(retries, previous, visit.chance(&self.dice)));
+        visit.previous_backoff = backoff;
+        let extra = rule.backoff.and_then(|rule| rule.extra).unwrap_or_default();
+        let wait = rule.wait(ending, backoff.unwrap_or_default())?
+            + extra.mul_f64(visit.chance(&self.dice));
+        let budget = &mut self.budgets[visit.rule];
+        rule.budget.is_none_or(|rule| budget.take_retry(&rule, at)).then_some(wait)
+    }
+
+    /// Ends a visit, and hands its ending to whoever waits for it.
+    fn leave(&mut self, now: Time, id: u64, at: Time, ending: Ending) {
+        let Some(visit) = self.remove(id) else { return };
+        let rule = &self.rules[visit.rule];
+        let passed_on =
+            if rule.proxy && !rule.passes_on(visit.seen()) { ending.as_status() } else { ending };
+        let Visit { above, task, latest_request: request, .. } = visit;
+        match above {
+            Above::Caller => {
+                self.roots.remove(&task.id);
+                self.out.push_back(Out::Done { task, at, ending, request });
+            }
+            Above::Visit(outer) => self.attempt_ended(now, outer, at, passed_on),
+            Above::Nobody => {}
+        }
+    }
+
+    /// Cancels everything from `below` down to the request.
+    fn cut(&mut self, below: Below, at: Time, outcome: Outcome) {
+        match below {
+            Below::Request(request) => {
+                self.senders.remove(&request);
+                self.out.push_back(Out::HangUp { request, at, outcome });
+            }
+            Below::Visit(id) => {
+                if let Some(Stage::Trying { below, .. }) = self.remove(id).map(|visit| visit.stage)
+                {
+                    self.cut(below, at, outcome);
+                }
+            }
+        }
+    }
+
+    /// Goes on for as long as `change` says so.
+    fn upwards(&mut self, from: u64, change: impl Fn(&mut Visit<T>, &RetryRule) -> bool) {
+        let mut next = Above::Visit(from);
+        while let Above::Visit(id) = next
+            && let Some(visit) = self.visits.get_mut(&id)
+        {
+            let rule = &self.rules[visit.rule];
+            next = if change(visit, rule) { visit.above } else { Above::Nobody };
+        }
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Visit<T>> {
+        let visit = self.visits.remove(&id)?;
+        if let Some(at) = visit.timer {
+            self.timers.remove(&(at, id));
+        }
+        Some(visit)
+    }
+
+    /// The only place that changes a stage, so that `timers` always matches.
+    fn enter(&mut self, id: u64, stage: Stage) {
+        let Some(visit) = self.visits.get_mut(&id) else { return };
+        visit.stage = stage;
+        let due = visit.due(&self.rules[visit.rule]);
+        if let Some(at) = std::mem::replace(&mut visit.timer, due) {
+            self.timers.remove(&(at, id));
+        }
+        self.timers.extend(due.map(|at| (at, id)));
+    }
+}
+
+impl<T> Visit<T> {
+    fn chance(&mut self, dice: &Dice) -> f64 {
+        self.random.get_or_insert_with(|| Box::new(dice.roll(self.dice_key))).unit()
+    }
+
+    fn seen(&self) -> Option<Progress> {
+        if let Stage::Trying { seen, .. } = self.stage { seen } else { None }
+    }
+
+    fn total_deadline(&self, rule: &RetryRule) -> Option<Time> {
+        Some(self.first_attempt? + rule.total_timeout?)
+    }
+
+    fn due(&self, rule: &RetryRule) -> Option<Time> {
+        let own = match self.stage {
+            Stage::Pausing { until } => Some(until),
+            Stage::Trying { started, last_byte, seen, .. } => {
+                let headers = rule.header_timeout.filter(|_| seen.is_none());
+                let limits =
+                    [(started, rule.timeout), (started, headers), (last_byte, rule.idle_timeout)];
+                limits.into_iter().filter_map(|(from, limit)| Some(from + limit?)).min()
+            }
+        };
+        own.into_iter().chain(self.total_deadline(rule)).min()
+    }
+}

@@ -1,0 +1,128 @@
+//! Each preset against the documented behaviour of the client that it stands for.
+
+use super::*;
+
+const ALL: [&str; 10] = [
+    "openai-python",
+    "openai-node",
+    "langchain",
+    "llamaindex",
+    "litellm",
+    "vercel-ai",
+    "tenacity",
+    "celery",
+    "nginx",
+    "envoy",
+];
+
+fn calls(preset: &str, streams: bool, count: u32, script: Script) -> Vec<Story> {
+    let settings =
+        format!("drain = '1day'\nsampling.stream = {streams}\nphase = [{{ burst = {count} }}]");
+    play_all(&settings, &format!("retry = [{{ preset = {preset} }}]"), |_| script.clone())
+}
+
+/// For each preset in turn.
+fn attempts(streams: bool, script: impl Into<Script>) -> [usize; 10] {
+    let script = script.into();
+    ALL.map(|preset| calls(&format!("'{preset}'"), streams, 1, script.clone())[0].sends.len())
+}
+
+/// The least and the most that 300 calls waited before each retry, to 25 ms.
+fn waits(preset: &str, ending: Ending) -> Vec<(u64, u64)> {
+    let stories = calls(preset, false, 300, (0, ending).into());
+    let range = |retry: usize| {
+        let waits = stories
+            .iter()
+            .map(|story| (story.sends[retry] - story.sends[retry - 1] + 12) / 25 * 25);
+        (waits.clone().min().unwrap(), waits.max().unwrap())
+    };
+    (1..stories[0].sends.len()).map(range).collect()
+}
+
+#[test]
+fn attempts_by_the_kind_of_failure() {
+    let no =
+        Ending::Status { code: 503, hint: Hint { retry_after: None, should_retry: Some(false) } };
+    assert_eq!(attempts(false, (1, status(500))), [3, 3, 3, 12, 3, 3, 6, 4, 1, 1]);
+    assert_eq!(attempts(true, (1, status(500))), [3, 3, 3, 4, 3, 3, 6, 4, 1, 1]);
+    assert_eq!(attempts(false, (1, status(409))), [3, 3, 3, 4, 3, 3, 6, 4, 1, 1]);
+    assert_eq!(attempts(false, (1, status(400))), [1, 1, 1, 1, 3, 1, 6, 4, 1, 1]);
+    assert_eq!(attempts(false, (1, status(404))), [1, 1, 1, 1, 1, 1, 6, 4, 1, 1]);
+    assert_eq!(attempts(false, (1, no)), [1, 1, 1, 3, 3, 3, 6, 4, 1, 1]);
+}
+
+#[test]
+fn a_stream_is_retried_only_as_far_as_each_client_does_that() {
+    assert_eq!(attempts(true, headers_then((5, status(503)))), [1, 1, 1, 1, 3, 3, 6, 4, 1, 1]);
+    assert_eq!(
+        attempts(true, streaming(50, (200, Ending::BrokenStream))),
+        [1, 1, 1, 1, 1, 1, 6, 4, 1, 1]
+    );
+}
+
+#[test]
+fn a_silent_server_is_given_up_on_after_each_clients_own_timeout() {
+    let first = ALL.map(|preset| {
+        calls(&format!("'{preset}'"), false, 1, (NEVER, OK).into())[0].executions[0].1 / 1000
+    });
+    let never = 24 * 3600;
+    assert_eq!(first, [600, 300, never, 60, 600, never, never, never, 60, 15]);
+    // LlamaIndex starts no outer try after 60 s.
+    assert_eq!(attempts(false, (NEVER, OK)), [3, 3, 1, 4, 3, 1, 1, 1, 1, 1]);
+}
+
+#[test]
+fn backoff_fills_the_documented_ranges() {
+    let failing = |preset| waits(preset, status(500));
+    for sdk in ["'openai-python'", "'openai-node'", "'langchain'"] {
+        assert_eq!(failing(sdk), [(375, 500), (750, 1000)]);
+    }
+    assert_eq!(failing("'litellm'"), [(500, 1250), (1000, 1750)]);
+    assert_eq!(failing("'vercel-ai'"), [(2000, 2000), (4000, 4000)]);
+    assert_eq!(failing("'celery'"), [(180_000, 180_000); 3]);
+    assert_eq!(failing("'tenacity'")[..2], [(1000, 1000), (1000, 2000)]);
+    assert_eq!(failing("'envoy', attempts = 5"), [(0, 25), (0, 75), (0, 175), (0, 250)]);
+    assert_eq!(failing("'llamaindex', attempts = 1"), [(1000, 1000), (1000, 2000)]);
+}
+
+#[test]
+fn hints_are_obeyed_up_to_each_clients_limit() {
+    let first_wait = |preset, hint| waits(preset, hinted(429, hint)).first().copied();
+    assert_eq!(
+        [0, 120_000, 121_000].map(|hint| first_wait("'openai-python'", hint)),
+        [Some((375, 500)), Some((120_000, 120_000)), None]
+    );
+    assert_eq!(
+        [0, 60_000, 61_000].map(|hint| first_wait("'openai-node'", hint)),
+        [(0, 0), (60_000, 60_000), (375, 500)].map(Some)
+    );
+    assert_eq!(
+        [5000, 61_000].map(|hint| first_wait("'litellm'", hint)),
+        [(5000, 5750), (500, 1250)].map(Some)
+    );
+    assert_eq!(
+        [59_000, 60_000].map(|hint| first_wait("'vercel-ai'", hint)),
+        [(59_000, 59_000), (2000, 2000)].map(Some)
+    );
+    assert_eq!(first_wait("'llamaindex', attempts = 1", 500_000), Some((120_000, 120_000)));
+    assert_eq!(first_wait("'tenacity'", 9000), Some((1000, 1000)));
+}
+
+#[test]
+fn celery_over_the_sdk_over_litellm_makes_36() {
+    let layers =
+        "retry = [{ preset = 'celery' }, { preset = 'openai-python' }, { preset = 'litellm' }]";
+    assert_eq!(lone(layers, |_| (1, status(500))).sends.len(), 36);
+}
+
+#[test]
+fn a_proxy_passes_its_timeout_on_as_a_504_and_no_headers_that_it_may_yet_retry_behind() {
+    assert_eq!(
+        lone("retry = [{ preset = 'vercel-ai' }, { preset = 'envoy' }]", |_| (NEVER, OK))
+            .sends
+            .len(),
+        3
+    );
+    let layers = "retry = [{ preset = 'openai-python' }, { preset = 'litellm' }]";
+    assert_eq!(lone(layers, |_| headers_then((5, status(503)))).sends.len(), 9);
+}

@@ -1,0 +1,45 @@
+//! What can be seen to be wrong with an arm before its load is sent.
+
+use super::target::Target;
+use crate::analysis::recovery_doubts;
+use crate::policy::Policy;
+use crate::record::{Capacity, Warning};
+use crate::schedule::Schedule;
+use crate::workload::Reuse;
+
+/// Above this share of failures, completed calls a second understate what saturates the server.
+const TOLERATED_FAILURES: f64 = 0.02;
+
+pub fn of(
+    target: &Target,
+    policy: &Policy,
+    schedule: &Schedule,
+    capacity: Option<Capacity>,
+) -> Vec<Warning> {
+    let workload = &target.job.workload;
+    let mut doubts = target.warnings.clone();
+    doubts.extend(recovery_doubts(workload, schedule, policy, capacity));
+    if let Some(Capacity { calls, failed, .. }) = capacity
+        && failed as f64 > (calls + failed) as f64 * TOLERATED_FAILURES
+    {
+        let words = format!(
+            "{failed} of {} calls failed while capacity was measured, and it counts only those that \
+             completed, so a share of it loads the server less than it says; give each phase a `rate`",
+            calls + failed
+        );
+        doubts.push(Warning::new("capacity_errors", words));
+    }
+    let joins_identical =
+        policy.gateway.as_ref().is_some_and(|rule| rule.coalesce_identical.is_some());
+    if joins_identical && workload.prompts.reuse == Reuse::Fresh {
+        let words = "coalesce_identical finds nothing to join, as reuse = \"fresh\" makes every call unique";
+        doubts.push(Warning::new("policy_idle", words));
+    }
+    let watches = policy.gateway.as_ref().is_some_and(|rule| rule.watches_first_tokens());
+    if watches && workload.classes.iter().any(|class| !class.streams) {
+        let words = "the gateway watches first tokens, but an answer that is not streamed shows none until its \
+                     end; its limits must allow for whole answers";
+        doubts.push(Warning::new("policy_signal", words));
+    }
+    doubts
+}

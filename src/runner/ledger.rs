@@ -1,0 +1,221 @@
+//! Carries out the core's actions, and keeps what is open until it can be recorded.
+
+use std::collections::HashMap;
+
+use super::pass::{Happening, Pass};
+use crate::error::Result;
+use crate::policy::{Action, Engine, Event, Outcome, Served};
+use crate::record::{AttemptRecord, CallRecord, ExecutionRecord, Observed, Place, Straggler};
+use crate::schedule::Arrival;
+use crate::secrets::Secrets;
+use crate::server::{Tap, TapSettings};
+use crate::units::{Time, micros};
+
+/// A server, real or simulated. It feeds each execution's reply into its tap.
+pub trait Upstream {
+    fn send(&mut self, now: Time, execution: u64, arrival: Arrival, tap: Tap);
+    /// Hangs up, if the answer is still coming.
+    fn close(&mut self, now: Time, execution: u64, tap: &Tap);
+}
+
+pub struct Ledger<'a> {
+    pass: &'a Pass<'a>,
+    secrets: Secrets,
+    settings: TapSettings,
+    /// The attempts of each open call, in the order that they began.
+    calls: HashMap<u64, Vec<Attempt>>,
+    stragglers: HashMap<u64, Straggler>,
+    executions: HashMap<u64, Execution>,
+}
+
+struct Attempt {
+    id: u64,
+    record: AttemptRecord,
+    seen: Option<Observed>,
+}
+
+struct Execution {
+    tap: Tap,
+    arrival: Arrival,
+    is_retry: bool,
+    made: Time,
+}
+
+impl<'a> Ledger<'a> {
+    pub fn new(pass: &'a Pass<'a>, secrets: Secrets) -> Self {
+        let settings = TapSettings {
+            keep_text: pass.is_measured && pass.target.job.workload.store_text,
+            keep_replay: pass.policy.replays_answers(),
+            byte_grain: pass.policy.byte_grain(pass.classes),
+        };
+        Self {
+            pass,
+            secrets,
+            settings,
+            calls: HashMap::new(),
+            stragglers: HashMap::new(),
+            executions: HashMap::new(),
+        }
+    }
+
+    /// Every action is carried out, and every happening passed on, even if `sink` fails on one.
+    pub fn step(
+        &mut self,
+        engine: &mut Engine,
+        now: Time,
+        event: Event,
+        upstream: &mut impl Upstream,
+        sink: impl FnMut(Happening) -> Result<()>,
+    ) -> Result<()> {
+        let actions = engine.step(now, event).into_iter();
+        let mut happenings: Vec<_> =
+            actions.filter_map(|action| self.carry_out(now, action, upstream)).collect();
+        happenings.push(Happening::Open(engine.open_calls()));
+        happenings.into_iter().map(sink).reduce(Result::and).unwrap_or(Ok(()))
+    }
+
+    fn carry_out(
+        &mut self,
+        now: Time,
+        action: Action,
+        upstream: &mut impl Upstream,
+    ) -> Option<Happening> {
+        match action {
+            Action::Attempt { attempt: id, arrival, due, retried_by, is_straggler, attached } => {
+                let record = AttemptRecord {
+                    attached,
+                    ..AttemptRecord::begun(micros(due), micros(now), retried_by)
+                };
+                match is_straggler {
+                    true => drop(
+                        self.stragglers
+                            .insert(id, Straggler { place: self.place(arrival), attempt: record }),
+                    ),
+                    false => self.calls.entry(arrival.call).or_default().push(Attempt {
+                        id,
+                        record,
+                        seen: None,
+                    }),
+                }
+            }
+            Action::AttemptEnded { attempt: id, call, at, outcome, served } => {
+                let has_gateway = self.pass.policy.gateway.is_some();
+                let execution =
+                    served.execution.and_then(|execution| self.executions.get(&execution));
+                let end = |record: &mut AttemptRecord| {
+                    end_attempt(
+                        record,
+                        (at, outcome, served),
+                        has_gateway,
+                        execution,
+                        &self.secrets,
+                    )
+                };
+                if let Some(mut straggler) = self.stragglers.remove(&id) {
+                    end(&mut straggler.attempt);
+                    return Some(Happening::Straggler(straggler.into()));
+                }
+                let attempt =
+                    self.calls.get_mut(&call)?.iter_mut().rev().find(|attempt| attempt.id == id)?;
+                attempt.seen = end(&mut attempt.record);
+            }
+            Action::Execute { execution, arrival, is_retry } => {
+                let tap = Tap::new(
+                    execution,
+                    now,
+                    self.pass.classes[arrival.class].streams,
+                    self.settings,
+                );
+                upstream.send(now, execution, arrival, tap.clone());
+                self.executions.insert(execution, Execution { tap, arrival, is_retry, made: now });
+            }
+            Action::ExecutionEnded { execution, at, outcome } => {
+                let Execution { tap, arrival, is_retry, .. } = self.executions.get(&execution)?;
+                upstream.close(now, execution, tap);
+                return Some(Happening::Execution(Box::new(ExecutionRecord {
+                    place: self.place(*arrival),
+                    execution,
+                    gateway_retry: *is_retry,
+                    estimated_prompt_tokens: self.pass.target.job.prompts.prompts[arrival.prompt]
+                        .estimated_tokens,
+                    outcome,
+                    // The call's line has the text.
+                    observed: Observed { answer: None, ..tap.observed(at, &self.secrets) },
+                })));
+            }
+            Action::Forget { execution } => drop(self.executions.remove(&execution)),
+            Action::CallEnded { arrival, at, outcome, attempt } => {
+                return Some(Happening::Call(self.end_call(arrival, at, outcome, attempt).into()));
+            }
+            Action::PhaseEnded { phase, at } => return Some(Happening::PhaseEnded { phase, at }),
+        }
+        None
+    }
+
+    fn place(&self, arrival: Arrival) -> Place {
+        Place {
+            repeat: self.pass.repeat,
+            call: arrival.call,
+            phase: self.pass.schedule.phases[arrival.phase].name.clone(),
+            class: self.pass.classes[arrival.class].name.clone(),
+        }
+    }
+
+    fn end_call(
+        &mut self,
+        arrival: Arrival,
+        at: Time,
+        outcome: Outcome,
+        last: Option<u64>,
+    ) -> CallRecord {
+        let mut attempts = self.calls.remove(&arrival.call).unwrap_or_default();
+        for Attempt { record, .. } in attempts.iter_mut().filter(|attempt| attempt.record.abandoned)
+        {
+            record.ended_us = micros(at).max(record.sent_us);
+        }
+        let decided_by = attempts.iter().position(|attempt| Some(attempt.id) == last);
+        let prompt = &self.pass.target.job.prompts.prompts[arrival.prompt];
+        CallRecord {
+            place: self.place(arrival),
+            request_id: self.pass.request_id(arrival.call),
+            prompt: arrival.prompt,
+            prompt_sha256: prompt.sha256.clone(),
+            least_prompt_tokens: prompt.least_tokens,
+            messages: self.settings.keep_text.then(|| prompt.messages.clone()),
+            planned_us: micros(arrival.planned),
+            ended_us: micros(at),
+            outcome,
+            last_execution: decided_by.and_then(|index| attempts[index].seen.take()),
+            decided_by,
+            attempts: attempts.into_iter().map(|attempt| attempt.record).collect(),
+        }
+    }
+}
+
+/// Completes an attempt's record, and returns what it saw of its execution.
+fn end_attempt(
+    record: &mut AttemptRecord,
+    (at, outcome, served): (Time, Outcome, Served),
+    has_gateway: bool,
+    execution: Option<&Execution>,
+    secrets: &Secrets,
+) -> Option<Observed> {
+    let seen = execution.map(|Execution { tap, .. }| {
+        match served.attached && outcome == Outcome::Completed {
+            true => tap.replayed(at, secrets),
+            false => tap.observed(at, secrets),
+        }
+    });
+    // If it went straight out, the time until it really left is the generator's, not the gateway's.
+    let went_straight =
+        !served.attached && execution.is_some_and(|one| one.made == served.since && !one.is_retry);
+    let left_us = seen.as_ref().filter(|_| went_straight).map(|seen| seen.sent_us);
+    record.sent_us = left_us.unwrap_or(record.sent_us);
+    record.gateway_us = has_gateway.then(|| left_us.unwrap_or(micros(served.since)));
+    record.ended_us = micros(at).max(record.sent_us);
+    record.status = served.shed.map(|_| 503).or(seen.as_ref().and_then(|seen| seen.status));
+    (record.outcome, record.abandoned) = (outcome, false);
+    (record.execution, record.attached, record.shed) =
+        (served.execution, served.attached, served.shed);
+    seen
+}

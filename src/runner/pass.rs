@@ -1,0 +1,87 @@
+//! One pass over a schedule's phases: a measured repeat, a calibration step or a warm-up.
+
+use std::time::{Duration, Instant};
+
+use tokio::sync::mpsc::Receiver;
+
+use super::target::{Site, Target};
+use super::{Interrupt, real_time, virtual_time};
+use crate::error::Result;
+use crate::policy::{Gauges, Policy, Traffic};
+use crate::record::{CallRecord, ExecutionRecord, Reading, Straggler};
+use crate::schedule::{Repeat, Schedule};
+use crate::server::Freshness;
+use crate::sim::Work;
+use crate::units::Time;
+use crate::workload::Class;
+
+pub struct Pass<'a> {
+    pub target: &'a Target,
+    pub classes: &'a [Class],
+    /// For each class.
+    pub freshness: Vec<Freshness>,
+    pub schedule: &'a Schedule,
+    pub repeat: Repeat,
+    pub policy: &'a Policy,
+    pub drain: Duration,
+    /// Opens each request id, so it must be unlike that of any other pass in any run.
+    pub id: String,
+    pub clock: Instant,
+    pub is_measured: bool,
+}
+
+pub enum Happening {
+    Call(Box<CallRecord>),
+    Execution(Box<ExecutionRecord>),
+    Straggler(Box<Straggler>),
+    PhaseEnded {
+        phase: usize,
+        at: Time,
+    },
+    /// The number of calls that are open, after each step.
+    Open(usize),
+    /// These two come from a simulated server only.
+    Sample {
+        at: Time,
+        reading: Reading,
+    },
+    Work(Work),
+}
+
+impl Pass<'_> {
+    pub fn now(&self) -> Time {
+        match &self.target.site {
+            Site::Real(_) => self.clock.elapsed(),
+            Site::Simulated(simulated) => simulated.now.get(),
+        }
+    }
+
+    /// An error, from `sink` too, stops the pass. Its open calls still reach `sink`, unfinished.
+    pub async fn run(
+        &self,
+        start: Time,
+        (interrupt, gauges): (&Interrupt, Option<Receiver<Gauges>>),
+        sink: impl FnMut(Happening) -> Result<()>,
+    ) -> Result<()> {
+        match &self.target.site {
+            Site::Real(server) => {
+                real_time::run(self, server, start, (interrupt, gauges), sink).await
+            }
+            Site::Simulated(simulated) => virtual_time::run(self, simulated, interrupt, sink),
+        }
+    }
+
+    pub fn traffic(&self) -> Traffic<'_> {
+        let prompts = &self.target.job.prompts;
+        let is_fresh = matches!(self.freshness[0], Freshness::Fresh { .. });
+        Traffic {
+            classes: self.classes,
+            prompt_tokens: prompts.prompts.iter().map(|prompt| prompt.estimated_tokens).collect(),
+            contents: if is_fresh { Vec::new() } else { prompts.content_keys() },
+        }
+    }
+
+    pub fn request_id(&self, call: u64) -> String {
+        format!("{}-{call}", self.id)
+    }
+}

@@ -1,0 +1,135 @@
+//! Runs the core against the simulated server. The clock jumps to whatever is due next.
+
+use std::cell::{Cell, RefCell};
+use std::collections::{HashMap, VecDeque};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::time::Duration;
+
+use super::Interrupt;
+use super::ledger::{Ledger, Upstream};
+use super::pass::{Happening, Pass};
+use crate::error::Result;
+use crate::policy::{Engine, Event};
+use crate::record::GpuInfo;
+use crate::schedule::Arrival;
+use crate::secrets::Secrets;
+use crate::server::{Freshness, Tap};
+use crate::sim::{self, Cache, Model, Order, SimServer};
+use crate::units::Time;
+
+const SAMPLE_GAP: Duration = Duration::from_secs(1);
+
+/// What lasts from pass to pass. Each pass finds the server idle.
+pub struct Simulated {
+    pub model: Model,
+    pub now: Cell<Time>,
+    pub cache: RefCell<Cache>,
+}
+
+struct Link<'a> {
+    pass: &'a Pass<'a>,
+    server: SimServer<'a>,
+    contents: &'a [u64],
+    taps: HashMap<u64, Tap>,
+}
+
+impl Simulated {
+    pub fn gpus(&self) -> Vec<GpuInfo> {
+        let (name, total_memory_mib) = ("simulated GPU".to_owned(), Some(self.model.gpu_mib));
+        vec![GpuInfo { index: 0, name, uuid: None, total_memory_mib }]
+    }
+}
+
+pub fn run(
+    pass: &Pass,
+    simulated: &Simulated,
+    interrupt: &Interrupt,
+    mut sink: impl FnMut(Happening) -> Result<()>,
+) -> Result<()> {
+    let (traffic, start, mut cache) =
+        (pass.traffic(), simulated.now.get(), simulated.cache.borrow_mut());
+    let mut engine =
+        Engine::new((pass.schedule, pass.repeat), (pass.policy, &traffic), start, pass.drain);
+    let mut ledger = Ledger::new(pass, Secrets::default());
+    let (dice, faults_from) =
+        (pass.schedule.dice(pass.repeat).another(3), pass.is_measured.then_some(start));
+    let is_watched = pass.policy.byte_grain(pass.classes).is_some();
+    let server = SimServer::new(&simulated.model, &mut cache, faults_from, dice, is_watched);
+    let mut link = Link { pass, server, contents: &traffic.contents, taps: HashMap::new() };
+    let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus());
+    let mut events = VecDeque::new();
+    let mut verdict = Ok(());
+
+    while let Some(wake) = engine.next_wake() {
+        verdict = verdict.and(interrupt.check());
+        link.deliver(now, &mut events);
+        if let Some(event) = verdict.is_err().then_some(Event::Stop).or_else(|| events.pop_front())
+        {
+            verdict = verdict.and(ledger.step(&mut engine, now, event, &mut link, &mut sink));
+            continue;
+        }
+        let batch_end = link.server.next_wake();
+        now = now.max(wake.min(next_sample).min(batch_end.unwrap_or(wake)));
+        if now >= wake {
+            events.push_back(Event::Wake);
+        } else if batch_end == Some(now) {
+            link.server.wake(now);
+        } else {
+            next_sample += SAMPLE_GAP;
+            for reading in link.server.readings() {
+                events.push_back(Event::Read(reading.gauges(&gpus)));
+                verdict = verdict.and(sink(Happening::Sample { at: now, reading }));
+            }
+        }
+    }
+    simulated.now.set(now);
+    verdict.and(sink(Happening::Work(link.server.finish())))
+}
+
+impl Link<'_> {
+    fn deliver(&mut self, now: Time, events: &mut VecDeque<Event>) {
+        while let Some((execution, said)) = self.server.said.pop_front() {
+            if let Some(tap) = self.taps.get(&execution) {
+                sim::deliver(said, tap, now, |event| events.push_back(event));
+            }
+        }
+    }
+}
+
+impl Upstream for Link<'_> {
+    fn send(&mut self, now: Time, execution: u64, arrival: Arrival, tap: Tap) {
+        let prompts = &self.pass.target.job.prompts;
+        let (class, part) = (&self.pass.classes[arrival.class], &prompts.parts[arrival.class]);
+        let prompt_tokens = prompts.prompts[arrival.prompt].estimated_tokens;
+        let shared = Some((key(arrival.class), part.shared_tokens));
+        let content = self.contents.get(arrival.prompt);
+        let prefixes = match &self.pass.freshness[arrival.class] {
+            Freshness::AsIs => [shared, Some((key(("", content)), prompt_tokens))],
+            Freshness::Apart { mark, .. } => {
+                [shared, Some((key((mark.as_str(), content)), prompt_tokens))]
+            }
+            // A retry has its call's salt or tag, so it finds what an earlier attempt left.
+            Freshness::Fresh { shared_messages } => {
+                let own = (key(self.pass.request_id(arrival.call)), prompt_tokens);
+                [shared.filter(|_| *shared_messages > 0), Some(own)]
+            }
+        };
+        self.taps.insert(execution, tap);
+        let (max_tokens, streams) = (class.max_tokens, class.streams);
+        self.server.send(now, Order { execution, prompt_tokens, max_tokens, streams, prefixes });
+    }
+
+    fn close(&mut self, now: Time, execution: u64, tap: &Tap) {
+        self.taps.remove(&execution);
+        if !tap.has_ended() {
+            sim::count_tokens(self.server.hang_up(execution), tap, now);
+        }
+    }
+}
+
+/// Keys are only compared, so they need not be the same from run to run.
+fn key(of: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    of.hash(&mut hasher);
+    hasher.finish()
+}

@@ -1,0 +1,125 @@
+//! Listens to one execution's reply, real or simulated, and turns it into events for the core.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use super::stream::{Decoder, Replay};
+use crate::policy::{Ending, Event, Hint, Progress, Report};
+use crate::record::Observed;
+use crate::secrets::Secrets;
+use crate::units::Time;
+
+#[derive(Clone, Copy)]
+pub struct TapSettings {
+    pub keep_text: bool,
+    pub keep_replay: bool,
+    /// Bytes are told of at most this often. `None` tells only of the headers and the first token.
+    pub byte_grain: Option<Duration>,
+}
+
+/// Shared between the reader and the driver, so that hanging up still tells what had been seen.
+#[derive(Clone)]
+pub struct Tap(Arc<Mutex<State>>);
+
+struct State {
+    execution: u64,
+    settings: TapSettings,
+    decoder: Decoder,
+    replay: Option<Replay>,
+    last_told: Time,
+    ended: Option<Time>,
+}
+
+impl Tap {
+    pub fn new(execution: u64, now: Time, streamed: bool, settings: TapSettings) -> Self {
+        Self(Arc::new(Mutex::new(State {
+            execution,
+            settings,
+            decoder: Decoder::new(now, streamed, settings.keep_text),
+            replay: settings.keep_replay.then(Replay::default),
+            last_told: now,
+            ended: None,
+        })))
+    }
+
+    pub fn sent(&self, at: Time) {
+        self.lock().decoder.sent(at);
+    }
+
+    pub fn headers(&self, status: u16, hint: Hint, at: Time, mut tell: impl FnMut(Event)) {
+        let mut state = self.lock();
+        state.decoder.headers(status, hint);
+        if (200..300).contains(&status) {
+            tell(state.progress(at, Progress::Bytes));
+        }
+    }
+
+    /// True once these bytes have settled the answer.
+    pub fn feed(&self, bytes: &[u8], at: Time, mut tell: impl FnMut(Event)) -> bool {
+        let mut state = self.lock();
+        if state.replay.as_mut().is_some_and(|replay| !replay.push(bytes)) {
+            state.replay = None;
+            tell(Event::Overflowed { execution: state.execution });
+        }
+        let had_output = state.decoder.has_output();
+        let ending = state.decoder.feed(bytes, at);
+        let is_due = state.settings.byte_grain.is_some_and(|grain| at >= state.last_told + grain);
+        if state.decoder.has_output() && !had_output {
+            tell(state.progress(at, Progress::FirstToken));
+        } else if is_due && state.decoder.bad_status().is_none() {
+            tell(state.progress(at, Progress::Bytes));
+        }
+        ending.map(|ending| tell(state.answered(at, ending))).is_some()
+    }
+
+    /// The body has ended, cleanly or through the failure `cut`.
+    pub fn finish(&self, at: Time, cut: Option<String>) -> Event {
+        let mut state = self.lock();
+        let ending = state.decoder.finish(at, cut);
+        state.answered(at, ending)
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.lock().ended.is_some()
+    }
+
+    /// What was seen until `at`.
+    pub fn observed(&self, at: Time, secrets: &Secrets) -> Observed {
+        let state = self.lock();
+        state.decoder.observed(state.ended.map_or(at, |ended| ended.min(at)), secrets)
+    }
+
+    /// The same, with the answer as a request that attached late reads it from the replay.
+    pub fn replayed(&self, at: Time, secrets: &Secrets) -> Observed {
+        let live = self.observed(at, secrets);
+        let state = self.lock();
+        let (Some(replay), Some(status)) = (&state.replay, live.status) else { return live };
+        let mut decoder = Decoder::new(at, live.streamed, state.settings.keep_text);
+        decoder.headers(status, Hint::default());
+        decoder.feed(replay.bytes(), at);
+        decoder.finish(at, None);
+        let Observed { answer, answer_sha256, output_tokens, .. } = decoder.observed(at, secrets);
+        Observed { answer, answer_sha256, output_tokens, ..live }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, State> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl State {
+    fn progress(&mut self, at: Time, progress: Progress) -> Event {
+        self.last_told = at;
+        Event::Progress { execution: self.execution, at, progress }
+    }
+
+    fn answered(&mut self, at: Time, ending: Ending) -> Event {
+        self.ended = Some(at);
+        let seen = self.decoder.observed(at, &Secrets::default());
+        let report = Report {
+            queue_wait: seen.queue_wait_us().map(Duration::from_micros),
+            tokens: seen.prompt_tokens.zip(seen.output_tokens).map(|(a, b)| a.saturating_add(b)),
+        };
+        Event::Answered { execution: self.execution, at, ending, report }
+    }
+}

@@ -1,0 +1,54 @@
+//! Puts what the simulated server says into bytes, so that the real decoder reads it.
+
+use super::Said;
+use super::server::Usage;
+use crate::policy::{Event, Hint};
+use crate::server::Tap;
+use crate::units::Time;
+
+/// JSON lines, which the decoder reads as it does Ollama's.
+const TOKEN: &str = "{\"choices\":[{\"delta\":{\"content\":\"x\"}}]}\n";
+
+pub fn deliver(said: Said, tap: &Tap, at: Time, mut tell: impl FnMut(Event)) {
+    let bytes = match said {
+        Said::Headers => return tap.headers(200, Hint::default(), at, tell),
+        Said::Token => {
+            tap.feed(TOKEN.as_bytes(), at, tell);
+            return;
+        }
+        Said::Done(usage) => last_line(usage),
+        Said::Failed { status, words, streamed_tokens } => {
+            match streamed_tokens {
+                0 => tap.headers(status, Hint::default(), at, &mut tell),
+                tokens => count_tokens(tokens, tap, at),
+            }
+            format!("{{\"error\":{{\"code\":{status},\"message\":\"{words}\"}}}}\n")
+        }
+    };
+    if !tap.feed(bytes.as_bytes(), at, &mut tell) {
+        tell(tap.finish(at, None));
+    }
+}
+
+/// Tells the tap how many tokens had come before an early end, as not every one was sent.
+pub fn count_tokens(tokens: u64, tap: &Tap, at: Time) {
+    tap.feed(format!("{{\"usage\":{{\"completion_tokens\":{tokens}}}}}\n").as_bytes(), at, drop);
+}
+
+fn last_line(usage: Usage) -> String {
+    let Usage { streamed, prompt_tokens, cached_tokens, output_tokens, prefill, decode } = usage;
+    let line = serde_json::json!({
+        "choices": [{
+            "message": (!streamed).then(|| serde_json::json!({ "content": "x" })),
+            "finish_reason": "length",
+        }],
+        "timings": {
+            "prompt_n": prompt_tokens - cached_tokens,
+            "cache_n": cached_tokens,
+            "predicted_n": output_tokens,
+            "prompt_ms": prefill.as_secs_f64() * 1e3,
+            "predicted_ms": decode.as_secs_f64() * 1e3,
+        },
+    });
+    format!("{line}\n")
+}

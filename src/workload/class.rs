@@ -1,0 +1,114 @@
+//! A kind of traffic with its own prompts, share, priority, deadline and retry layers.
+
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::{Sampling, Source};
+use crate::error::Result;
+use crate::input::{Node, Origin, Table, written};
+use crate::policy::{Priority, RetryRule, read_layers};
+
+const MOST_CLASSES: usize = 32;
+
+#[derive(Clone)]
+pub struct Class {
+    /// `None` for the one class of a workload that names none.
+    pub name: Option<String>,
+    /// Percent of the calls.
+    pub share: f64,
+    pub priority: Priority,
+    pub deadline: Option<Duration>,
+    pub max_tokens: u64,
+    pub streams: bool,
+    pub prompts: Source,
+    /// They stand outside the policy's layers.
+    pub layers: Vec<(RetryRule, Origin)>,
+}
+
+/// What a class takes from its workload, where it says nothing else.
+pub struct Defaults<'a> {
+    pub deadline: Option<Duration>,
+    pub sampling: &'a Sampling,
+    pub prompts: Option<&'a Source>,
+}
+
+pub fn read_all(top: &Table, defaults: &Defaults) -> Result<Vec<Class>> {
+    let Some(list) = top.node("class") else {
+        let prompts = top.require("prompts", "[prompts] with its file")?;
+        return Ok(vec![defaults.class(defaults.prompts.ok_or_else(|| Source::missing(prompts))?)]);
+    };
+    let classes = list.list(|node| Class::read(node, defaults))?;
+    if classes.len() > MOST_CLASSES {
+        return Err(list.must_be(format_args!("a list of at most {MOST_CLASSES} classes")));
+    }
+    list.require_unique_names(classes.iter().flat_map(|class| &class.name))?;
+    let total: f64 = classes.iter().map(|class| class.share).sum();
+    if (total - 100.0).abs() > 0.5 {
+        return Err(list
+            .error(format!("the classes' shares add up to {total}%"))
+            .help("make them add up to 100%: they divide each phase's calls"));
+    }
+    Ok(classes)
+}
+
+impl Defaults<'_> {
+    fn class(&self, prompts: &Source) -> Class {
+        Class {
+            name: None,
+            share: 100.0,
+            priority: Priority::Normal,
+            deadline: self.deadline,
+            max_tokens: self.sampling.max_tokens,
+            streams: self.sampling.stream,
+            prompts: prompts.clone(),
+            layers: Vec::new(),
+        }
+    }
+}
+
+impl Class {
+    fn read(node: &Node, defaults: &Defaults) -> Result<Self> {
+        let keys =
+            ["name", "share", "priority", "deadline", "max_tokens", "stream", "prompts", "retry"];
+        let table = Table::new(node, &keys)?;
+        let name = table.require("name", r#"name = "chat""#)?.name()?;
+        let own = table.get("prompts", |node| {
+            Source::read(&Table::new(node, &Source::KEYS)?)?.ok_or_else(|| Source::missing(node))
+        })?;
+        let default =
+            defaults.class(own.as_ref().or(defaults.prompts).ok_or_else(|| Source::missing(node))?);
+        Ok(Self {
+            share: table.require("share", r#"share = "50%""#)?.percent(0.001..=100.0)?,
+            priority: table
+                .get("priority", |node| node.choice(&Priority::ALL))?
+                .unwrap_or(default.priority),
+            deadline: table.get("deadline", Node::duration)?.or(default.deadline),
+            max_tokens: table
+                .get("max_tokens", |node| node.whole(1..=i32::MAX as u64))?
+                .unwrap_or(default.max_tokens),
+            streams: table.switch("stream", default.streams)?,
+            layers: table.get("retry", |list| read_layers(list, &name))?.unwrap_or_default(),
+            name: Some(name),
+            ..default
+        })
+    }
+
+    pub fn sampling(&self, shared: &Sampling) -> Sampling {
+        Sampling { max_tokens: self.max_tokens, stream: self.streams, ..shared.clone() }
+    }
+
+    /// `None` for the unnamed class, which is all defaults.
+    pub fn resolved(&self) -> Option<Value> {
+        Some(json!({
+            "name": self.name.as_ref()?,
+            "share": format!("{}%", self.share),
+            "priority": self.priority,
+            "deadline": self.deadline.map(written),
+            "max_tokens": self.max_tokens,
+            "stream": self.streams,
+            "prompts": self.prompts.resolved(),
+            "retry": self.layers.iter().map(|(rule, _)| rule).collect::<Vec<_>>(),
+        }))
+    }
+}
