@@ -57,8 +57,8 @@ fn a_retry_that_attaches_in_mid_stream_gets_the_whole_answer_from_one_execution(
     sandbox.workload(&server.url, &format!("{sampling}\nphase = [{{ burst = 1 }}]"));
     sandbox.expect(0, "run w.toml --cold 0 --warm 1 --out alone");
     let alone = sandbox.lines("alone/calls.jsonl").remove(0);
-    // Half of the time that the answer takes, whatever this machine's speed.
-    let timeout_ms = number(&alone["figures"]["e2e_us"]) as u64 / 2000;
+    // A third of the time that the answer takes, whatever this machine's speed.
+    let timeout_ms = number(&alone["figures"]["e2e_us"]) as u64 / 3000;
     let layer = format!("retry = [{{ attempts = 20, timeout = '{timeout_ms}ms' }}]");
     sandbox.write("p.toml", format!("{layer}\ngateway = {{ coalesce = true, cancel = '10s' }}"));
     let summary = sandbox.summary_of(&format!("run w.toml --policy p.toml {ONCE}"));
