@@ -6,7 +6,12 @@ use std::io::{self, ErrorKind, Write};
 use crate::error::{Error, Result};
 
 pub fn result(text: &str) -> Result<()> {
-    match writeln!(io::stdout().lock(), "{}", inert(text.trim_end())) {
+    stream(|out| Ok(writeln!(out, "{}", inert(text.trim_end()))))
+}
+
+/// For a result too large to hold. `write` must make its own text inert.
+pub fn stream(write: impl FnOnce(&mut dyn Write) -> Result<io::Result<()>>) -> Result<()> {
+    match write(&mut io::stdout().lock())? {
         Err(cause) if cause.kind() != ErrorKind::BrokenPipe => {
             Err(Error::failed(format!("cannot write the result: {cause}")))
         }
@@ -28,7 +33,8 @@ pub fn inert(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for symbol in text.chars() {
         let reorders_text = matches!(symbol, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-        if (symbol.is_control() && symbol != '\n') || reorders_text {
+        let breaks_xml = matches!(symbol, '\u{fffe}' | '\u{ffff}');
+        if (symbol.is_control() && symbol != '\n') || reorders_text || breaks_xml {
             safe.push_str(&format!("\\u{:04x}", u32::from(symbol)));
         } else {
             safe.push(symbol);

@@ -10,7 +10,10 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Done = 0,
+    /// A limit missed, a signature wrong, a retest due.
+    No = 1,
     BadInput = 2,
+    Inconclusive = 3,
     Drift = 4,
     Failed = 5,
     Interrupted = 130,

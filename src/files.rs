@@ -21,6 +21,12 @@ pub fn replace(path: &Path, content: &str) -> Result<()> {
     })
 }
 
+/// Writes a file that the user named, which may be a device or a link that must not be replaced.
+pub fn write_output(path: &Path, content: &str) -> Result<()> {
+    let written = fs::create_dir_all(folder_of(path)).and_then(|()| fs::write(path, content));
+    written.map_err(|cause| Error::unwritable(path, &cause))
+}
+
 pub fn folder_of(file: &Path) -> &Path {
     file.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
 }

@@ -1,19 +1,24 @@
 //! The command line and its files are stormgauge's interface. This library is not one.
 
 mod analysis;
+mod archive;
 mod cli;
+mod compare;
 mod console;
 mod digest;
 mod error;
 mod files;
+mod gate;
 mod input;
 mod pin;
 mod policy;
 mod prompts;
+mod quality;
 mod record;
 mod render;
 mod runner;
 mod schedule;
+mod schema;
 mod secrets;
 mod server;
 mod sim;

@@ -47,6 +47,12 @@ impl Secrets {
     }
 }
 
+/// `text` with each of these very values masked, however short.
+pub fn without(text: &str, secrets: &[&str]) -> String {
+    let filled = secrets.iter().filter(|secret| !secret.is_empty());
+    filled.fold(text.to_owned(), |text, secret| text.replace(secret, MASK))
+}
+
 /// The credentials and query values of a URL, as written in it.
 pub fn in_url(url: &Url) -> Vec<&str> {
     // With no password, the user name is the token.

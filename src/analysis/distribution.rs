@@ -1,6 +1,9 @@
 //! Percentiles of a time.
 
+use std::borrow::Cow;
+
 use hdrhistogram::Histogram;
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Serialize, Serializer};
 
 use crate::units::millis;
@@ -12,7 +15,7 @@ pub enum Latency {
     Unanswered,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, JsonSchema)]
 pub struct Distribution {
     pub count: u64,
     pub mean: Latency,
@@ -23,7 +26,10 @@ pub struct Distribution {
     pub max: Latency,
 }
 
-#[derive(Default)]
+/// Percentiles, in percent, with their values.
+pub type Curve = Vec<(f64, Latency)>;
+
+#[derive(Debug, Default)]
 pub struct Times {
     /// Three significant digits. It grows to fit, so no value is ever clipped.
     histogram: Option<Histogram<u64>>,
@@ -52,15 +58,8 @@ impl Times {
 
     /// Ranks that many more calls after the slowest.
     pub fn with_unanswered(&self, unanswered: u64) -> Option<Distribution> {
-        let (answered, count) = (self.count(), self.count() + unanswered);
-        let at = |percent: u64| match ((count * percent).div_ceil(100), &self.histogram) {
-            (rank, Some(histogram)) if rank <= answered => {
-                // Aimed between two ranks, so that no rounding of the float picks the wrong one.
-                let value = histogram.value_at_quantile((rank as f64 - 0.5) / answered as f64);
-                Latency::Ms(millis(value.min(self.max_us)))
-            }
-            _ => Latency::Unanswered,
-        };
+        let count = self.count() + unanswered;
+        let at = |percent: u64| self.at_rank((count * percent).div_ceil(100));
         (count > 0).then(|| Distribution {
             count,
             mean: match unanswered {
@@ -73,6 +72,34 @@ impl Times {
             p99: at(99),
             max: at(100),
         })
+    }
+
+    /// From the fastest call out to the slowest, in ever finer steps, and no further than p99.9.
+    pub fn curve(&self, unanswered: u64) -> Curve {
+        let count = self.count() + unanswered;
+        let rank =
+            |step: i32| (count as f64 * (1.0 - 10f64.powf(f64::from(-step) / 40.0))).ceil() as u64;
+        // The last answered call, so that the curve ends just where the answers do.
+        let mut ranks: Vec<_> = (0..=120).map(rank).chain([self.count()]).collect();
+        ranks.retain(|&one| (1..count).contains(&one) && one <= rank(120));
+        ranks.sort_unstable();
+        ranks.dedup();
+        ranks
+            .into_iter()
+            .map(|rank| (rank as f64 * 100.0 / count as f64, self.at_rank(rank)))
+            .collect()
+    }
+
+    fn at_rank(&self, rank: u64) -> Latency {
+        match &self.histogram {
+            Some(histogram) if rank <= histogram.len() => {
+                // Aimed between two ranks, so that no rounding of the float picks the wrong one.
+                let value =
+                    histogram.value_at_quantile((rank as f64 - 0.5) / histogram.len() as f64);
+                Latency::Ms(millis(value.min(self.max_us)))
+            }
+            _ => Latency::Unanswered,
+        }
     }
 }
 
@@ -88,6 +115,16 @@ impl Latency {
 impl std::fmt::Display for Latency {
     fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         out.write_str(&self.ms().map_or("unanswered".to_owned(), crate::units::time_ms))
+    }
+}
+
+impl JsonSchema for Latency {
+    fn schema_name() -> Cow<'static, str> {
+        "Latency".into()
+    }
+
+    fn json_schema(_: &mut SchemaGenerator) -> Schema {
+        json_schema!({ "anyOf": [{ "type": "number" }, { "const": "unanswered" }] })
     }
 }
 

@@ -2,19 +2,20 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::quality::Rulings;
 use super::recovery::{self, Aftermath, Recovery};
-use super::samples::{GpuTally, raise};
+use super::samples::{GpuTally, raise, together};
 use super::series::{Series, Step};
 use super::spans::RepeatSpans;
-use super::stats::{Spans, Tally};
 use super::storm::Delivered;
+use super::tallies::{Slice, Tallies};
+use super::tested::Tested;
 use crate::error::Result;
 use crate::policy::Outcome;
 use crate::record::{CallRecord, ColdMethod, ExecutionRecord, Reading, Run, RunEnd, RunEvent};
-use crate::record::{Place, Sample, Straggler, Totals, Warning};
+use crate::record::{Sample, Straggler, Totals, Warning};
 use crate::schedule::{Repeat, State};
 use crate::sim::Work;
-use crate::units::micros;
 
 pub struct Evidence<'a> {
     pub run: &'a Run,
@@ -30,25 +31,14 @@ pub struct Evidence<'a> {
     pub end: (RunEnd, Option<String>),
     pub oddities: Oddities,
     pub simulated_work: Option<Work>,
+    pub tested: Tested,
+    pub rulings: Rulings,
     series: Series,
     delivered: Delivered,
     surge: Option<usize>,
     after_surge: BTreeMap<Repeat, Vec<(u64, bool)>>,
     latest_totals: BTreeMap<Repeat, Totals>,
 }
-
-#[derive(Default)]
-pub struct Tallies {
-    pub cold: Tally,
-    pub warm: Tally,
-    /// These three are of warm repeats only.
-    pub repeats: BTreeMap<Repeat, Tally>,
-    pub phases: Vec<Tally>,
-    pub classes: Vec<Tally>,
-}
-
-/// The phase and the class that a record belongs to, where it has them.
-type Groups = (Option<usize>, Option<usize>);
 
 /// Counts over all calls, cold and warm, that warnings are made from.
 #[derive(Default)]
@@ -65,15 +55,11 @@ pub struct Oddities {
 }
 
 impl<'a> Evidence<'a> {
-    pub fn gather(run: &'a Run) -> Result<Self> {
+    pub fn gather(run: &'a Run, slices: &[Slice]) -> Result<Self> {
         let phases = &run.schedule.phases;
         let mut evidence = Self {
             run,
-            tallies: Tallies {
-                phases: phases.iter().map(|_| Tally::default()).collect(),
-                classes: run.workload.classes.iter().map(|_| Tally::default()).collect(),
-                ..Tallies::default()
-            },
+            tallies: Tallies::new(run, slices),
             gpu: GpuTally::default(),
             timelines: BTreeMap::new(),
             made_cold: None,
@@ -84,6 +70,8 @@ impl<'a> Evidence<'a> {
             end: (RunEnd::CutOff, None),
             oddities: Oddities::default(),
             simulated_work: None,
+            tested: Tested::planned(run),
+            rulings: Rulings::read(run)?,
             series: Series::new(0, &[]),
             delivered: Delivered::default(),
             surge: recovery::surge(phases).filter(|_| run.workload.has_deadline()),
@@ -97,23 +85,14 @@ impl<'a> Evidence<'a> {
         run.executions(|execution| evidence.add_execution(&execution))?;
         run.samples(|sample| evidence.add_sample(sample))?;
         for (&repeat, timeline) in &evidence.timelines {
-            let spans = timeline.spans(phases);
-            evidence.tallies.each(repeat, (None, None), |tally| tally.spans.add(spans));
-            if repeat.state == State::Warm {
-                let whole = Spans { measured_us: spans.measured_us, ..Spans::default() };
-                evidence.tallies.classes.iter_mut().for_each(|tally| tally.spans.add(whole));
-                for (index, (tally, plan)) in
-                    evidence.tallies.phases.iter_mut().zip(phases).enumerate()
-                {
-                    tally.spans.add(timeline.phase_spans(index, plan));
-                }
-            }
+            evidence.tallies.add_spans(repeat, timeline, phases);
         }
         Ok(evidence)
     }
 
     pub fn take_series(&mut self) -> Series {
         std::mem::replace(&mut self.series, Series::new(0, &[]))
+            .finished(self.tallies.repeats.len())
     }
 
     /// As long as the first warm repeat's phases, or as that repeat if it ends in a burst.
@@ -135,9 +114,12 @@ impl<'a> Evidence<'a> {
 
     /// `None` in a cold repeat.
     fn step(&mut self, repeat: Repeat, at_us: u64) -> Option<&mut Step> {
-        let start_us =
-            self.timelines.get(&repeat).filter(|_| repeat.state == State::Warm)?.start_us;
-        Some(self.series.at(at_us.saturating_sub(start_us)))
+        Some(self.series.at(self.offset_us(repeat, at_us)?))
+    }
+
+    fn offset_us(&self, repeat: Repeat, at_us: u64) -> Option<u64> {
+        let timeline = self.timelines.get(&repeat).filter(|_| repeat.state == State::Warm)?;
+        Some(at_us.saturating_sub(timeline.start_us))
     }
 
     pub fn whole_repeats(&self) -> usize {
@@ -178,16 +160,6 @@ impl<'a> Evidence<'a> {
         Ok(timeline)
     }
 
-    fn phase_and_class(
-        &self,
-        Place { phase, class, .. }: &Place,
-    ) -> Result<(usize, usize), String> {
-        let phases = &self.run.schedule.phases;
-        let found = phases.iter().position(|plan| plan.name == *phase);
-        let found = found.zip(self.run.workload.classes.iter().position(|own| own.name == *class));
-        found.ok_or_else(|| "the run has no such phase or class".to_owned())
-    }
-
     fn add_event(&mut self, event: RunEvent) -> Result<(), String> {
         match event {
             RunEvent::MadeCold { method, startup_us, why } => {
@@ -197,7 +169,8 @@ impl<'a> Evidence<'a> {
             RunEvent::PhaseEnded { repeat, at_us, .. } => {
                 self.timeline(repeat, at_us)?.phase_ends_us.push(at_us)
             }
-            RunEvent::RepeatEnded { repeat, at_us, whole, calls } => {
+            RunEvent::RepeatEnded { repeat, at_us, whole, calls, peak_open } => {
+                self.tested.concurrent_calls = self.tested.concurrent_calls.max(peak_open);
                 self.timeline(repeat, at_us)?.whole_with_calls = whole.then_some(calls);
             }
             RunEvent::ServerDied { repeat, at_us, sign } => {
@@ -221,17 +194,18 @@ impl<'a> Evidence<'a> {
     }
 
     fn add_call(&mut self, call: &CallRecord) -> Result<(), String> {
-        let (repeat, (phase, class)) = (call.place.repeat, self.phase_and_class(&call.place)?);
+        let (repeat, (phase, class)) = (call.place.repeat, self.run.phase_and_class(&call.place)?);
         self.timeline(repeat, call.planned_us)?.add(phase, call);
         let figures = call.figures();
         if call.outcome == Outcome::Completed && figures.is_none() {
             return Err("a completed call lacks its execution".to_owned());
         }
         let (workload, e2e_us) = (&self.run.workload, figures.map(|figures| figures.e2e_us));
-        let deadline_us = workload.classes[class].deadline.map(micros);
-        let is_timely = deadline_us.map(|deadline| e2e_us.is_some_and(|e2e| e2e <= deadline));
+        let is_timely = call.is_timely(&workload.classes[class]);
+        let grade = self.rulings.grade(call);
         self.tallies.each(repeat, (Some(phase), Some(class)), |tally| {
-            tally.add(call, figures.as_ref(), is_timely)
+            tally.add(call, figures.as_ref(), is_timely);
+            tally.quality.add(call, &grade);
         });
         if let Some(is_timely) = is_timely
             && self.surge.is_some_and(|surge| phase > surge)
@@ -246,6 +220,13 @@ impl<'a> Evidence<'a> {
             step.with_deadline += u64::from(is_timely.is_some());
             step.timely =
                 is_timely.map(|is| step.timely.unwrap_or(0) + u64::from(is)).or(step.timely);
+            step.ttft.add(figures.and_then(|figures| figures.ttft_us));
+            step.unanswered_streams +=
+                u64::from(figures.is_none() && workload.classes[class].streams);
+        }
+        if let Some(from_us) = self.offset_us(repeat, call.planned_us) {
+            let waited_us = figures.and_then(|figures| figures.ttft_us).unwrap_or(call.age_us());
+            self.series.add_wait(from_us, from_us.saturating_add(waited_us));
         }
         for attempt in &call.attempts {
             self.step(repeat, attempt.sent_us)
@@ -258,7 +239,7 @@ impl<'a> Evidence<'a> {
     }
 
     fn add_straggler(&mut self, Straggler { place, attempt }: &Straggler) -> Result<(), String> {
-        let (phase, class) = self.phase_and_class(place)?;
+        let (phase, class) = self.run.phase_and_class(place)?;
         self.timeline(place.repeat, attempt.sent_us)?;
         self.tallies.each(place.repeat, (Some(phase), Some(class)), |tally| {
             tally.storm.add_attempt(attempt)
@@ -271,8 +252,9 @@ impl<'a> Evidence<'a> {
 
     fn add_execution(&mut self, execution: &ExecutionRecord) -> Result<(), String> {
         let (repeat, (phase, class)) =
-            (execution.place.repeat, self.phase_and_class(&execution.place)?);
+            (execution.place.repeat, self.run.phase_and_class(&execution.place)?);
         self.timeline(repeat, execution.observed.ended_us)?;
+        self.tested.add(execution, &self.run.workload.classes[class]);
         let is_waste = self.delivered.is_waste(execution);
         self.tallies.each(repeat, (Some(phase), Some(class)), |tally| {
             tally.storm.add_execution(execution, is_waste)
@@ -291,6 +273,11 @@ impl<'a> Evidence<'a> {
         match reading {
             Reading::Gpus(readings) => {
                 self.gpu.add(&readings);
+                if let Some(step) =
+                    self.offset_us(repeat, at_us).and_then(|offset| self.series.reached(offset))
+                {
+                    raise(&mut step.peak_gpu_memory_mib, together(&readings).memory_mib);
+                }
                 self.tallies.each(repeat, phase, |tally| tally.sampled.add_gpus(&readings));
             }
             Reading::Server(reading) => {
@@ -307,24 +294,11 @@ impl<'a> Evidence<'a> {
     }
 }
 
-impl Tallies {
-    /// Applies `add` to every group that something from this repeat and phase belongs to.
-    fn each(&mut self, repeat: Repeat, (phase, class): Groups, mut add: impl FnMut(&mut Tally)) {
-        if repeat.state == State::Cold {
-            return add(&mut self.cold);
-        }
-        add(&mut self.warm);
-        add(self.repeats.entry(repeat).or_default());
-        phase.into_iter().for_each(|phase| add(&mut self.phases[phase]));
-        class.into_iter().for_each(|class| add(&mut self.classes[class]));
-    }
-}
-
 impl Oddities {
     fn add(&mut self, call: &CallRecord, run: &Run, max_tokens: u64) {
         self.prompts_used.insert(call.prompt);
         if call.outcome == Outcome::Unfinished {
-            let age = call.ended_us.saturating_sub(call.planned_us);
+            let age = call.age_us();
             let (youngest, oldest) = self.unfinished_ages_us.unwrap_or((age, age));
             self.unfinished_ages_us = Some((youngest.min(age), oldest.max(age)));
             self.unfinished += 1;

@@ -2,6 +2,10 @@
 
 mod distribution;
 mod evidence;
+mod figure;
+mod measure;
+mod paired;
+mod quality;
 mod recovery;
 mod samples;
 mod series;
@@ -9,19 +13,29 @@ mod sources;
 mod spans;
 mod stats;
 mod storm;
+mod tallies;
+mod tested;
 mod verdict;
 mod warnings;
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
-pub use distribution::Distribution;
+pub use distribution::{Curve, Distribution, Latency};
+pub use figure::{Figure, Unit, Way};
+pub use measure::{Among, Measure, Measured, Point, Value};
+pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
+pub use quality::{Grade, Rulings};
 pub use recovery::doubts as recovery_doubts;
 pub use samples::GpuFigures;
 pub use series::Step;
 pub use sources::PER_REQUEST_FLAG;
 pub use stats::Stats;
+pub use tallies::Slice;
+pub use tested::Tested;
+pub use verdict::sentence;
 
 use crate::error::Result;
 use crate::record::{self, Capacity, ColdMethod, Run, RunEnd, Warning};
@@ -33,7 +47,7 @@ use recovery::Recovery;
 use samples::GpuSummary;
 use series::Series;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Summary {
     pub format: u64,
     pub complete: bool,
@@ -48,20 +62,26 @@ pub struct Summary {
     pub warm: Stats,
     pub repeats: Vec<Stats>,
     #[serde(serialize_with = "in_order")]
+    #[schemars(with = "BTreeMap<String, Stats>")]
     pub phases: Vec<(String, Stats)>,
     /// Empty for a workload with one kind of traffic.
     #[serde(serialize_with = "in_order")]
+    #[schemars(with = "BTreeMap<String, Stats>")]
     pub classes: Vec<(String, Stats)>,
     pub recovery: Option<Recovery>,
+    /// The heaviest phase, if a lighter one follows, with or without a deadline.
+    #[serde(skip)]
+    pub surge: Option<String>,
     pub timeline: Series,
     /// Of the warm repeats.
     pub simulated_work: Option<Work>,
     pub gpu: Option<GpuSummary>,
+    pub tested: Tested,
     pub sources: BTreeMap<&'static str, String>,
     pub warnings: Vec<Warning>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct ColdStart {
     pub method: ColdMethod,
     /// The server's start-up, plus the first request's wait for a model that loads on demand.
@@ -72,7 +92,11 @@ pub struct ColdStart {
 
 impl Summary {
     pub fn of(run: &Run) -> Result<Self> {
-        let mut evidence = Evidence::gather(run)?;
+        Ok(Self::from_evidence(&mut Evidence::gather(run, &[])?))
+    }
+
+    fn from_evidence(evidence: &mut Evidence) -> Self {
+        let run = evidence.run;
         let recovery = evidence.recovery();
         let timeline = evidence.take_series();
         let (tallies, workload) = (&evidence.tallies, &run.workload);
@@ -90,28 +114,26 @@ impl Summary {
             verdict: String::new(),
             ended: evidence.end.0,
             capacity: run.header.capacity,
-            cold_start: cold_start(&evidence),
+            cold_start: cold_start(evidence),
             cold: (workload.repeats.cold > 0).then(|| stats(&tallies.cold)),
             warm: stats(&tallies.warm),
             repeats: tallies.repeats.values().map(stats).collect(),
             phases: names.zip(tallies.phases.iter().map(stats)).collect(),
             classes: classes.collect(),
             recovery,
+            surge: recovery::surge(&run.schedule.phases)
+                .map(|phase| workload.phases[phase].name.clone()),
             timeline,
             simulated_work: evidence.simulated_work,
             gpu: evidence.gpu.summary(&run.header.machine.gpus),
+            tested: evidence.tested.clone(),
             sources: BTreeMap::new(),
             warnings: Vec::new(),
         };
-        summary.sources = sources::of(&summary, &evidence);
-        summary.warnings = warnings::of(&summary, &evidence);
-        summary.verdict = verdict::of(&summary, &evidence);
-        Ok(summary)
-    }
-
-    /// Goes after every title, so that no part of a simulated report can be quoted as real.
-    pub fn mark(&self) -> &'static str {
-        if self.simulated { " (simulated)" } else { "" }
+        summary.sources = sources::of(&summary, evidence);
+        summary.warnings = warnings::of(&summary, evidence);
+        summary.verdict = verdict::of(&summary, evidence);
+        summary
     }
 
     /// The warm figures, or the cold ones of a run that got no further.
@@ -128,8 +150,13 @@ impl Summary {
         both.filter(|(_, stats)| stats.calls > 0).collect()
     }
 
-    pub fn to_json(&self) -> String {
-        serde_json::to_string_pretty(self).expect("every key of a summary is text") + "\n"
+    pub fn warning(&self, code: &str) -> Option<&Warning> {
+        self.warnings.iter().find(|warning| warning.code == code)
+    }
+
+    /// Those which say that a figure may not be what it seems, and so go wherever figures go.
+    pub fn misleading_warnings(&self) -> impl Iterator<Item = &Warning> {
+        warnings::MISLEADING.iter().filter_map(|code| self.warning(code))
     }
 }
 

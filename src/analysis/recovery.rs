@@ -1,5 +1,6 @@
 //! Whether service came back after the heaviest phase, and when.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::policy::{Policy, RetryRule};
@@ -17,7 +18,7 @@ const WINDOW: usize = 60;
 const FEWEST_CALLS_IN_A_TIMEOUT: f64 = 80.0;
 const FEWEST_TIMEOUTS: u32 = 9;
 
-#[derive(Debug, Default, PartialEq, Serialize)]
+#[derive(Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Recovery {
     /// The heaviest phase.
     pub surge: String,

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::record::{GpuInfo, GpuReading, ServerReading, Total, Totals};
@@ -16,7 +17,7 @@ pub struct Sampled {
 }
 
 /// From vLLM's counters: of every request that finished in the time, other clients' included.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct ServerMeans {
     pub requests: f64,
     pub queue_wait_ms: f64,
@@ -24,7 +25,7 @@ pub struct ServerMeans {
     pub decode_ms: f64,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct GpuSummary {
     /// All GPUs together.
     #[serde(flatten)]
@@ -33,7 +34,7 @@ pub struct GpuSummary {
     pub devices: Vec<GpuDevice>,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct GpuDevice {
     #[serde(flatten)]
     pub info: GpuInfo,
@@ -41,7 +42,7 @@ pub struct GpuDevice {
     pub figures: GpuFigures,
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct GpuFigures {
     pub peak_memory_mib: Option<f64>,
     pub peak_server_memory_mib: Option<f64>,
@@ -90,7 +91,7 @@ pub fn raise(peak: &mut Option<f64>, value: Option<f64>) {
 }
 
 /// A sum that lacks one GPU would flatter, so it is unknown. The server, though, is on some only.
-fn together(readings: &[GpuReading]) -> GpuReading {
+pub fn together(readings: &[GpuReading]) -> GpuReading {
     let sum =
         |figure: fn(&GpuReading) -> Option<f64>| readings.iter().map(figure).sum::<Option<f64>>();
     GpuReading {

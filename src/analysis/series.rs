@@ -1,7 +1,9 @@
 //! The warm repeats over time, laid on top of each other.
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::distribution::{Latency, Times};
 use super::storm::Storm;
 use crate::units::seconds;
 
@@ -10,7 +12,7 @@ const STEPS: u64 = 60;
 /// Whatever comes later than this counts in the last step.
 const MOST_STEPS: u64 = 10 * STEPS;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Series {
     pub step_s: f64,
     pub steps: Vec<Step>,
@@ -19,7 +21,7 @@ pub struct Series {
 }
 
 /// Calls count where they were planned, attempts and executions where they were sent.
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Default, Serialize, JsonSchema)]
 pub struct Step {
     pub at_s: f64,
     /// `None` once the last phase has ended.
@@ -31,8 +33,18 @@ pub struct Step {
     #[serde(flatten)]
     pub storm: Storm,
     pub peak_server_queue: Option<f64>,
+    /// The mean number of calls that have arrived and have no first token yet, in one repeat.
+    /// Null once the last phase has ended.
+    pub waiting_calls: Option<f64>,
+    /// Of the streamed calls that arrived in the step; unanswered ones rank last.
+    pub ttft_p95_ms: Option<Latency>,
+    pub peak_gpu_memory_mib: Option<f64>,
     #[serde(skip)]
     pub e2e_sum_us: f64,
+    #[serde(skip)]
+    pub ttft: Times,
+    #[serde(skip)]
+    pub unanswered_streams: u64,
 }
 
 impl Series {
@@ -57,6 +69,33 @@ impl Series {
         };
         self.steps.extend((self.steps.len() as u64..=index).map(new));
         &mut self.steps[index as usize]
+    }
+
+    /// The step at an offset, if the series goes that far.
+    pub fn reached(&mut self, offset_us: u64) -> Option<&mut Step> {
+        self.steps.get_mut((offset_us / self.step_us) as usize)
+    }
+
+    /// A call waited from one offset to the other.
+    pub fn add_wait(&mut self, from_us: u64, to_us: u64) {
+        let during = self.during_phases().len();
+        let step_us = self.step_us;
+        let steps = (0u64..).zip(&mut self.steps[..during]).skip((from_us / step_us) as usize);
+        for (index, step) in steps.take_while(|&(index, _)| index.saturating_mul(step_us) < to_us) {
+            let end = to_us.min((index + 1).saturating_mul(step_us));
+            *step.waiting_calls.get_or_insert(0.0) +=
+                end.saturating_sub(from_us.max(index * step_us)) as f64 / step_us as f64;
+        }
+    }
+
+    pub fn finished(mut self, repeats: usize) -> Self {
+        for step in &mut self.steps {
+            let waiting = step.waiting_calls.unwrap_or(0.0) / repeats.max(1) as f64;
+            step.waiting_calls = step.phase.is_some().then_some((waiting * 1e3).round() / 1e3);
+            let ttft = std::mem::take(&mut step.ttft);
+            step.ttft_p95_ms = ttft.with_unanswered(step.unanswered_streams).map(|all| all.p95);
+        }
+        self
     }
 
     pub fn during_phases(&self) -> &[Step] {

@@ -49,7 +49,19 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
     let no_gpu = |figure| why(figure).or(why("gpu")).unwrap_or("no sample was taken");
     let gpu = summary.gpu.as_ref().map(|gpu| &gpu.total);
     let of_gpu = |figure, value: Option<f64>| (figure, value.is_some(), MEASURED, no_gpu(figure));
+    let unread = match (summary.simulated, stats.completed) {
+        (true, _) => "simulated answers have no words",
+        (_, 0) => "no call completed",
+        _ => "the answers were not examined",
+    };
+    let unchecked = match evidence.run.header.checks_sha256 {
+        _ if stats.answers.is_none() => unread,
+        Some(_) => "no prompt that was answered has an `expect`",
+        None => "no prompt has an `expect`, and there is no judge",
+    };
     let others = [
+        ("answers", stats.answers.is_some(), MEASURED, unread),
+        ("quality", stats.quality.is_some(), MEASURED, unchecked),
         ("send_lag_ms", stats.send_lag_ms.is_some(), MEASURED, "no call was sent"),
         ("timely", stats.timely.is_some(), MEASURED, "the workload has no deadline"),
         ("server_means", stats.server_means.is_some(), SERVER, no_metric),

@@ -2,9 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
-use super::distribution::{Distribution, Times};
+use super::distribution::{Curve, Distribution, Times};
+use super::quality::{Answers, Quality, QualityTally};
 use super::samples::{Sampled, ServerMeans};
 use super::storm::Storm;
 use crate::policy::Outcome;
@@ -14,7 +16,7 @@ use crate::units::seconds;
 /// Errors that quote numbers all differ; past this many kinds they count as "other errors".
 const MOST_ERROR_KINDS: usize = 50;
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Stats {
     pub calls: u64,
     pub completed: u64,
@@ -39,8 +41,11 @@ pub struct Stats {
     pub outcomes: BTreeMap<Outcome, u64>,
     /// The commonest first.
     pub errors: Vec<ErrorCount>,
-    /// Answers are not checked, which is not the same as all passing.
-    pub quality: (),
+    /// Null where no answer was checked, which is not the same as all passing.
+    pub quality: Option<Quality>,
+    /// Answers that passed their checks.
+    pub correct_per_hour: Option<f64>,
+    pub answers: Option<Answers>,
     pub ttft_ms: Option<Distribution>,
     pub first_answer_ms: Option<Distribution>,
     pub client_wait_ms: Option<Distribution>,
@@ -59,16 +64,19 @@ pub struct Stats {
     pub peak_server_queue: Option<f64>,
     pub peak_kv_use_pct: Option<f64>,
     pub peak_gpu_memory_mib: Option<f64>,
+    /// Of all calls: to the first token, and to the end.
+    #[serde(skip)]
+    pub curves: [Curve; 2],
 }
 
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct ErrorCount {
     pub message: String,
     pub calls: u64,
 }
 
 /// Means over the completed calls, which add up to the mean of `e2e_ms`.
-#[derive(Debug, Serialize)]
+#[derive(Debug, Serialize, JsonSchema)]
 pub struct Breakdown {
     pub client_wait: f64,
     pub send_lag: f64,
@@ -105,6 +113,7 @@ pub struct Tally {
     part_sums_us: [f64; 8],
     pub spans: Spans,
     pub sampled: Sampled,
+    pub quality: QualityTally,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -186,6 +195,7 @@ impl Tally {
             .collect();
         errors.sort_by_key(|error| std::cmp::Reverse(error.calls));
         let has_ttft = streamed && self.ttft.count() == completed;
+        let quality = self.quality.checked();
         Stats {
             calls,
             completed,
@@ -203,7 +213,9 @@ impl Tally {
             sent_per_s: per_second(self.spans.paced_calls, self.spans.sending_us),
             outcomes,
             errors,
-            quality: (),
+            correct_per_hour: quality.as_ref().and_then(|quality| per_hour(quality.passed)),
+            quality,
+            answers: self.quality.answers(),
             ttft_ms: self.ttft.distribution(),
             first_answer_ms: self.first_answer.distribution(),
             client_wait_ms: self.client_wait.distribution(),
@@ -222,6 +234,10 @@ impl Tally {
             peak_server_queue: self.sampled.peak_queue,
             peak_kv_use_pct: self.sampled.peak_kv_use_pct,
             peak_gpu_memory_mib: self.sampled.peak_gpu_memory_mib,
+            curves: [
+                if has_ttft { self.ttft.curve(calls - completed) } else { Curve::new() },
+                self.e2e.curve(calls - completed),
+            ],
         }
     }
 

@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::policy::{Outcome, Shed};
 use crate::record::{AttemptRecord, CallRecord, ExecutionRecord};
 use crate::schedule::Repeat;
 
-#[derive(Clone, Debug, Default, Serialize)]
+#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
 pub struct Storm {
     pub attempts: u64,
     pub executions: u64,
@@ -22,7 +23,7 @@ pub struct Storm {
 }
 
 /// Counted on the client's side, because the servers' counters miss aborted work.
-#[derive(Clone, Copy, Debug, Default, Serialize)]
+#[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Waste {
     pub executions: u64,
     /// At least: where the server gave no count, each chunk counts as one token.

@@ -10,14 +10,28 @@ use crate::units::{counted, figure, seconds, share};
 pub fn of(summary: &Summary, evidence: &Evidence) -> String {
     let figures = figures(summary, evidence);
     let recovery = summary.recovery.as_ref().and_then(|recovery| recovery.words());
-    let sentence = match (death(evidence), recovery) {
+    let figures = match &summary.headline().1.quality {
+        Some(quality) if quality.checked > 0 => {
+            format!(
+                "{figures}; {} of the checked answers passed",
+                share(quality.passed, quality.checked)
+            )
+        }
+        _ => figures,
+    };
+    let words = match (death(evidence), recovery) {
         (Some(death), _) => format!("{death}; {figures}"),
         _ if !summary.complete => format!("incomplete, as {}: {figures}", why_incomplete(evidence)),
         (_, Some(recovery)) => format!("{recovery}: {figures}"),
         (_, None) => figures,
     };
-    let sentence = if summary.simulated { format!("simulated: {sentence}") } else { sentence };
-    let mut letters = sentence.chars();
+    sentence(&words, summary.simulated)
+}
+
+/// With a capital and a full stop, and marked if it speaks of a simulation.
+pub fn sentence(words: &str, is_simulated: bool) -> String {
+    let words = format!("{}{words}", if is_simulated { "simulated: " } else { "" });
+    let mut letters = words.chars();
     letters.next().into_iter().flat_map(char::to_uppercase).chain(letters).chain(['.']).collect()
 }
 

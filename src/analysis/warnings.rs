@@ -8,7 +8,7 @@ use crate::workload::Reuse;
 
 type Check = fn(&Summary, &Evidence) -> Option<String>;
 
-const CHECKS: [(&str, Check); 13] = [
+const CHECKS: [(&str, Check); 15] = [
     ("server_died", |_, evidence| verdict::death(evidence)),
     ("incomplete", incomplete),
     ("generator_lag", generator_lag),
@@ -18,10 +18,25 @@ const CHECKS: [(&str, Check); 13] = [
     ("prompt_cache", prompt_cache),
     ("prompt_truncated", prompt_truncated),
     ("short_output", short_output),
+    ("unjudged", unjudged),
+    ("broken_answers", broken_answers),
     ("hidden_reasoning", hidden_reasoning),
     ("no_usage", no_usage),
     ("few_calls", few_calls),
     ("below_capacity", below_capacity),
+];
+
+pub const MISLEADING: [&str; 10] = [
+    "server_died",
+    "generator_lag",
+    "pin_drift",
+    "pin_unchecked",
+    "not_drained",
+    "storm_too_small",
+    "prompt_truncated",
+    "broken_answers",
+    "unjudged",
+    "policy_idle",
 ];
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> Vec<Warning> {
@@ -169,6 +184,32 @@ fn short_output(summary: &Summary, evidence: &Evidence) -> Option<String> {
         figure(mean),
         count(least_allowed)
     ))
+}
+
+fn unjudged(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    let states = summary.states();
+    let answers =
+        states.iter().flat_map(|(_, stats)| &stats.quality).map(|quality| quality.unjudged).sum();
+    let why =
+        evidence.rulings.first_error.as_deref().unwrap_or("it was not asked, as the run stopped");
+    (answers > 0).then(|| {
+        format!(
+            "the judge gave no verdict on {}: {why}; it must exit 0 for a pass and 1 for a fail",
+            counted(answers, "answer")
+        )
+    })
+}
+
+fn broken_answers(summary: &Summary, _: &Evidence) -> Option<String> {
+    let answers = summary.headline().1.answers?;
+    ((answers.empty + answers.looping) * 20 > answers.count).then(|| {
+        format!(
+            "{} of the answers are empty and {} end in a loop; check the chat template, the \
+             sampling and max_tokens, which reasoning can use up",
+            share(answers.empty, answers.count),
+            share(answers.looping, answers.count)
+        )
+    })
 }
 
 fn hidden_reasoning(_: &Summary, evidence: &Evidence) -> Option<String> {

@@ -6,14 +6,14 @@ use std::time::Duration;
 use serde_json::json;
 
 use crate::error::Result;
-use crate::input::{Node, written};
+use crate::input::written;
 use crate::policy::Policy;
 use crate::runner::Job;
 use crate::schedule::PlannedPhase;
 use crate::secrets::masked_url;
 use crate::units::{self, counted};
-use crate::workload::{Arrivals, Length, Load, Phase, Workload};
-use crate::{console, files, render};
+use crate::workload::{Arrivals, Length, Load, Phase, Workload, load_tree};
+use crate::{console, files, gate, quality, render};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -27,14 +27,15 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let job = Job::load(files::stem(&args.workload), Workload::read(Node::load(&args.workload)?)?)?;
+    let job = Job::load(files::stem(&args.workload), Workload::read(load_tree(&args.workload)?)?)?;
     let policy = args.policy.as_deref().map(Policy::load).transpose()?.unwrap_or_default();
     let policy = policy.for_workload(&job.workload)?;
     job.prompts.notes.iter().for_each(console::warning);
     if let Err(missing) = job.require_pin() {
         console::warning(missing);
     }
-    let workload = &job.workload;
+    let (workload, shortfalls) = (&job.workload, gate::shortfalls(&job, None));
+    shortfalls.iter().for_each(|warning| console::progress(render::warning(warning)));
     if args.json {
         let plan = json!({
             "prompts": job.prompts.prompts.len(),
@@ -43,6 +44,7 @@ pub fn execute(args: &Args) -> Result<()> {
             "max_executions": policy.most_executions(&workload.classes),
             "duration_s": length(workload).map(|length| length.as_secs_f64()),
             "prompts_sha256": job.prompts.sha256,
+            "warnings": shortfalls,
             "workload": workload.resolved(),
             "policy": policy.resolved(),
         });
@@ -83,6 +85,24 @@ pub fn execute(args: &Args) -> Result<()> {
             .iter()
             .map(|phase| ("Phase", format!("{}: {}", phase.name, describe(phase)))),
     );
+    let expected = quality::expectations(workload, &job.prompts).iter().flatten().count() as u64;
+    let judge = workload
+        .quality
+        .judge
+        .as_ref()
+        .map(|judge| format!("; judged by {}", judge.masked_command().join(" ")));
+    if job.checks_sha256.is_some() {
+        facts.push((
+            "Quality",
+            format!("an `expect` for {}{}", counted(expected, "prompt"), judge.unwrap_or_default()),
+        ));
+    }
+    facts.extend(job.limits.iter().map(|limit| {
+        (
+            "Limit",
+            format!("{}{}", limit.text, if limit.is_implied { " (added by the gate)" } else { "" }),
+        )
+    }));
     console::result(&render::labelled(&facts))
 }
 
@@ -133,11 +153,7 @@ fn describe(phase: &Phase) -> String {
 
 /// In one repeat, where that does not depend on the server.
 fn calls(workload: &Workload) -> Option<u64> {
-    let of = |phase: &Phase| match phase.length {
-        Length::Calls(calls) => Some(calls),
-        Length::Duration(_) => PlannedPhase::new(phase, None)?.calls(),
-    };
-    workload.phases.iter().map(of).sum()
+    workload.phases.iter().map(|phase| PlannedPhase::calls_of(phase, None)).sum()
 }
 
 fn length(workload: &Workload) -> Option<Duration> {

@@ -175,7 +175,7 @@ impl TargetFlags {
 impl TrafficFlags {
     pub fn apply(&self, tree: &mut Node) {
         if self.prompts.is_some() {
-            tree.remove("prompts", "synthetic");
+            tree.take("prompts.synthetic");
         }
         set(tree, "time_scale", "--time-scale", number(&self.time_scale));
         set(tree, "prompts.file", "--prompts", text(&self.prompts));

@@ -32,7 +32,7 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args) -> Result<()> {
-    let name = Node::from_json("name", &args.name.into(), &Origin::flag("--name")).name()?;
+    let name = Node::from_flag("--name", &args.name).name()?;
     let root = args.dir.unwrap_or_default();
     let [workload_path, pin_path] =
         ["workloads", "pinned"].map(|folder| root.join(format!("{folder}/{name}.toml")));

@@ -1,12 +1,18 @@
 //! The command line. Each command has a file.
 
 mod check;
+mod compare;
 mod demo;
 mod flags;
+mod gate;
 mod init;
 mod pin;
 mod report;
+mod retest;
 mod run;
+mod schema;
+mod sign;
+mod verify;
 
 use std::process::ExitCode;
 
@@ -30,9 +36,12 @@ Examples:
   stormgauge init http://127.0.0.1:8080
   stormgauge run workloads/chat.toml --policy no-retry --policy backoff
   stormgauge run --url http://127.0.0.1:8080 --rate 2 --duration 60s
+  stormgauge compare reports/before reports/after
+  stormgauge gate reports/after --baseline reports/before --limit 'ttft.p95 < +10%'
 
 Exit codes:
-  0 done   2 bad usage or input   4 differs from the pin   5 could not be done   130 interrupted";
+  0 done   1 the answer is no   2 bad usage or input   3 inconclusive
+  4 differs from the pin   5 could not be done   130 interrupted";
 
 #[derive(Subcommand)]
 enum Command {
@@ -48,25 +57,45 @@ enum Command {
     Run(Box<run::Args>),
     /// Print a run's report again, from its records
     Report(report::Args),
+    /// Set runs beside a baseline: what differs, what changed, and how surely
+    Compare(compare::Args),
+    /// Judge a run by its limits: pass, fail or inconclusive
+    Gate(gate::Args),
+    /// Sign every file of a run with an SSH key
+    Sign(sign::Args),
+    /// Check a run's signature and hashes
+    Verify(verify::Args),
+    /// Tell whether a run, or each in an archive, must be made again
+    Retest(Box<retest::Args>),
+    /// Print the JSON Schema of workloads, policies or the summary
+    Schema(schema::Args),
 }
 
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
+    let exit = execute(Cli::parse().command).unwrap_or_else(|error| {
+        console::progress(format_args!("error: {error}"));
+        error.exit
+    });
+    ExitCode::from(exit as u8)
+}
+
+fn execute(command: Command) -> Result<Exit> {
+    match command {
         Command::Demo(args) => demo::execute(&args),
         Command::Init(args) => online(async |interrupt| interrupt.or(init::execute(args)).await),
         Command::Check(args) => check::execute(&args),
         Command::Pin(args) => online(async |interrupt| interrupt.or(pin::execute(args)).await),
         Command::Run(args) => run::execute(&args),
         Command::Report(args) => report::execute(&args),
-    };
-    let exit = result.map_or_else(
-        |error| {
-            console::progress(format_args!("error: {error}"));
-            error.exit
-        },
-        |()| Exit::Done,
-    );
-    ExitCode::from(exit as u8)
+        Command::Sign(args) => sign::execute(&args),
+        Command::Schema(args) => schema::execute(&args),
+        // These answer a question, and the answer may be no.
+        Command::Compare(args) => return compare::execute(&args),
+        Command::Gate(args) => return gate::execute(&args),
+        Command::Verify(args) => return verify::execute(&args),
+        Command::Retest(args) => return retest::execute(&args),
+    }
+    .map(|()| Exit::Done)
 }
 
 /// Runs work that talks to a server.

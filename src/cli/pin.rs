@@ -4,11 +4,10 @@ use std::path::{Path, PathBuf};
 
 use super::flags::TargetFlags;
 use crate::error::{Error, Result};
-use crate::input::Node;
 use crate::pin::Pin;
 use crate::runner::Host;
 use crate::server::Server;
-use crate::workload::Workload;
+use crate::workload::{Workload, load_tree};
 use crate::{console, render};
 
 #[derive(clap::Args)]
@@ -20,7 +19,7 @@ pub struct Args {
 }
 
 pub async fn execute(args: Args) -> Result<()> {
-    let mut tree = Node::load(&args.workload)?;
+    let mut tree = load_tree(&args.workload)?;
     args.target.apply(&mut tree)?;
     let workload = Workload::read(tree)?;
     let path = workload.pin.as_deref().ok_or_else(|| {

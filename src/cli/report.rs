@@ -19,6 +19,10 @@ pub struct Args {
 enum Format {
     Table,
     Json,
+    Markdown,
+    Html,
+    /// A row for each call
+    Csv,
 }
 
 pub fn execute(args: &Args) -> Result<()> {
@@ -26,12 +30,19 @@ pub fn execute(args: &Args) -> Result<()> {
     let summary = Summary::of(&run)?;
     match args.format {
         Format::Table => print_table(&run, &summary),
-        Format::Json => console::result(&summary.to_json()),
+        Format::Json => console::result(&render::json(&summary)),
+        Format::Markdown => {
+            let mut blocks = render::report(&run, &summary);
+            blocks.push(render::warnings(&summary));
+            console::result(&render::markdown(&blocks))
+        }
+        Format::Html => console::result(&render::html::report(&run, &summary)?),
+        Format::Csv => console::stream(|out| render::csv::calls(&run, out)),
     }
 }
 
 pub fn print_table(run: &Run, summary: &Summary) -> Result<()> {
-    console::result(&render::report(run, summary))?;
+    console::result(&render::text(&render::report(run, summary)))?;
     if !summary.warnings.is_empty() {
         console::progress("");
     }

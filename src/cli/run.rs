@@ -10,11 +10,11 @@ use crate::analysis::Summary;
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin};
 use crate::policy::Policy;
-use crate::record::{Run, SUMMARY};
+use crate::record::{REPORT, Run, SUMMARY};
 use crate::runner::{self, Arm, Job, Plan};
 use crate::secrets::MASK;
 use crate::sim::Model;
-use crate::workload::Workload;
+use crate::workload::{Workload, load_tree};
 use crate::{console, files, render};
 
 #[derive(clap::Args)]
@@ -78,11 +78,16 @@ pub fn execute(args: &Args) -> Result<()> {
         job.prompts.notes.iter().for_each(console::warning);
         console::progress(format_args!("Plan: {}", check::outline(&job.workload)));
     }
+    let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
     carry_out(Plan { jobs, arms, allow_drift: args.allow_drift, simulation }, |run, summary| {
         report::print_table(run, summary)?;
-        console::progress(format_args!("Saved in {}", run.folder.display()));
+        console::progress(format_args!("Saved in {}, with {REPORT}", run.folder.display()));
         Ok(())
-    })
+    })?;
+    if folders.len() > 1 {
+        console::progress(format_args!("\nNext: stormgauge compare {}", folders.join(" ")));
+    }
+    Ok(())
 }
 
 /// Runs the plan, saves each arm's summary and has it shown, then sets the arms side by side.
@@ -92,8 +97,10 @@ pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary) -> Result<()>) -> Res
     let mut conclude = |folder: &PathBuf| {
         let run = Run::open(folder)?;
         let summary = Summary::of(&run)?;
-        let saved = files::replace(&folder.join(SUMMARY), &summary.to_json());
-        let name = folder.file_name().unwrap_or_default().display().to_string();
+        let saved = files::replace(&folder.join(SUMMARY), &render::json(&summary)).and_then(|()| {
+            files::replace(&folder.join(REPORT), &render::html::report(&run, &summary)?)
+        });
+        let name = run.name();
         match finished.folders.len() {
             1 => console::progress(""),
             _ => console::result(&format!("\n== {name} =="))?,
@@ -123,7 +130,7 @@ impl Args {
             ([], None) => vec![("run".to_owned(), self.load.workload())],
             (paths, _) => paths
                 .iter()
-                .map(|path| Ok((files::stem(path), Node::load(path)?)))
+                .map(|path| Ok((files::stem(path), load_tree(path)?)))
                 .collect::<Result<_>>()?,
         };
         trees.into_iter().map(|(name, tree)| self.job(name, tree, earlier)).collect()
@@ -179,13 +186,13 @@ fn stored_workload(earlier: &Run) -> Node {
 
 fn refuse_masked(workload: &Workload, earlier: &Run) -> Result<()> {
     let server = &workload.server;
-    let mut settings = server.headers.values().chain(&server.command).chain(server.env.values());
+    let judge = workload.quality.judge.iter().flat_map(|judge| &judge.command);
+    let mut settings =
+        server.headers.values().chain(&server.command).chain(server.env.values()).chain(judge);
     if settings.any(|text| text.contains(MASK)) || server.url.as_str().contains(MASK) {
-        return Err(Error::input(
-            "this run's server settings held secrets, which are never stored",
-        )
-        .at(earlier.header_path().display())
-        .help("name the workload file too, or give them again with --url and --header"));
+        return Err(Error::input("this run's settings held secrets, which are never stored")
+            .at(earlier.header_path().display())
+            .help("name the workload file too, or give them again with --url and --header"));
     }
     Ok(())
 }

@@ -9,8 +9,10 @@ mod text;
 mod tree;
 
 pub use node::{Item, Node, Origin};
-pub use spelling::{as_percent, as_written, or_never, scale_time, scale_times, written};
-pub use table::Table;
+pub use spelling::{
+    as_percent, as_written, or_never, scale_time, scale_times, written, written_age,
+};
+pub use table::{Table, nearest};
 pub use text::read_text;
 
 /// The version of workloads, policies and pins that this release reads and writes.

@@ -13,6 +13,7 @@ use crate::error::{Error, Result};
 
 /// Also catches `1M`, which is a month and not a minute.
 const LONGEST_DURATION: Duration = Duration::from_secs(7 * 24 * 3600);
+const LONGEST_AGE_S: u64 = 36_525 * 24 * 3600;
 
 #[derive(Clone)]
 pub struct Node {
@@ -82,6 +83,14 @@ impl Node {
         text.map(str::to_owned).ok_or_else(|| self.must_be("text in quotes, and not empty"))
     }
 
+    /// One text, or a list of them.
+    pub fn texts(&self) -> Result<Vec<String>> {
+        match self.item {
+            Item::List(_) => self.list(Self::text),
+            _ => Ok(vec![self.text()?]),
+        }
+    }
+
     /// Text that serves as a table's row label and, in limits, as a selector.
     pub fn name(&self) -> Result<String> {
         // Beyond ASCII, letters come with combining marks, which are not alphanumeric.
@@ -131,6 +140,15 @@ impl Node {
             return Err(self.must_be("at least 1ms"));
         }
         Ok(duration)
+    }
+
+    /// Days to years.
+    pub fn age(&self) -> Result<Duration> {
+        let age = self.as_text().and_then(|text| humantime::parse_duration(text.trim()).ok());
+        age.filter(|age| age.as_secs() <= LONGEST_AGE_S).ok_or_else(|| {
+            self.must_be("a time with its unit, of at most 100 years")
+                .help(r#"write it like "90d""#)
+        })
     }
 
     pub fn duration_or_never(&self) -> Result<Option<Duration>> {

@@ -12,6 +12,12 @@ pub fn written(duration: Duration) -> String {
     humantime::format_duration(duration).to_string()
 }
 
+/// In days where it is whole days, and not in months of 30.44.
+pub fn written_age(age: Duration) -> String {
+    let days = age.as_secs() / 86_400;
+    if age == Duration::from_secs(days * 86_400) { format!("{days}d") } else { written(age) }
+}
+
 pub fn as_written<T, S>(duration: &T, serializer: S) -> Result<S::Ok, S::Error>
 where
     T: Copy + Into<Option<Duration>>,

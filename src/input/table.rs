@@ -17,8 +17,18 @@ impl<'a> Table<'a> {
         }
     }
 
+    /// `keys` has spaces between them.
+    pub fn of(node: &'a Node, keys: &str) -> Result<Self> {
+        Self::new(node, &keys.split_whitespace().collect::<Vec<_>>())
+    }
+
     /// The top of a file. Its `format` comes first, as a newer format explains unknown keys.
-    pub fn versioned(node: &'a Node, keys: &[&str]) -> Result<Self> {
+    pub fn versioned(node: &'a Node, keys: &str) -> Result<Self> {
+        Self::require_known_format(node)?;
+        Self::of(node, &format!("{keys} format"))
+    }
+
+    pub fn require_known_format(node: &Node) -> Result<()> {
         if let Some(format) = node.find("format") {
             let version = format.whole(1..=u64::from(u32::MAX))?;
             if version > FORMAT {
@@ -27,7 +37,7 @@ impl<'a> Table<'a> {
                     .help("upgrade stormgauge"));
             }
         }
-        Self::new(node, &[keys, &["format"]].concat())
+        Ok(())
     }
 
     pub fn node(&self, key: &str) -> Option<&'a Node> {
@@ -60,10 +70,16 @@ impl<'a> Table<'a> {
     }
 }
 
+/// The name that was likely meant.
+pub fn nearest<'a>(written: &str, names: &[&'a str]) -> Option<&'a str> {
+    let written = written.to_lowercase();
+    let likeness = |name: &str| strsim::jaro_winkler(&written, name);
+    let nearest = names.iter().copied().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
+    nearest.filter(|name| likeness(name) > 0.85 || strsim::osa_distance(&written, name) == 1)
+}
+
 fn unknown_key(table: &Node, stranger: &Node, keys: &[&str]) -> Error {
-    let likeness = |key: &str| strsim::jaro_winkler(&stranger.key.to_lowercase(), key);
-    let nearest = keys.iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)));
-    let help = match nearest.filter(|key| likeness(key) > 0.85) {
+    let help = match nearest(&stranger.key, keys) {
         Some(key) => format!("did you mean `{key}`?"),
         None => format!("the keys here are {}", keys.join(", ")),
     };

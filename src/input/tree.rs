@@ -45,6 +45,10 @@ impl Node {
         Self { key: key.to_owned(), item, origin: origin.clone() }
     }
 
+    pub fn from_flag(flag: &str, text: &str) -> Self {
+        Self::from_json(flag.trim_start_matches('-'), &text.into(), &Origin::flag(flag))
+    }
+
     pub fn empty_table(key: &str, origin: &Origin) -> Self {
         Self { key: key.to_owned(), item: Item::Table(Vec::new()), origin: origin.clone() }
     }
@@ -65,12 +69,16 @@ impl Node {
             .try_fold(self, |node, key| node.entries().ok()?.iter().find(|entry| entry.key == key))
     }
 
-    pub fn remove(&mut self, table: &str, key: &str) {
-        let Item::Table(tables) = &mut self.item else { return };
-        let found = tables.iter_mut().find(|node| node.key == table);
-        if let Some(Self { item: Item::Table(entries), .. }) = found {
-            entries.retain(|entry| entry.key != key);
-        }
+    /// Removes what `find` would find.
+    pub fn take(&mut self, path: &str) -> Option<Self> {
+        let Some((table, deeper)) = path.split_once('.') else { return self.take_entry(path) };
+        let Item::Table(entries) = &mut self.item else { return None };
+        entries.iter_mut().find(|entry| entry.key == table)?.take(deeper)
+    }
+
+    pub fn take_entry(&mut self, key: &str) -> Option<Self> {
+        let Item::Table(entries) = &mut self.item else { return None };
+        Some(entries.remove(entries.iter().position(|entry| entry.key == key)?))
     }
 
     /// Puts `node` into the table at `path`. Where the file has something else than a table

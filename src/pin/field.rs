@@ -79,6 +79,12 @@ impl Field {
         }
     }
 
+    /// `None` if it is unknown.
+    pub fn source_name(&self) -> Option<String> {
+        let Self::Known { source, .. } = self else { return None };
+        serde_json::json!(source).as_str().map(str::to_owned)
+    }
+
     /// How it is known does not matter, nor whether a number was written `0` or `0.0`.
     pub fn agrees_with(&self, other: &Self) -> bool {
         match (self.value(), other.value()) {

@@ -6,7 +6,7 @@ use std::path::Path;
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use serde_json::{Value, json};
 
-use super::{Field, Pin, SECTIONS, Source};
+use super::{Field, Pin, SECTIONS, Source, declarable};
 use crate::error::Result;
 use crate::files;
 use crate::input::{FORMAT, Item, Node, Origin, Table};
@@ -49,15 +49,14 @@ impl Pin {
     }
 
     fn read(node: &Node) -> Result<Self> {
-        let top = Table::versioned(node, &SECTIONS.map(|(section, _)| section))?;
+        let top = Table::versioned(node, &SECTIONS.map(|(section, _)| section).join(" "))?;
         Ok(Self(read_sections(&top, read_field)?))
     }
 }
 
 /// The workload's `[declared]` table: a pin's names with bare values.
 pub fn read_declared(node: &Node) -> Result<BTreeMap<String, Value>> {
-    let sections = SECTIONS.map(|(section, _)| section);
-    let sections: Vec<_> = sections.into_iter().filter(|&section| section != "sampling").collect();
+    let sections: Vec<_> = declarable().map(|(section, _)| section).collect();
     read_sections(&Table::new(node, &sections)?, read_value)
 }
 

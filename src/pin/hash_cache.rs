@@ -2,11 +2,9 @@
 
 use std::env;
 use std::fs::{self, File, Metadata};
-use std::io::{self, Read};
+use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-
-use sha2::{Digest, Sha256};
 
 use crate::{console, digest, files, units};
 
@@ -43,14 +41,11 @@ fn remembered_or_read(path: &Path) -> io::Result<String> {
             units::count(metadata.len() >> 20)
         ));
     }
-    let (mut file, mut hasher, mut buffer) = (File::open(path)?, Sha256::new(), vec![0; 1 << 20]);
-    while let read @ 1.. = file.read(&mut buffer)? {
-        hasher.update(&buffer[..read]);
-    }
+    let file = File::open(path)?;
+    let hash = digest::of_stream(&file)?;
     if stamp(&file.metadata()?) != before {
         return Err(io::Error::other("the file changed while it was read"));
     }
-    let hash = digest::finish(hasher);
     if let Some(memo) = memo {
         // Without a cache the file is only read again.
         let _ = files::replace(&memo, &format!("{before}{hash}"));

@@ -16,7 +16,7 @@ use serde_json::Value;
 
 pub use field::{Field, Source, pick};
 pub use file::read_declared;
-pub use take::{of_simulation, take};
+pub use take::{as_written, of_simulation, take, unknown};
 
 use crate::workload::Kind;
 
@@ -81,6 +81,10 @@ impl Pin {
         self.0.insert(name.to_owned(), field);
     }
 
+    pub fn retain(&mut self, is_kept: impl Fn(&Field) -> bool) {
+        self.0.retain(|_, field| is_kept(field));
+    }
+
     pub fn get(&self, name: &str) -> Option<&Field> {
         self.0.get(name)
     }
@@ -119,6 +123,11 @@ impl Display for Difference {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "\n  {}\n    pinned  {}\n    found   {}", self.name, self.pinned, self.found)
     }
+}
+
+/// The sections, with their fields, that a workload's `[declared]` can vouch for.
+pub fn declarable() -> impl Iterator<Item = (&'static str, &'static [&'static str])> {
+    SECTIONS.into_iter().filter(|&(section, _)| section != "sampling")
 }
 
 fn names() -> impl Iterator<Item = String> {

@@ -55,6 +55,20 @@ pub fn of_simulation(model: &Model, workload: &Workload) -> Pin {
     with_settings(pin, workload)
 }
 
+/// What a workload and its pin file say, with no server asked. It lacks all other fields.
+pub fn as_written(mut pinned: Pin, workload: &Workload) -> Pin {
+    if let Some(model) = &workload.server.model {
+        pinned.set("model.name", Field::known(Source::Declared, model.as_str()));
+    }
+    let mut pin = with_settings(pinned, workload);
+    pin.retain(|field| field.value().is_some());
+    pin
+}
+
+pub fn unknown(why: &str) -> Pin {
+    Pin(names().map(|name| (name, Field::unknown(why))).collect())
+}
+
 fn with_settings(mut pin: Pin, workload: &Workload) -> Pin {
     for (name, value) in json!(workload.sampling).as_object().into_iter().flatten() {
         pin.set(&format!("sampling.{name}"), Field::known(Source::Declared, value.clone()));

@@ -84,7 +84,7 @@ impl Policy {
     }
 
     pub fn read(name: String, node: &Node) -> Result<Self> {
-        let top = Table::versioned(node, &["reason", "owner", "retry", "gateway"])?;
+        let top = Table::versioned(node, "reason owner retry gateway")?;
         let mut placed = top.get("retry", |list| read_layers(list, "client"))?.unwrap_or_default();
         if placed.is_empty() {
             placed.push((RetryRule::default(), node.origin.clone()));

@@ -12,4 +12,4 @@ pub use engine::{Action, Engine, Event, Traffic};
 pub use file::Policy;
 pub use gateway::{GatewayRule, Gauges, Priority, Report, Served, Shed};
 pub use outcome::{Ending, Hint, Outcome, Progress};
-pub use retry::{RetryRule, read_layers};
+pub use retry::{RetryRule, preset_names, read_layers};

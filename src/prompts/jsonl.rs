@@ -1,12 +1,16 @@
 //! JSON Lines with `prompt` or `messages`.
 
-use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+use std::collections::{BTreeSet, HashMap};
 use std::path::Path;
+use std::sync::Arc;
 
 use serde_json::{Map, Value};
 
 use super::Prompt;
 use crate::error::{Error, Result};
+use crate::input::{Node, Origin};
+use crate::quality::Expect;
 use crate::units::counted;
 
 const SHAPE: &str = r#"write one JSON object a line: {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
@@ -19,10 +23,23 @@ const NOT_SENT: [&str; 6] =
 pub fn read(text: &str, path: &Path) -> Result<(Vec<Prompt>, Vec<String>)> {
     let mut prompts = Vec::new();
     let mut left_out = LeftOut::default();
+    // A schema that every prompt repeats is compiled once.
+    let mut compiled = HashMap::new();
     for (index, line) in text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty()) {
-        prompts.push(read_record(line, &mut left_out).map_err(|reason| {
-            Error::input(reason).at(format_args!("{}:{}", path.display(), index + 1)).help(SHAPE)
-        })?);
+        let place = || format!("{}:{}", path.display(), index + 1);
+        let (mut prompt, expect) = read_record(line, &mut left_out)
+            .map_err(|reason| Error::input(reason).at(place()).help(SHAPE))?;
+        if let Some(written) = expect {
+            let shared = match compiled.entry(written.to_string()) {
+                Entry::Occupied(known) => known.into_mut(),
+                Entry::Vacant(new) => {
+                    let node = Node::from_json("expect", &written, &Origin::flag(&place()));
+                    new.insert(Arc::new(Expect::read(&node, written)?))
+                }
+            };
+            prompt.expect = Some(shared.clone());
+        }
+        prompts.push(prompt);
     }
     if prompts.is_empty() {
         return Err(Error::input("the file holds no prompts").at(path.display()).help(SHAPE));
@@ -54,7 +71,8 @@ impl LeftOut {
     }
 }
 
-fn read_record(line: &str, left_out: &mut LeftOut) -> Result<Prompt, String> {
+/// The prompt, and its `expect` as written.
+fn read_record(line: &str, left_out: &mut LeftOut) -> Result<(Prompt, Option<Value>), String> {
     let record = serde_json::from_str(line).map_err(|cause: serde_json::Error| {
         let reason = cause.to_string();
         let reason = reason.split(" at line ").next().unwrap_or_default();
@@ -80,7 +98,7 @@ fn read_record(line: &str, left_out: &mut LeftOut) -> Result<Prompt, String> {
     if tools.get("tools").is_some_and(|tools| !tools.is_array()) {
         return Err("`tools` must be a list".to_owned());
     }
-    Ok(Prompt::new(messages, tools))
+    Ok((Prompt::new(messages, tools), record.remove("expect")))
 }
 
 fn read_messages(mut messages: Vec<Value>, left_out: &mut LeftOut) -> Result<Vec<Value>, String> {

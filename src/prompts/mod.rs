@@ -70,6 +70,10 @@ impl PromptSet {
         self.parts.iter().map(|part| part.size).collect()
     }
 
+    pub fn by_class(&self) -> impl Iterator<Item = &[Prompt]> {
+        self.parts.iter().scan(&self.prompts[..], |rest, part| rest.split_off(..part.size))
+    }
+
     /// For each prompt, a key that its copies within its class share.
     pub fn content_keys(&self) -> Vec<u64> {
         let classes = (0..).zip(&self.parts).flat_map(|(class, part)| repeat_n(class, part.size));

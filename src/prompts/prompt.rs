@@ -1,8 +1,11 @@
 //! One conversation to send, in the OpenAI chat shape.
 
+use std::sync::Arc;
+
 use serde_json::{Map, Value, json};
 
 use crate::digest;
+use crate::quality::Expect;
 
 pub struct Prompt {
     /// At least one; each is an object with a role.
@@ -14,6 +17,8 @@ pub struct Prompt {
     pub least_tokens: u64,
     /// For what must be decided before the server has counted.
     pub estimated_tokens: u64,
+    /// It is no part of the load, and so not of `sha256`.
+    pub expect: Option<Arc<Expect>>,
 }
 
 impl Prompt {
@@ -25,7 +30,7 @@ impl Prompt {
         let in_tools = if tools.is_empty() { 0 } else { json!(tools).to_string().len() as u64 / 4 };
         let estimated_tokens = Self::estimate(&messages) + in_tools;
         let sha256 = digest::of(canonical.to_string());
-        Self { messages, tools, sha256, least_tokens, estimated_tokens }
+        Self { messages, tools, sha256, least_tokens, estimated_tokens, expect: None }
     }
 
     /// A token for every four bytes, and four more for each message's markup.

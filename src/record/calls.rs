@@ -1,4 +1,4 @@
-//! Lines of `calls.jsonl`, `executions.jsonl` and `stragglers.jsonl`.
+//! Lines of `calls.jsonl`, `executions.jsonl`, `stragglers.jsonl` and `verdicts.jsonl`.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -37,6 +37,36 @@ pub struct CallRecord {
     pub decided_by: Option<usize>,
     /// A copy of that attempt's execution, so that a call's line stands on its own.
     pub last_execution: Option<Observed>,
+    /// Of a call that completed or came back empty, on a real server.
+    pub quality: Option<Assessment>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Assessment {
+    /// No tool call, and no text but white space or reasoning.
+    pub empty: bool,
+    /// It was stopped by `max_tokens` or the context length.
+    pub cut_off: bool,
+    pub looping: bool,
+    /// The checks of its `expect` that it failed. `None` if there are no checks.
+    pub missed: Option<Vec<String>>,
+}
+
+/// What the user's judge made of an answer.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Verdict {
+    #[serde(flatten)]
+    pub place: Place,
+    /// `None` if the judge gave no verdict.
+    pub passed: Option<bool>,
+    pub error: Option<String>,
+}
+
+impl Assessment {
+    /// What has failed already is not put to the judge.
+    pub fn is_for_the_judge(&self) -> bool {
+        !self.empty && self.missed.as_ref().is_none_or(Vec::is_empty)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! Lines of `events.jsonl`: what happened around the calls.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::pin::Pin;
@@ -36,6 +37,8 @@ pub enum RunEvent {
         whole: bool,
         /// How many calls it recorded, so that a folder that lost some cannot pass for complete.
         calls: u64,
+        /// The most calls that were open at once.
+        peak_open: Option<u64>,
     },
     ServerDied {
         #[serde(flatten)]
@@ -65,7 +68,7 @@ pub enum RunEvent {
     },
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ColdMethod {
     Restart,
@@ -74,7 +77,7 @@ pub enum ColdMethod {
     CacheBypassed,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum RunEnd {
     Finished,
@@ -85,7 +88,7 @@ pub enum RunEnd {
     CutOff,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Warning {
     pub code: String,
     pub message: String,

@@ -4,6 +4,8 @@ use serde::Serialize;
 
 use super::{AttemptRecord, CallRecord, Observed};
 use crate::policy::Outcome;
+use crate::units::micros;
+use crate::workload::Class;
 
 /// No server decodes one stream faster. Chunks that come closer were buffered and read together.
 const FASTEST_TOKEN_US: u64 = 200;
@@ -40,6 +42,16 @@ impl CallRecord {
     /// How late the generator was with the first attempt.
     pub fn send_lag_us(&self) -> Option<u64> {
         self.attempts.first().map(|first| first.sent_us.saturating_sub(first.due_us))
+    }
+
+    /// From its planned arrival to its end, however it ended.
+    pub fn age_us(&self) -> u64 {
+        self.ended_us.saturating_sub(self.planned_us)
+    }
+
+    /// `None` if its class has no deadline.
+    pub fn is_timely(&self, class: &Class) -> Option<bool> {
+        class.deadline.map(|deadline| self.answer().is_some() && self.age_us() <= micros(deadline))
     }
 
     /// The execution that answered, if the call completed.

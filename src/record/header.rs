@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use chrono::{DateTime, Utc};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -28,6 +29,8 @@ pub struct Header {
     pub policy_name: String,
     pub policy: Value,
     pub prompts: PromptsInfo,
+    /// Of every `expect` and the judge. `None` if no answer is checked.
+    pub checks_sha256: Option<String>,
     pub pin: Pin,
     pub capacity: Option<Capacity>,
     pub schedule_sha256: String,
@@ -45,7 +48,7 @@ pub struct PromptsInfo {
     pub shared_messages: usize,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Capacity {
     pub calls_per_s: f64,
     /// It was measured with this many calls in flight, over this many calls.
@@ -68,7 +71,7 @@ pub struct Machine {
     pub gpus: Vec<GpuInfo>,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct GpuInfo {
     pub index: u32,
     pub name: String,

@@ -11,7 +11,8 @@ mod reader;
 mod samples;
 mod writer;
 
-pub use calls::{AttemptRecord, CallRecord, ExecutionRecord, Observed, Place, Straggler};
+pub use calls::{Assessment, AttemptRecord, CallRecord, ExecutionRecord, Observed};
+pub use calls::{Place, Straggler, Verdict};
 pub use events::{ColdMethod, RunEnd, RunEvent, Warning};
 pub use figures::Figures;
 pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo};
@@ -21,10 +22,12 @@ pub use writer::{Claim, Record, Recorder, Writer};
 
 pub const FORMAT: u64 = 1;
 
-const HEADER: &str = "run.json";
+pub const HEADER: &str = "run.json";
 const CALLS: &str = "calls.jsonl";
 const EXECUTIONS: &str = "executions.jsonl";
 const STRAGGLERS: &str = "stragglers.jsonl";
+const VERDICTS: &str = "verdicts.jsonl";
 const SAMPLES: &str = "samples.jsonl";
 const EVENTS: &str = "events.jsonl";
 pub const SUMMARY: &str = "summary.json";
+pub const REPORT: &str = "report.html";

@@ -4,11 +4,12 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
+use chrono::{DateTime, TimeDelta, Utc};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
-use super::{CALLS, EVENTS, EXECUTIONS, FORMAT, HEADER, SAMPLES, STRAGGLERS};
-use super::{CallRecord, ExecutionRecord, Header, RunEvent, Sample, Straggler};
+use super::{CALLS, EVENTS, EXECUTIONS, FORMAT, HEADER, SAMPLES, STRAGGLERS, VERDICTS};
+use super::{CallRecord, ExecutionRecord, Header, Place, RunEvent, Sample, Straggler, Verdict};
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin, read_text};
 use crate::policy::Policy;
@@ -60,8 +61,30 @@ impl Run {
         Ok(Self { folder: folder.into(), header, workload, policy, schedule })
     }
 
+    /// What the user calls it.
+    pub fn name(&self) -> String {
+        let folder = self.folder.canonicalize().unwrap_or_else(|_| self.folder.clone());
+        folder.file_name().unwrap_or_default().display().to_string()
+    }
+
+    /// When the workload's `retest.max_age` runs out.
+    pub fn retest_by(&self) -> DateTime<Utc> {
+        let max_age = TimeDelta::from_std(self.workload.max_age).unwrap_or_default();
+        self.header.started_at.checked_add_signed(max_age).unwrap_or(self.header.started_at)
+    }
+
     pub fn header_path(&self) -> PathBuf {
         self.folder.join(HEADER)
+    }
+
+    /// Their places in the workload.
+    pub fn phase_and_class(
+        &self,
+        Place { phase, class, .. }: &Place,
+    ) -> Result<(usize, usize), String> {
+        let found = self.schedule.phases.iter().position(|plan| plan.name == *phase);
+        let found = found.zip(self.workload.classes.iter().position(|own| own.name == *class));
+        found.ok_or_else(|| "the run has no such phase or class".to_owned())
     }
 
     pub fn events(&self, each: impl FnMut(RunEvent) -> Result<(), String>) -> Result<()> {
@@ -81,6 +104,10 @@ impl Run {
 
     pub fn stragglers(&self, each: impl FnMut(Straggler) -> Result<(), String>) -> Result<()> {
         self.lines(STRAGGLERS, each)
+    }
+
+    pub fn verdicts(&self, each: impl FnMut(Verdict) -> Result<(), String>) -> Result<()> {
+        if self.workload.quality.judge.is_some() { self.lines(VERDICTS, each) } else { Ok(()) }
     }
 
     pub fn samples(&self, each: impl FnMut(Sample) -> Result<(), String>) -> Result<()> {

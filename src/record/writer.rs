@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use serde::Serialize;
 
-use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES, STRAGGLERS};
-use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample, Straggler};
+use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES, STRAGGLERS, VERDICTS};
+use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample, Straggler, Verdict};
 use crate::error::{Error, Result};
 use crate::files;
 
-const LINE_FILES: [&str; 5] = [CALLS, EXECUTIONS, SAMPLES, EVENTS, STRAGGLERS];
+const LINE_FILES: [&str; 6] = [CALLS, EXECUTIONS, SAMPLES, EVENTS, STRAGGLERS, VERDICTS];
 /// Records are flushed whenever none is waiting, and under a steady flow at least this often.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
 /// Past this backlog the generator waits for the disk, which then shows as send lag.
@@ -27,6 +27,7 @@ pub enum Record {
     Sample(Box<Sample>),
     Event(Box<RunEvent>),
     Straggler(Box<Straggler>),
+    Verdict(Box<Verdict>),
 }
 
 /// A folder that is ours to write a run into. Unless the run starts, dropping it leaves no trace.
@@ -150,6 +151,7 @@ fn write_all(
             Record::Sample(sample) => write_line(&mut files[2], &sample),
             Record::Event(event) => write_line(&mut files[3], &event),
             Record::Straggler(straggler) => write_line(&mut files[4], &straggler),
+            Record::Verdict(verdict) => write_line(&mut files[5], &verdict),
         }?;
         next = receiver.try_recv().ok();
         if next.is_none() || flushed.elapsed() > FLUSH_INTERVAL {

@@ -1,6 +1,7 @@
 //! The arms of one run, side by side.
 
-use super::layout::{grid, wrapped};
+use super::layout::text;
+use super::page::{Block, Grid};
 use crate::analysis::{Stats, Summary};
 use crate::units::{figure, share};
 
@@ -10,20 +11,17 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
     let is_simulated = arms.iter().any(|(_, summary)| summary.simulated);
     let sentence =
         format!("{}: {}.", if is_simulated { "Simulated" } else { "In all" }, verdicts.join("; "));
-    let head = |titles: [&str; 8]| titles.map(str::to_owned).to_vec();
-    let mut rows = vec![
-        head([
-            "",
-            "completed",
-            "timely",
-            "completed",
-            "completed",
-            "timely",
-            "executions",
-            "of them",
-        ]),
-        head(["", "in all", "in all", "in surge", "after", "after", "a call", "wasted"]),
+    let head = [
+        "",
+        "completed\nin all",
+        "timely\nin all",
+        "completed\nin surge",
+        "completed\nafter",
+        "timely\nafter",
+        "executions\na call",
+        "of them\nwasted",
     ];
+    let mut rows = Vec::new();
     for (name, summary) in arms {
         let surge = summary.recovery.as_ref().and_then(|recovery| {
             summary.phases.iter().position(|(name, _)| *name == recovery.surge)
@@ -49,7 +47,7 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
             share(warm.storm.wasted.executions, warm.storm.executions),
         ]);
     }
-    format!("{}\n\n{}", wrapped(&sentence, "", ""), grid(rows, 2))
+    text(&[Block::Verdict(sentence), Block::Table(Grid::new("", &head, rows))])
 }
 
 fn fate(summary: &Summary) -> String {

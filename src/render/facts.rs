@@ -1,5 +1,6 @@
 //! The labelled lines above and below the report's tables.
 
+use super::page::Facts;
 use crate::analysis::{GpuFigures, Stats, Summary};
 use crate::console::excerpt;
 use crate::policy::Outcome;
@@ -7,8 +8,6 @@ use crate::record::{ColdMethod, Run};
 use crate::secrets::masked_url;
 use crate::units::{count, counted, figure, share, time_ms};
 use crate::workload::{Kind, Reuse};
-
-type Facts = Vec<(&'static str, String)>;
 
 const SHOWN_ERRORS: usize = 3;
 
@@ -80,6 +79,7 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
         facts.extend(failures(state, stats));
     }
     facts.extend(storm(stats));
+    facts.extend(quality(summary));
     if let Some(work) = summary.simulated_work.filter(|work| work.aborted_prompt_tokens > 0) {
         let aborted = share(work.aborted_prompt_tokens, work.prompt_tokens);
         facts.push((
@@ -128,6 +128,26 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
         facts.push(("Warnings", codes.join(", ")));
     }
     facts
+}
+
+pub fn quality(summary: &Summary) -> Facts {
+    let (_, stats) = summary.headline();
+    let words = match &stats.quality {
+        Some(quality) if quality.missed.is_empty() => None,
+        Some(quality) => {
+            let missed = quality
+                .missed
+                .iter()
+                .map(|(check, &answers)| Some(format!("{} on {check}", count(answers))));
+            Some(format!(
+                "{} failed: {}",
+                counted(quality.checked - quality.passed, "answer"),
+                joined(missed, ", ")
+            ))
+        }
+        None => stats.answers.and(summary.sources.get("quality").cloned()),
+    };
+    words.map(|words| ("Quality", words)).into_iter().collect()
 }
 
 pub fn storm(stats: &Stats) -> Facts {

@@ -1,12 +1,14 @@
-//! Grids and paragraphs that fit the page, whatever text they are given.
+//! Blocks as text for a terminal, in 100 columns, whatever text they are given.
 
 use tabled::builder::Builder;
 use tabled::settings::object::Columns;
 use tabled::settings::{Alignment, Padding, Style};
 
+use super::page::{Block, Grid};
 use crate::console::{excerpt, inert};
 
 const WIDTH: usize = 100;
+const LONGEST_HEAD: usize = 20;
 const GAP: usize = 2;
 
 pub fn wrapped(text: &str, first_indent: &str, indent: &str) -> String {
@@ -26,22 +28,44 @@ pub fn labelled(facts: &[(impl AsRef<str>, String)]) -> String {
     lines.collect::<Vec<_>>().join("\n")
 }
 
-/// Labels on the left, figures on the right. A column with nothing but `-` under its head is left
-/// out, and labels are folded where the figures need the room.
-pub fn grid(mut rows: Vec<Vec<String>>, head_rows: usize) -> String {
-    let columns = rows.first().map_or(0, Vec::len);
-    for column in (1..columns).rev() {
-        if rows[head_rows..].iter().all(|row| row[column] == "-") {
-            rows.iter_mut().for_each(|row| drop(row.remove(column)));
-        }
+pub fn text(blocks: &[Block]) -> String {
+    let mut page = String::new();
+    for block in blocks.iter().filter(|block| !block.is_empty()) {
+        page.push_str(&match block {
+            Block::Verdict(text) => wrapped(text, "", "") + "\n\n",
+            Block::Heading(text) => wrapped(text, "", "") + "\n",
+            Block::Facts(facts) => labelled(facts) + "\n\n",
+            Block::Table(table) => grid(table) + "\n\n",
+            Block::Drawing(lines) => format!("{lines}\n\n"),
+        });
     }
+    page.trim_end().to_owned()
+}
+
+/// Labels are folded where the figures need the room.
+fn grid(grid: &Grid) -> String {
+    // Heads stand on their last line.
+    let height = grid.head.iter().map(|title| title.split('\n').count()).max().unwrap_or(1);
+    let head_line = |from_end| {
+        let line = |title: &String| {
+            inert(&excerpt(title.rsplit('\n').nth(from_end).unwrap_or_default(), LONGEST_HEAD))
+        };
+        grid.head.iter().map(line).collect()
+    };
+    let mut rows: Vec<Vec<String>> =
+        (0..height).rev().map(head_line).chain(grid.rows.clone()).collect();
     let width = |column: usize| rows.iter().map(|row| row[column].len() + GAP).max().unwrap_or(0);
-    let room = WIDTH.saturating_sub((1..rows.first().map_or(0, Vec::len)).map(width).sum()).max(4);
+    let room = WIDTH.saturating_sub((1..grid.head.len()).map(width).sum()).max(4);
     for row in &mut rows {
-        row[0] = textwrap::fill(&inert(&row[0]), room);
+        row[0] = textwrap::fill(&inert(&row[0].replace('\n', " ")), room);
     }
     let mut table = Builder::from(rows).build();
     table.with(Style::empty()).with(Padding::zero());
     table.modify(Columns::new(1..), (Alignment::right(), Padding::new(GAP, 0, 0, 0)));
-    table.to_string().lines().map(str::trim_end).collect::<Vec<_>>().join("\n")
+    let title = Some(wrapped(&grid.title, "", "")).filter(|title| !title.is_empty());
+    title
+        .into_iter()
+        .chain(table.to_string().lines().map(|line| line.trim_end().to_owned()))
+        .collect::<Vec<_>>()
+        .join("\n")
 }

@@ -1,41 +1,72 @@
-//! Summaries and pins as text for a terminal, in 100 columns.
+//! Results as people and programs read them.
 
 mod arms;
+pub mod comparison;
+pub mod csv;
 mod facts;
+pub mod gate;
+pub mod html;
 mod layout;
+mod markdown;
+mod page;
 mod policy;
+pub mod retest;
 mod tables;
 mod timeline;
 
-use serde_json::json;
+use serde::Serialize;
 
 pub use arms::side_by_side;
-pub use layout::labelled;
+pub use layout::{labelled, text};
 pub use policy::policy;
 
 use crate::analysis::Summary;
-use crate::console::excerpt;
+use crate::console::{excerpt, inert};
 use crate::pin::{Field, Pin};
 use crate::record::{Run, Warning};
+use page::Block;
 
-pub fn report(run: &Run, summary: &Summary) -> String {
-    let sections = [
-        layout::wrapped(&summary.verdict, "", ""),
-        labelled(&facts::set_up(run, summary)),
+pub fn report(run: &Run, summary: &Summary) -> Vec<Block> {
+    vec![
+        Block::Verdict(summary.verdict.clone()),
+        Block::Facts(facts::set_up(run, summary)),
         tables::calls(summary, run.policy.gateway.is_some()),
-        timeline::draw(summary),
+        Block::Drawing(timeline::draw(summary)),
         tables::time_spent(summary),
+        tables::server_means(summary),
         tables::percentiles(summary),
-        labelled(&facts::findings(run, summary)),
-    ];
-    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
+        tables::quality(summary),
+        Block::Facts(facts::findings(run, summary)),
+    ]
+}
+
+/// For a page that has no standard error beside it.
+pub fn warnings(summary: &Summary) -> Block {
+    let fact = |warning: &Warning| ("Warning", format!("{}: {}", warning.code, warning.message));
+    Block::Facts(summary.warnings.iter().map(fact).collect())
 }
 
 /// The verdict, and the storm behind it.
 pub fn brief(run: &Run, summary: &Summary) -> String {
     let facts = [policy(&run.policy, &run.workload), facts::storm(&summary.warm)].concat();
-    [layout::wrapped(&summary.verdict, "", ""), labelled(&facts), timeline::draw(summary)]
-        .join("\n\n")
+    text(&[
+        Block::Verdict(summary.verdict.clone()),
+        Block::Facts(facts),
+        Block::Drawing(timeline::draw(summary)),
+    ])
+}
+
+pub fn markdown(blocks: &[Block]) -> String {
+    inert(&markdown::page(blocks))
+}
+
+pub fn json(result: &impl Serialize) -> String {
+    inert(&serde_json::to_string_pretty(result).expect("every key of a result is text")) + "\n"
+}
+
+/// Goes after every title, so that no part of a simulated report can be quoted as real.
+fn mark(is_simulated: bool) -> &'static str {
+    if is_simulated { " (simulated)" } else { "" }
 }
 
 pub fn warning(warning: &Warning) -> String {
@@ -46,19 +77,9 @@ pub fn warning(warning: &Warning) -> String {
 }
 
 pub fn pin(pin: &Pin) -> String {
-    let line = |(name, field): (String, &Field)| match field {
-        Field::Known { source, .. } => {
-            let source = json!(source);
-            (
-                name,
-                format!(
-                    "{} ({})",
-                    excerpt(&field.to_string(), 55),
-                    source.as_str().unwrap_or_default()
-                ),
-            )
-        }
-        Field::Unknown { .. } => (name, field.to_string()),
+    let line = |(name, field): (String, &Field)| match field.source_name() {
+        Some(source) => (name, format!("{} ({source})", excerpt(&field.to_string(), 55))),
+        None => (name, field.to_string()),
     };
     labelled(&pin.fields().map(line).collect::<Vec<_>>())
 }

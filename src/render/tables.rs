@@ -1,18 +1,9 @@
-//! The report's three tables.
+//! The report's tables.
 
-use super::layout::{grid, wrapped};
+use super::mark;
+use super::page::{Block, Grid, cell};
 use crate::analysis::{Distribution, PER_REQUEST_FLAG, Stats, Summary};
 use crate::units::{count, figure, share, time_ms};
-
-const NONE: &str = "-";
-
-fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
-    value.map_or(NONE.to_owned(), show)
-}
-
-fn head(titles: &[&str]) -> Vec<String> {
-    titles.iter().map(|&title| title.to_owned()).collect()
-}
 
 /// Cold, warm, and under warm its phases and its classes where there are several.
 fn groups(summary: &Summary) -> Vec<(String, &Stats)> {
@@ -23,29 +14,29 @@ fn groups(summary: &Summary) -> Vec<(String, &Stats)> {
     states.chain(phases.chain(classes).map(|(name, stats)| (format!("  {name}"), stats))).collect()
 }
 
-fn titled(summary: &Summary, title: &str, rows: Vec<Vec<String>>, head_rows: usize) -> String {
-    if rows.len() == head_rows {
-        return String::new();
-    }
-    format!("{}\n{}", wrapped(&format!("{title}{}", summary.mark()), "", ""), grid(rows, head_rows))
+fn titled(
+    summary: &Summary,
+    title: &str,
+    head: &[impl AsRef<str>],
+    rows: Vec<Vec<String>>,
+) -> Block {
+    Block::Table(Grid::new(format!("{title}{}", mark(summary.simulated)), head, rows))
 }
 
-pub fn calls(summary: &Summary, has_gateway: bool) -> String {
-    let mut rows = vec![
-        head(&["", "", "", "execu-", "", "", "completed", "timely", "p95", "p95"]),
-        head(&[
-            "",
-            "calls",
-            "attempts",
-            "tions",
-            "completed",
-            "timely",
-            "per hour",
-            "per hour",
-            "TTFT",
-            "end to end",
-        ]),
+pub fn calls(summary: &Summary, has_gateway: bool) -> Block {
+    let head = [
+        "",
+        "calls",
+        "attempts",
+        "execu-\ntions",
+        "completed",
+        "timely",
+        "completed\nper hour",
+        "timely\nper hour",
+        "p95\nTTFT",
+        "p95\nend to end",
     ];
+    let mut rows = Vec::new();
     let repeats = summary.repeats.iter().filter(|_| summary.repeats.len() > 1);
     let repeats = (1..).zip(repeats).map(|(number, stats)| (format!("warm {number}"), stats));
     for (label, stats) in groups(summary).into_iter().chain(repeats) {
@@ -63,13 +54,18 @@ pub fn calls(summary: &Summary, has_gateway: bool) -> String {
             p95(stats.e2e_all_ms),
         ]);
     }
-    titled(summary, "Calls, timed from their planned arrival; unanswered calls rank last", rows, 2)
+    titled(
+        summary,
+        "Calls, timed from their planned arrival; unanswered calls rank last",
+        &head,
+        rows,
+    )
 }
 
-pub fn time_spent(summary: &Summary) -> String {
+pub fn time_spent(summary: &Summary) -> Block {
     let (_, headline) = summary.headline();
     let unsplit = if headline.decode_ms.is_some() { "queue+prefill" } else { "in the server" };
-    let mut rows = vec![head(&[
+    let head = [
         "",
         "in client",
         "retries",
@@ -79,7 +75,8 @@ pub fn time_spent(summary: &Summary) -> String {
         unsplit,
         "decode",
         "end to end",
-    ])];
+    ];
+    let mut rows = Vec::new();
     for (label, stats) in groups(summary) {
         let Some(parts) = &stats.breakdown_ms else { continue };
         rows.push(vec![
@@ -94,16 +91,16 @@ pub fn time_spent(summary: &Summary) -> String {
             cell(stats.e2e_ms, |times| times.mean.to_string()),
         ]);
     }
-    let per_call = titled(summary, "Where the time went: means of the completed calls", rows, 1);
-    match server_means(summary).filter(|_| headline.prefill_ms.is_none()) {
-        Some(means) => format!("{per_call}\n\n{means}").trim_start_matches('\n').to_owned(),
-        None => per_call,
-    }
+    titled(summary, "Where the time went: means of the completed calls", &head, rows)
 }
 
-fn server_means(summary: &Summary) -> Option<String> {
-    let mut rows = vec![head(&["", "requests", "mean queue", "mean prefill", "mean decode"])];
-    for (label, stats) in groups(summary) {
+/// Only where calls have no timings of their own.
+pub fn server_means(summary: &Summary) -> Block {
+    let head = ["", "requests", "mean queue", "mean prefill", "mean decode"];
+    let mut rows = Vec::new();
+    for (label, stats) in
+        groups(summary).into_iter().filter(|_| summary.headline().1.prefill_ms.is_none())
+    {
         let Some(means) = &stats.server_means else { continue };
         let times = [means.queue_wait_ms, means.prefill_ms, means.decode_ms].map(time_ms);
         rows.push([label, count(means.requests as u64)].into_iter().chain(times).collect());
@@ -112,10 +109,33 @@ fn server_means(summary: &Summary) -> Option<String> {
         "Means from vLLM's /metrics, of all requests that finished during each phase; its queue \
          clock misses up to one engine step. For figures per call, start vLLM with {PER_REQUEST_FLAG}"
     );
-    Some(titled(summary, &title, rows, 1)).filter(|table| !table.is_empty())
+    titled(summary, &title, &head, rows)
 }
 
-pub fn percentiles(summary: &Summary) -> String {
+pub fn quality(summary: &Summary) -> Block {
+    let head =
+        ["", "answers", "checked", "passed", "correct\nper hour", "empty", "cut off", "looping"];
+    let row = |(label, stats): (String, &Stats)| {
+        let (answers, quality) = (stats.answers?, stats.quality.as_ref());
+        let checks = [
+            count(answers.count),
+            cell(quality, |quality| count(quality.checked)),
+            cell(quality, |quality| share(quality.passed, quality.checked)),
+            cell(stats.correct_per_hour, figure),
+        ];
+        let faults = [answers.empty, answers.cut_off, answers.looping]
+            .map(|part| share(part, answers.count));
+        Some([label].into_iter().chain(checks).chain(faults).collect())
+    };
+    titled(
+        summary,
+        "The answers given under load",
+        &head,
+        groups(summary).into_iter().filter_map(row).collect(),
+    )
+}
+
+pub fn percentiles(summary: &Summary) -> Block {
     type Pick = fn(&Stats) -> Option<Distribution>;
     fn if_any(times: Option<Distribution>) -> Option<Distribution> {
         times.filter(|times| times.max.ms() > Some(0.0))
@@ -140,7 +160,8 @@ pub fn percentiles(summary: &Summary) -> String {
     let titles = states
         .iter()
         .flat_map(|(state, _)| [format!("{state} p50"), "p90".into(), "p95".into(), "p99".into()]);
-    let mut rows = vec![[String::new()].into_iter().chain(titles).collect::<Vec<_>>()];
+    let head: Vec<_> = [String::new()].into_iter().chain(titles).collect();
+    let mut rows = Vec::new();
     for (name, pick) in figures {
         if states.iter().any(|(_, stats)| pick(stats).is_some()) {
             let cells = states.iter().flat_map(|(_, stats)| {
@@ -157,7 +178,7 @@ pub fn percentiles(summary: &Summary) -> String {
     titled(
         summary,
         &format!("Percentiles of the completed calls: {} calls", shares.join(" and ")),
+        &head,
         rows,
-        1,
     )
 }

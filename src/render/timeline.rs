@@ -29,7 +29,11 @@ pub fn draw(summary: &Summary) -> String {
     // One scale for the four, so that amplification shows as height.
     let top = counts.iter().filter_map(|&(_, pick)| peak(pick)).fold(1.0, f64::max);
     let mut rows = vec![
-        format!("Over time, {} s a column{}", figure(series.step_s), summary.mark()),
+        format!(
+            "Over time, {} s a column{}",
+            figure(series.step_s),
+            super::mark(summary.simulated)
+        ),
         format!("{:LABEL$}{}", "", ruler(steps)),
     ];
     let mut row = |label: &str, pick: Pick, top: f64, note: String| {

@@ -2,6 +2,7 @@
 
 use super::target::Target;
 use crate::analysis::recovery_doubts;
+use crate::gate::shortfalls;
 use crate::policy::Policy;
 use crate::record::{Capacity, Warning};
 use crate::schedule::Schedule;
@@ -19,6 +20,7 @@ pub fn of(
     let workload = &target.job.workload;
     let mut doubts = target.warnings.clone();
     doubts.extend(recovery_doubts(workload, schedule, policy, capacity));
+    doubts.extend(shortfalls(&target.job, capacity.map(|capacity| capacity.calls_per_s)));
     if let Some(Capacity { calls, failed, .. }) = capacity
         && failed as f64 > (calls + failed) as f64 * TOLERATED_FAILURES
     {

@@ -1,11 +1,14 @@
 //! What a run is asked to do, and everything about it that can be checked without a server.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::error::{Error, Result};
+use crate::gate::Limit;
 use crate::pin::Pin;
 use crate::policy::Policy;
 use crate::prompts::PromptSet;
+use crate::quality::{self, Judge};
 use crate::record::{Capacity, Run};
 use crate::schedule::Schedule;
 use crate::sim::Model;
@@ -29,6 +32,10 @@ pub struct Job {
     pub prompts: PromptSet,
     pub pinned: Option<Pin>,
     pub like: Option<Like>,
+    pub judge: Option<Arc<Judge>>,
+    /// `None` if no answer is checked.
+    pub checks_sha256: Option<String>,
+    pub limits: Vec<Limit>,
 }
 
 /// One workload under one policy.
@@ -62,7 +69,12 @@ impl Job {
         if !workload.needs_capacity() {
             Schedule::new(&workload, None, &prompts.sizes())?;
         }
-        Ok(Self { name, workload, prompts, pinned, like: None })
+        let judge = workload.quality.judge.as_ref().map(Judge::find).transpose();
+        let judge =
+            judge.map_err(|error| error.at(workload.origin("quality.judge")))?.map(Arc::new);
+        let limits = Limit::read_all(&workload.limits, &workload)?;
+        let checks_sha256 = quality::checks_sha256(&workload, &prompts);
+        Ok(Self { name, workload, prompts, pinned, like: None, judge, checks_sha256, limits })
     }
 
     /// Fails if the workload names a pin that has not been written.
@@ -94,11 +106,8 @@ impl Job {
                 .help("keep the classes and their shares as they were, or run without --like"));
         }
         let (now, then) = (&self.workload, &earlier.workload);
-        let deadlines = |workload: &Workload| {
-            workload.classes.iter().map(|class| class.deadline).collect::<Vec<_>>()
-        };
         let changes = [
-            ("deadline", deadlines(now) != deadlines(then)),
+            ("deadline", now.deadlines() != then.deadlines()),
             ("drain", now.drain != then.drain),
             ("prompts.reuse", now.prompts.reuse != then.prompts.reuse),
             ("prompts.shared_prefix", now.prompts.shared_prefix != then.prompts.shared_prefix),

@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use super::pass::{Happening, Pass};
 use crate::error::Result;
 use crate::policy::{Action, Engine, Event, Outcome, Served};
+use crate::quality::Answer;
 use crate::record::{AttemptRecord, CallRecord, ExecutionRecord, Observed, Place, Straggler};
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
@@ -32,6 +33,7 @@ struct Attempt {
     id: u64,
     record: AttemptRecord,
     seen: Option<Observed>,
+    answer: Option<Answer>,
 }
 
 struct Execution {
@@ -95,6 +97,7 @@ impl<'a> Ledger<'a> {
                         id,
                         record,
                         seen: None,
+                        answer: None,
                     }),
                 }
             }
@@ -118,6 +121,8 @@ impl<'a> Ledger<'a> {
                 let attempt =
                     self.calls.get_mut(&call)?.iter_mut().rev().find(|attempt| attempt.id == id)?;
                 attempt.seen = end(&mut attempt.record);
+                let is_answered = matches!(outcome, Outcome::Completed | Outcome::Empty);
+                attempt.answer = execution.filter(|_| is_answered).map(|one| one.tap.answer());
             }
             Action::Execute { execution, arrival, is_retry } => {
                 let tap = Tap::new(
@@ -145,7 +150,7 @@ impl<'a> Ledger<'a> {
             }
             Action::Forget { execution } => drop(self.executions.remove(&execution)),
             Action::CallEnded { arrival, at, outcome, attempt } => {
-                return Some(Happening::Call(self.end_call(arrival, at, outcome, attempt).into()));
+                return Some(self.end_call(arrival, at, outcome, attempt));
             }
             Action::PhaseEnded { phase, at } => return Some(Happening::PhaseEnded { phase, at }),
         }
@@ -167,7 +172,7 @@ impl<'a> Ledger<'a> {
         at: Time,
         outcome: Outcome,
         last: Option<u64>,
-    ) -> CallRecord {
+    ) -> Happening {
         let mut attempts = self.calls.remove(&arrival.call).unwrap_or_default();
         for Attempt { record, .. } in attempts.iter_mut().filter(|attempt| attempt.record.abandoned)
         {
@@ -175,7 +180,9 @@ impl<'a> Ledger<'a> {
         }
         let decided_by = attempts.iter().position(|attempt| Some(attempt.id) == last);
         let prompt = &self.pass.target.job.prompts.prompts[arrival.prompt];
-        CallRecord {
+        let deciding = decided_by.filter(|&index| attempts[index].record.outcome == outcome);
+        let answer = deciding.and_then(|index| attempts[index].answer.take());
+        let call = CallRecord {
             place: self.place(arrival),
             request_id: self.pass.request_id(arrival.call),
             prompt: arrival.prompt,
@@ -188,7 +195,9 @@ impl<'a> Ledger<'a> {
             last_execution: decided_by.and_then(|index| attempts[index].seen.take()),
             decided_by,
             attempts: attempts.into_iter().map(|attempt| attempt.record).collect(),
-        }
+            quality: None,
+        };
+        Happening::Call(call.into(), answer)
     }
 }
 

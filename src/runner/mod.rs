@@ -1,7 +1,9 @@
 //! A run from start to end: pins, capacity, then the arms in turn, cold and warm.
 
 mod between;
+mod docket;
 mod doubts;
+mod examiner;
 mod host;
 mod interrupt;
 mod job;
@@ -47,7 +49,7 @@ pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
 
     let mut session = interrupt.or(Session::prepare(plan, &mut claims, interrupt)).await?;
     let ending = session.run_repeats().await;
-    Ok(session.close(ending))
+    Ok(session.close(ending).await)
 }
 
 /// How a run that sent load came to its end.

@@ -8,6 +8,7 @@ use super::target::{Site, Target};
 use super::{Interrupt, real_time, virtual_time};
 use crate::error::Result;
 use crate::policy::{Gauges, Policy, Traffic};
+use crate::quality::Answer;
 use crate::record::{CallRecord, ExecutionRecord, Reading, Straggler};
 use crate::schedule::{Repeat, Schedule};
 use crate::server::Freshness;
@@ -31,7 +32,8 @@ pub struct Pass<'a> {
 }
 
 pub enum Happening {
-    Call(Box<CallRecord>),
+    /// With the answer, if one came to its end.
+    Call(Box<CallRecord>, Option<Answer>),
     Execution(Box<ExecutionRecord>),
     Straggler(Box<Straggler>),
     PhaseEnded {

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
+use super::examiner::Examiner;
 use super::live::Live;
 use super::pass::{Happening, Pass};
 use super::sampling::Samplers;
@@ -70,6 +71,8 @@ pub struct Measured<'a> {
     pub label: String,
     pub host: &'a Host,
     pub recorder: &'a Recorder,
+    /// `None` for a simulated server, whose answers have no words.
+    pub examiner: Option<&'a Examiner>,
     pub interrupt: &'a Interrupt,
 }
 
@@ -89,14 +92,17 @@ impl Measured<'_> {
         mut watch: impl FnMut(&Happening),
     ) -> Result<()> {
         let Self { pass, recorder, interrupt, .. } = self;
-        let (repeat, start, mut calls) = (pass.repeat, pass.now(), 0);
+        let (repeat, start, mut calls, mut peak_open) = (pass.repeat, pass.now(), 0, 0);
         recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
         let record = |happening| {
             watch(&happening);
             match happening {
-                Happening::Call(call) => {
+                Happening::Call(call, answer) => {
                     calls += 1;
-                    recorder.record(Record::Call(call));
+                    match self.examiner {
+                        Some(examiner) => examiner.submit(call, answer),
+                        None => recorder.record(Record::Call(call)),
+                    }
                 }
                 Happening::Execution(execution) => {
                     reception.count(&execution);
@@ -114,13 +120,19 @@ impl Measured<'_> {
                 }
                 Happening::Work(work) => recorder.event(RunEvent::SimulatedWork { repeat, work }),
                 Happening::Open(0) if reception.is_hopeless() => reception.require_some_work()?,
-                Happening::Open(_) => {}
+                Happening::Open(open) => peak_open = peak_open.max(open as u64),
             }
             recorder.health()
         };
         let verdict = pass.run(start, (interrupt, gauges), record).await;
         let (at_us, whole) = (micros(pass.now()), verdict.is_ok());
-        recorder.event(RunEvent::RepeatEnded { repeat, at_us, whole, calls });
+        recorder.event(RunEvent::RepeatEnded {
+            repeat,
+            at_us,
+            whole,
+            calls,
+            peak_open: Some(peak_open),
+        });
         verdict
     }
 
@@ -129,7 +141,7 @@ impl Measured<'_> {
         server: &Arc<Server>,
         reception: &mut Reception,
     ) -> Result<Aftermath> {
-        let Self { pass, label, host, recorder, interrupt } = self;
+        let Self { pass, label, host, recorder, interrupt, .. } = self;
         let (repeat, clock, began) = (pass.repeat, pass.clock, Instant::now());
         let (read, gauges) = mpsc::channel(4);
         let starting = Samplers::start(host, server, recorder, (repeat, clock), read);
@@ -139,7 +151,7 @@ impl Measured<'_> {
         let (suspect, mut suspicions) = mpsc::channel(1);
         let (mut abandoned, mut last_failure_us) = (false, None);
         let load = self.load(reception, Some(gauges), |happening| match happening {
-            Happening::Call(call) => live.call_ended(call),
+            Happening::Call(call, _) => live.call_ended(call),
             Happening::Execution(execution) => {
                 abandoned |= matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
                 if matches!(execution.outcome, Outcome::Error | Outcome::BrokenStream) {

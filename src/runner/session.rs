@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use chrono::{DateTime, Utc};
 
+use super::examiner::Examiner;
 use super::pass::Pass;
 use super::repeat::{Aftermath, Measured, Reception};
 use super::target::{Caching, Site, Target};
@@ -40,6 +41,7 @@ struct RunningArm {
     id: String,
     schedule: Schedule,
     writer: Writer,
+    examiner: Option<Examiner>,
     repeats_done: usize,
 }
 
@@ -98,7 +100,10 @@ impl<'a> Session<'a> {
                 }
                 writer.recorder.event(RunEvent::Warning(doubt));
             }
-            session.arms.push(RunningArm { arm, id: header.id, schedule, writer, repeats_done: 0 });
+            let target = &session.targets[arm.job];
+            let examiner = target.server().map(|_| Examiner::start(&target.job, &writer.recorder));
+            let id = header.id;
+            session.arms.push(RunningArm { arm, id, schedule, writer, examiner, repeats_done: 0 });
         }
         Ok(session)
     }
@@ -170,6 +175,7 @@ impl<'a> Session<'a> {
                 per_class: job.prompts.sizes(),
                 shared_messages: job.shared_messages().max().unwrap_or(0),
             },
+            checks_sha256: job.checks_sha256.clone(),
             pin: pin.clone(),
             capacity,
             schedule_sha256: schedule.sha256(&job.prompts.sha256),
@@ -230,7 +236,7 @@ impl<'a> Session<'a> {
             interrupt.or(self.make_warm(job)).await?;
         }
 
-        let RunningArm { arm, id, schedule, writer, .. } = &self.arms[index];
+        let RunningArm { arm, id, schedule, writer, examiner, .. } = &self.arms[index];
         let target = &self.targets[job];
         let pass = Pass {
             target,
@@ -245,8 +251,8 @@ impl<'a> Session<'a> {
             is_measured: true,
         };
         let label = format!("{} {repeat}", arm.name).trim_start().to_owned();
-        let measured =
-            Measured { pass, label, host: &self.host, recorder: &writer.recorder, interrupt };
+        let (recorder, examiner) = (&writer.recorder, examiner.as_ref());
+        let measured = Measured { pass, label, host: &self.host, recorder, examiner, interrupt };
         measured.run(&mut self.receptions[arm.job]).await
     }
 
@@ -298,7 +304,14 @@ impl<'a> Session<'a> {
         process.exit()
     }
 
-    pub fn close(self, ending: Ending) -> Finished {
+    /// The judge comes last, so that neither its processes nor its own calls touch the load.
+    pub async fn close(mut self, mut ending: Ending) -> Finished {
+        for RunningArm { arm, examiner, writer, .. } in &mut self.arms {
+            let Some(docket) = examiner.take().and_then(Examiner::finish) else { continue };
+            let judging = docket.judge(&self.targets[arm.job].job, &writer.recorder);
+            let judged = self.interrupt.or(judging).await;
+            ending = ending.and_then(|end| judged.map(|()| end));
+        }
         let (how, detail) = match &ending {
             Ok(end) => end.clone(),
             Err(error) if error.exit == Exit::Interrupted => (RunEnd::Interrupted, None),

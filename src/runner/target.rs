@@ -52,7 +52,9 @@ impl Target {
     pub async fn open(host: &mut Host, job: Job, allow_drift: bool) -> Result<Self> {
         let server = match host.connect(&job.workload).await {
             // The workload and its pin agree on the model, so it is the server that has changed.
-            Err(Unready::OtherModel { serving, .. }) if !allow_drift && pins_its_model(&job) => {
+            Err(Unready::OtherModel { serving: Some(serving), .. })
+                if !allow_drift && pins_its_model(&job) =>
+            {
                 *serving
             }
             other => other?,
@@ -128,8 +130,8 @@ impl Target {
         // Found anew, as the server may have come back with another model.
         let server = match host.connect(workload).await {
             Ok(server) => server,
-            Err(Unready::OtherModel { serving, .. }) => *serving,
-            Err(Unready::Other(error)) => {
+            Err(Unready::OtherModel { serving: Some(serving), .. }) => *serving,
+            Err(Unready::OtherModel { error, .. } | Unready::Other(error)) => {
                 warn(
                     "pin_unchecked",
                     format!("the pin could not be checked at the end: {}", error.message),

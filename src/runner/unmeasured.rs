@@ -168,7 +168,7 @@ impl<'a> Unmeasured<'a> {
         let start = pass.now();
         let mut step = Step { workers, ..Step::default() };
         let count = |happening| {
-            if let Happening::Call(call) = happening {
+            if let Happening::Call(call, _) = happening {
                 step.calls += 1;
                 step.completed += u64::from(call.outcome == Outcome::Completed);
                 step.refused += u64::from(call.outcome == Outcome::Refused);

@@ -96,6 +96,14 @@ impl PlannedPhase {
         Some(Self { name: phase.name.clone(), pace })
     }
 
+    /// `None` where that depends on the server, or on a capacity that is unknown.
+    pub fn calls_of(phase: &Phase, capacity: Option<f64>) -> Option<u64> {
+        match phase.length {
+            Length::Calls(calls) => Some(calls),
+            Length::Duration(_) => Self::new(phase, capacity)?.calls(),
+        }
+    }
+
     pub fn calls(&self) -> Option<u64> {
         match self.pace {
             Pace::Open { calls, .. } | Pace::Closed { length: Length::Calls(calls), .. } => {
@@ -114,9 +122,16 @@ impl PlannedPhase {
         }
     }
 
-    /// Whether calls arrive at a set rate, whatever the server does.
+    /// Calls a second, where they arrive at a set rate whatever the server does.
+    pub fn rate(&self) -> Option<f64> {
+        match self.pace {
+            Pace::Open { spacing: Spacing::Even(rate) | Spacing::Poisson(rate), .. } => Some(rate),
+            _ => None,
+        }
+    }
+
     pub fn is_paced(&self) -> bool {
-        matches!(self.pace, Pace::Open { spacing, .. } if spacing != Spacing::AtOnce)
+        self.rate().is_some()
     }
 }
 

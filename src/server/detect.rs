@@ -14,10 +14,10 @@ use crate::workload::{Kind, Workload};
 const POLL: Duration = Duration::from_millis(20);
 
 pub enum Unready {
-    /// The server is up, but its one model is not the one named.
+    /// The server is up, but lacks the model. `serving` is its only other one, if it has just one.
     OtherModel {
         error: Error,
-        serving: Box<Server>,
+        serving: Option<Box<Server>>,
     },
     Other(Error),
 }
@@ -113,9 +113,10 @@ impl Server {
             (Err(error), [only]) => {
                 let serving =
                     Self { endpoint, kind, model: id(only).to_owned(), listing: only.clone() };
-                Err(Unready::OtherModel { error, serving: Box::new(serving) })
+                Err(Unready::OtherModel { error, serving: Some(serving.into()) })
             }
-            (Err(error), _) => Err(error.into()),
+            (Err(error), []) => Err(error.into()),
+            (Err(error), _) => Err(Unready::OtherModel { error, serving: None }),
         }
     }
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::stream::{Decoder, Replay};
 use crate::policy::{Ending, Event, Hint, Progress, Report};
+use crate::quality::Answer;
 use crate::record::Observed;
 use crate::secrets::Secrets;
 use crate::units::Time;
@@ -81,6 +82,10 @@ impl Tap {
 
     pub fn has_ended(&self) -> bool {
         self.lock().ended.is_some()
+    }
+
+    pub fn answer(&self) -> Answer {
+        self.lock().decoder.answer().clone()
     }
 
     /// What was seen until `at`.

@@ -81,7 +81,7 @@ impl Model {
     pub fn read(node: &Node) -> Result<Self> {
         let keys = "kind slots step prefill_tokens_per_s decode_tokens_per_s batch_tokens kv_tokens \
                     prefix_cache max_requests load_time gpu_mib weights_mib fault";
-        let table = Table::versioned(node, &keys.split_whitespace().collect::<Vec<_>>())?;
+        let table = Table::versioned(node, keys)?;
         let kind = table.require("kind", r#"kind = "vllm""#)?.choice(&KINDS)?;
         let (slots, batch_tokens) = match kind {
             Kind::Vllm => (256, 8192),

@@ -1,8 +1,10 @@
 //! A workload: which server, which prompts, and how much load. One that exists is valid.
 
 mod class;
+mod extend;
 mod phase;
 mod prompts;
+mod quality;
 mod sampling;
 mod server;
 
@@ -14,16 +16,19 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use class::Class;
+pub use extend::load_tree;
 pub use phase::{Arrivals, Length, Load, Phase};
 pub use prompts::{PromptSettings, Reuse, Source, Synthetic};
+pub use quality::{JudgeSettings, QualitySettings};
 pub use sampling::Sampling;
-pub use server::{Kind, ServerSettings};
+pub use server::{Kind, ServerSettings, variable_name};
 
 use crate::error::Result;
-use crate::input::{FORMAT, Node, Origin, Table, scale_time, written};
+use crate::input::{FORMAT, Node, Origin, Table, scale_time, written, written_age};
 use crate::pin;
 
-const MOST_REPEATS: u64 = 100;
+pub const MOST_REPEATS: u64 = 100;
+const DEFAULT_MAX_AGE: Duration = Duration::from_secs(90 * 24 * 3600);
 
 pub struct Workload {
     pub seed: u64,
@@ -44,7 +49,11 @@ pub struct Workload {
     pub classes: Vec<Class>,
     /// The times above have been multiplied by this, and a policy's must be too.
     pub time_scale: f64,
-    limits: Vec<String>,
+    pub quality: QualitySettings,
+    /// As written: a stored run must open whatever becomes of their grammar.
+    pub limits: Vec<(String, Origin)>,
+    /// How long a run's figures may be trusted.
+    pub max_age: Duration,
     source: Node,
 }
 
@@ -57,8 +66,8 @@ pub struct Repeats {
 impl Workload {
     pub fn read(source: Node) -> Result<Self> {
         let keys = "seed deadline drain time_scale calibration store_text pin declared server \
-                    sampling prompts repeats phase class gate";
-        let top = Table::versioned(&source, &keys.split_whitespace().collect::<Vec<_>>())?;
+                    sampling prompts repeats phase class quality gate retest extend";
+        let top = Table::versioned(&source, keys)?;
         let section =
             |key| top.node(key).cloned().unwrap_or_else(|| Node::empty_table(key, &source.origin));
         let repeats = section("repeats");
@@ -88,8 +97,12 @@ impl Workload {
             },
             phases: phase::read_all(top.require("phase", "a [[phase]] with its load and length")?)?,
             limits: Table::new(&section("gate"), &["limits"])?
-                .get("limits", |node| node.list(Node::text))?
+                .get("limits", |node| node.list(|limit| Ok((limit.text()?, limit.origin.clone()))))?
                 .unwrap_or_default(),
+            quality: QualitySettings::read(&section("quality"))?,
+            max_age: Table::of(&section("retest"), "max_age")?
+                .get("max_age", Node::age)?
+                .unwrap_or(DEFAULT_MAX_AGE),
             source,
         };
         if workload.time_scale != 1.0 {
@@ -117,6 +130,11 @@ impl Workload {
 
     pub fn has_deadline(&self) -> bool {
         self.classes.iter().any(|class| class.deadline.is_some())
+    }
+
+    /// For each class.
+    pub fn deadlines(&self) -> Vec<Option<Duration>> {
+        self.classes.iter().map(|class| class.deadline).collect()
     }
 
     /// Where a setting such as `server.model` was given, or else the table that it belongs in.
@@ -159,7 +177,9 @@ impl Workload {
             "repeats": self.repeats,
             "phase": self.phases.iter().map(Phase::resolved).collect::<Vec<_>>(),
             "class": self.classes.iter().map(Class::resolved).collect::<Option<Vec<_>>>(),
-            "gate": { "limits": self.limits },
+            "quality": self.quality.resolved(),
+            "gate": { "limits": self.limits.iter().map(|(text, _)| text).collect::<Vec<_>>() },
+            "retest": { "max_age": written_age(self.max_age) },
         })
     }
 }

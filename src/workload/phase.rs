@@ -100,6 +100,15 @@ impl Phase {
         })
     }
 
+    /// The calls that are sure to be open together, whatever the server does.
+    pub fn calls_at_once(&self) -> Option<u64> {
+        match self.load {
+            Load::Burst(calls) => Some(calls),
+            Load::Closed => self.concurrency,
+            Load::Rate(_) | Load::Share(_) => None,
+        }
+    }
+
     pub fn resolved(&self) -> Value {
         let mut phase = json!({ "name": self.name, "concurrency": self.concurrency });
         match self.load {

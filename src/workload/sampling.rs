@@ -85,19 +85,12 @@ impl Sampling {
             presence_penalty: number("presence_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             frequency_penalty: number("frequency_penalty", -2.0..=2.0)?.unwrap_or(0.0),
             seed: whole("seed", 0)?,
-            stop: table.get("stop", read_stop)?.unwrap_or_default(),
+            stop: table.get("stop", Node::texts)?.unwrap_or_default(),
             max_tokens: whole("max_tokens", 1)?.unwrap_or(256),
             ignore_eos: table.switch("ignore_eos", false)?,
             stream: table.switch("stream", true)?,
             extra: table.get("extra", read_extra)?.unwrap_or_default(),
         })
-    }
-}
-
-fn read_stop(node: &Node) -> Result<Vec<String>> {
-    match node.as_text() {
-        Some(_) => Ok(vec![node.text()?]),
-        None => node.list(Node::text),
     }
 }
 

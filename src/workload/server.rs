@@ -89,7 +89,7 @@ impl ServerSettings {
                 .unwrap_or_default(),
             directory: table
                 .get("directory", Node::path)?
-                .unwrap_or_else(|| node.origin.base.join(".")),
+                .unwrap_or_else(|| table.node("command").unwrap_or(node).origin.base.join(".")),
             startup_timeout: table
                 .get("startup_timeout", Node::duration)?
                 .unwrap_or(Duration::from_secs(600)),
@@ -115,7 +115,7 @@ impl ServerSettings {
     }
 
     fn mask(&self, text: &str) -> String {
-        self.command_secrets().iter().fold(text.to_owned(), |text, key| text.replace(key, MASK))
+        secrets::without(text, &self.command_secrets())
     }
 
     pub fn resolved(&self) -> Value {
@@ -155,7 +155,7 @@ fn read_kind(node: &Node) -> Result<Option<Kind>> {
     kind.map(Some).map_err(|error| error.help(r#"or "auto", to have it detected"#))
 }
 
-fn read_command(node: &Node) -> Result<Vec<String>> {
+pub(super) fn read_command(node: &Node) -> Result<Vec<String>> {
     let example = r#"one item an argument: ["llama-server", "-m", "model.gguf"]"#;
     let command = node.list(argument).map_err(|error| error.help(example))?;
     if command.is_empty() {
@@ -193,7 +193,7 @@ fn header_value(node: &Node) -> Result<String> {
     Ok(value)
 }
 
-fn variable_name(node: &Node) -> Result<String> {
+pub fn variable_name(node: &Node) -> Result<String> {
     let name = node.text()?;
     // Lower case is refused too: a key pasted here by mistake would be printed and stored.
     if name.bytes().all(|byte| matches!(byte, b'A'..=b'Z' | b'0'..=b'9' | b'_')) {

@@ -182,7 +182,7 @@ impl GatewayRule {
         let keys = "cancel coalesce keep_answer coalesce_identical max_in_flight \
                     max_in_flight_tokens max_queue max_queue_tokens max_queue_wait drop_late order \
                     retry_hint backpressure max_held headroom aimd token_rate pressure breaker retry";
-        let table = Table::new(node, &keys.split_whitespace().collect::<Vec<_>>())?;
+        let table = Table::of(node, keys)?;
         let whole = |key, range| table.get(key, |node| node.whole(range));
         let default = Self::default();
         let headroom = whole("headroom", 0..=MOST)?.unwrap_or(0);
@@ -331,7 +331,7 @@ fn read_ramp(node: &Node) -> Result<Ramp> {
 
 fn read_breaker(node: &Node) -> Result<BreakerRule> {
     let keys = "error_rate min_calls window memory_growth queue_depth ttft hold open_for";
-    let table = Table::new(node, &keys.split(' ').collect::<Vec<_>>())?;
+    let table = Table::of(node, keys)?;
     let percent = |key| table.get(key, |node| node.percent(0.1..=100.0));
     let time = |key, seconds| {
         table.get(key, Node::duration).map(|set| set.unwrap_or(Duration::from_secs(seconds)))

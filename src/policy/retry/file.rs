@@ -29,7 +29,7 @@ pub fn read_rule(node: &Node, default: RetryRule) -> Result<RetryRule> {
     let keys = "preset name attempts timeout header_timeout idle_timeout total_timeout on_timeout \
                 backoff startup_jitter retry_on retry_within streams retry_after \
                 should_retry_header proxy budget controlled";
-    let table = Table::new(node, &keys.split_whitespace().collect::<Vec<_>>())?;
+    let table = Table::of(node, keys)?;
     let limit = |key| table.get(key, Node::duration_or_never);
     let streams =
         [Streams::Always, Streams::UntilFirstToken, Streams::UntilHeaders, Streams::Never];

@@ -8,5 +8,6 @@ mod rule;
 mod stacks;
 
 pub use file::{read_layers, read_rule};
+pub use presets::preset_names;
 pub use rule::{OnTimeout, RetryRule, Streams};
 pub use stacks::{Out, Stacks, Task};

@@ -22,11 +22,15 @@ const PRESETS: [(&str, &str); 10] = presets![
     "envoy"
 ];
 
+pub fn preset_names() -> [&'static str; 10] {
+    PRESETS.map(|(name, _)| name)
+}
+
 /// The layers that one `[[retry]]` stands for. Its other keys replace those of a preset's
 /// innermost layer, and `controlled` those of all.
 pub fn expand(layer: &Node) -> Result<Vec<Node>> {
     let Some(preset) = layer.find("preset") else { return Ok(vec![layer.clone()]) };
-    let name = preset.choice(&PRESETS.map(|(name, _)| name))?;
+    let name = preset.choice(&preset_names())?;
     let text = PRESETS.iter().find(|preset| preset.0 == name).map_or("", |preset| preset.1);
     let file = Node::from_toml(text, name.as_ref())?.to_json();
     let mut layers = Node::from_json("retry", &file["retry"], &layer.origin).items()?.to_vec();

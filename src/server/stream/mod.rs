@@ -16,6 +16,7 @@ pub use replay::Replay;
 
 use crate::digest;
 use crate::policy::{Ending, Hint};
+use crate::quality::Answer;
 use crate::record::Observed;
 use crate::secrets::Secrets;
 use crate::units::{Time, micros};
@@ -23,7 +24,6 @@ use chunk::{Chunk, error_code};
 use frames::{Frame, Frames};
 
 const LARGEST_ERROR_BODY: usize = 64 << 10;
-const LONGEST_KEPT_ANSWER: usize = 1 << 20;
 
 #[derive(Default)]
 pub struct Decoder {
@@ -31,6 +31,8 @@ pub struct Decoder {
     frames: Frames,
     hint: Hint,
     error_body: Vec<u8>,
+    answer: Answer,
+    keep_text: bool,
     answer_hash: Sha256,
     has_output: bool,
     has_payload: bool,
@@ -40,9 +42,8 @@ pub struct Decoder {
 
 impl Decoder {
     pub fn new(now: Time, streamed: bool, keep_text: bool) -> Self {
-        let answer = keep_text.then(String::new);
-        let observed = Observed { sent_us: micros(now), streamed, answer, ..Observed::default() };
-        Self { observed, ..Self::default() }
+        let observed = Observed { sent_us: micros(now), streamed, ..Observed::default() };
+        Self { observed, keep_text, ..Self::default() }
     }
 
     pub fn sent(&mut self, at: Time) {
@@ -56,6 +57,10 @@ impl Decoder {
 
     pub fn has_output(&self) -> bool {
         self.has_output
+    }
+
+    pub fn answer(&self) -> &Answer {
+        &self.answer
     }
 
     /// Returns the ending as soon as the bytes so far settle it.
@@ -86,7 +91,7 @@ impl Decoder {
         observed.ended_us = micros(ended).max(observed.sent_us);
         observed.error = observed.error.map(|text| secrets.quote(&text));
         observed.finish_reason = observed.finish_reason.map(|text| secrets.quote(&text));
-        observed.answer = observed.answer.map(|text| secrets.mask(&text));
+        observed.answer = self.keep_text.then(|| secrets.mask(&self.answer.whole()));
         observed.answer_sha256 = self.has_output.then(|| digest::finish(self.answer_hash.clone()));
         observed
     }
@@ -158,15 +163,9 @@ impl Decoder {
             observed.last_token_us = Some(micros(at));
             observed.first_answer_us = observed.first_answer_us.or(answers.then_some(micros(at)));
         }
-        self.append(text.unwrap_or_default());
-        for call in tool_calls {
-            self.append(call["function"]["name"].as_str().unwrap_or_default());
-            match &call["function"]["arguments"] {
-                Value::String(piece) => self.append(piece),
-                Value::Null => {}
-                whole => self.append(&whole.to_string()),
-            }
-        }
+        self.answer_hash.update(text.unwrap_or_default());
+        self.answer.add_text(text.unwrap_or_default());
+        tool_calls.iter().for_each(|call| self.take_tool_call(call));
         chunk.report_into(&mut self.observed);
         if let Some(reason) = chunk.finish_reason() {
             self.observed.finish_reason = Some(reason.to_owned());
@@ -174,13 +173,16 @@ impl Decoder {
         chunk.is_last().then(|| self.conclude(false, None))
     }
 
-    fn append(&mut self, text: &str) {
-        self.answer_hash.update(text);
-        if let Some(answer) =
-            self.observed.answer.as_mut().filter(|kept| kept.len() < LONGEST_KEPT_ANSWER)
-        {
-            answer.push_str(text);
-        }
+    fn take_tool_call(&mut self, call: &Value) {
+        let name = call["function"]["name"].as_str().unwrap_or_default();
+        let arguments = match &call["function"]["arguments"] {
+            Value::String(piece) => piece.clone(),
+            Value::Null => String::new(),
+            whole => whole.to_string(),
+        };
+        self.answer_hash.update(name);
+        self.answer_hash.update(&arguments);
+        self.answer.add_tool_call(call["index"].as_u64(), name, &arguments);
     }
 
     fn error_event(&mut self, data: &str) -> Ending {

@@ -53,6 +53,7 @@ fn figures((outcome, observed): (Outcome, Observed)) -> Option<Figures> {
     let ended_us = observed.ended_us;
     let repeat = Repeat { state: State::Warm, repeat: 1 };
     let call = CallRecord {
+        quality: None,
         place: Place { repeat, call: 0, phase: String::new(), class: None },
         request_id: String::new(),
         prompt: 0,

@@ -1,0 +1,293 @@
+//! The figures that can be limited and compared, under the names that limits give them.
+
+use serde::Serialize;
+
+use super::Stats;
+use crate::policy::Outcome;
+use crate::record::Figures;
+use crate::units::{figure, time_ms};
+
+/// Percentiles are whole numbers of these parts, so that ranks need no floats.
+const PARTS: u64 = 100_000;
+const FEWEST_BEYOND: u64 = 5;
+
+#[derive(Clone, Copy)]
+pub enum Figure {
+    /// One time for each call.
+    Time(&'static Clock, Statistic),
+    /// One number for each repeat.
+    Amount(&'static Amount),
+    Share(&'static Share),
+    /// These three have one value for the whole run.
+    Recovered,
+    RecoveryTime,
+    LoadTime,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Statistic {
+    /// In thousandths of a percent.
+    Percentile(u64),
+    Mean,
+    Max,
+}
+
+/// Which way is good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Way {
+    Down,
+    Up,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Unit {
+    Ms,
+    Mib,
+    Percent,
+    Number,
+    Boolean,
+}
+
+pub struct Clock {
+    pub name: &'static str,
+    pub pick: fn(&Figures) -> Option<u64>,
+    /// Its key in the summary's `sources`.
+    pub source: &'static str,
+}
+
+pub struct Amount {
+    pub name: &'static str,
+    pub pick: fn(&Stats) -> Option<f64>,
+    pub source: &'static str,
+    unit: Unit,
+    good: Option<Way>,
+}
+
+pub struct Share {
+    pub name: &'static str,
+    /// The part and the whole.
+    pub pick: fn(&Stats) -> Option<[u64; 2]>,
+    pub source: &'static str,
+    good: Way,
+}
+
+static CLOCKS: [Clock; 11] = {
+    const fn clock(
+        name: &'static str,
+        source: &'static str,
+        pick: fn(&Figures) -> Option<u64>,
+    ) -> Clock {
+        Clock { name, pick, source }
+    }
+    [
+        clock("ttft", "ttft_ms", |call| call.ttft_us),
+        clock("e2e", "e2e_ms", |call| Some(call.e2e_us)),
+        clock("queue_wait", "queue_wait_ms", |call| call.queue_wait_us),
+        clock("prefill", "prefill_ms", |call| call.prefill_us),
+        clock("decode", "decode_ms", |call| call.decode_us),
+        clock("tpot", "tpot_ms", |call| call.tpot_us),
+        // One that never got past its reasoning has no answer.
+        clock("first_answer", "ttft_ms", |call| {
+            call.ttft_us.map(|_| call.first_answer_us.unwrap_or(u64::MAX))
+        }),
+        clock("client_wait", "e2e_ms", |call| Some(call.client_wait_us)),
+        clock("retry", "e2e_ms", |call| Some(call.retry_us)),
+        clock("gateway_wait", "e2e_ms", |call| Some(call.gateway_wait_us)),
+        clock("send_lag", "e2e_ms", |call| Some(call.send_lag_us)),
+    ]
+};
+
+static AMOUNTS: [Amount; 10] = {
+    use Way::{Down, Up};
+    const fn number(
+        name: &'static str,
+        source: &'static str,
+        good: Option<Way>,
+        pick: fn(&Stats) -> Option<f64>,
+    ) -> Amount {
+        Amount { name, pick, source, unit: Unit::Number, good }
+    }
+    [
+        number("timely_per_hour", "timely", Some(Up), |stats| stats.timely_per_hour),
+        number("completed_per_hour", "", Some(Up), |stats| stats.completed_per_hour),
+        number("correct_per_hour", "quality", Some(Up), |stats| {
+            stats.correct_per_hour.or((stats.completed == 0).then_some(0.0))
+        }),
+        number("output_tokens", "output_tokens", None, |stats| Some(stats.output_tokens? as f64)),
+        number("answer_tokens", "output_tokens", None, |stats| {
+            (stats.completed > 0).then_some(stats.output_tokens? as f64 / stats.completed as f64)
+        }),
+        number("amplification", "", Some(Down), |stats| stats.amplification),
+        number("attempts", "", Some(Down), |stats| Some(stats.storm.attempts as f64)),
+        number("server_queue", "server_queue", Some(Down), |stats| stats.peak_server_queue),
+        Amount {
+            unit: Unit::Percent,
+            ..number("kv_use", "kv_use", Some(Down), |stats| stats.peak_kv_use_pct)
+        },
+        Amount {
+            unit: Unit::Mib,
+            ..number("gpu_memory", "gpu_memory", Some(Down), |stats| stats.peak_gpu_memory_mib)
+        },
+    ]
+};
+
+static SHARES: [Share; 10] = {
+    use Way::{Down, Up};
+    const fn share(
+        name: &'static str,
+        source: &'static str,
+        good: Way,
+        pick: fn(&Stats) -> Option<[u64; 2]>,
+    ) -> Share {
+        Share { name, pick, source, good }
+    }
+    [
+        share("failed", "", Down, |stats| Some([stats.calls - stats.completed, stats.calls])),
+        share("completed", "", Up, |stats| Some([stats.completed, stats.calls])),
+        share("timely", "timely", Up, |stats| Some([stats.timely?, stats.with_deadline])),
+        share("refused", "", Down, |stats| Some([stats.outcomes[&Outcome::Refused], stats.calls])),
+        share("timed_out", "", Down, |stats| {
+            Some([stats.outcomes[&Outcome::TimedOut], stats.calls])
+        }),
+        share("wasted", "", Down, |stats| {
+            Some([stats.storm.wasted.executions, stats.storm.executions])
+        }),
+        share("quality", "quality", Up, |stats| {
+            stats.quality.as_ref().map(|all| [all.passed, all.checked])
+        }),
+        share("empty", "answers", Down, |stats| stats.answers.map(|all| [all.empty, all.count])),
+        share("cut_off", "answers", Down, |stats| {
+            stats.answers.map(|all| [all.cut_off, all.count])
+        }),
+        share("looping", "answers", Down, |stats| {
+            stats.answers.map(|all| [all.looping, all.count])
+        }),
+    ]
+};
+
+impl Figure {
+    /// Such as `ttft.p95` or `failed`.
+    pub fn named(name: &str) -> Option<Self> {
+        if let Some((clock, statistic)) = name.split_once('.') {
+            let clock = CLOCKS.iter().find(|known| known.name == clock)?;
+            return Some(Self::Time(clock, Statistic::named(statistic)?));
+        }
+        Self::all().find(|figure| figure.name() == name && !matches!(figure, Self::Time(..)))
+    }
+
+    /// Each time at p95.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let times = CLOCKS.iter().map(|clock| Self::Time(clock, Statistic::Percentile(95_000)));
+        let others = AMOUNTS.iter().map(Self::Amount).chain(SHARES.iter().map(Self::Share));
+        times.chain(others).chain([Self::Recovered, Self::RecoveryTime, Self::LoadTime])
+    }
+
+    /// Without its statistic.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Time(clock, _) => clock.name,
+            Self::Amount(amount) => amount.name,
+            Self::Share(share) => share.name,
+            Self::Recovered => "recovered",
+            Self::RecoveryTime => "recovery_time",
+            Self::LoadTime => "load_time",
+        }
+    }
+
+    pub fn unit(self) -> Unit {
+        match self {
+            Self::Time(..) | Self::RecoveryTime | Self::LoadTime => Unit::Ms,
+            Self::Amount(amount) => amount.unit,
+            Self::Share(_) => Unit::Percent,
+            Self::Recovered => Unit::Boolean,
+        }
+    }
+
+    /// `None` where neither more nor less is good in itself.
+    pub fn good_way(self) -> Option<Way> {
+        match self {
+            Self::Time(..) | Self::RecoveryTime | Self::LoadTime => Some(Way::Down),
+            Self::Amount(amount) => amount.good,
+            Self::Share(share) => Some(share.good),
+            Self::Recovered => Some(Way::Up),
+        }
+    }
+
+    pub fn is_per_repeat(self) -> bool {
+        matches!(self, Self::Time(..) | Self::Amount(_) | Self::Share(_))
+    }
+
+    /// Whether it is read from the server or the GPU, which know nothing of classes.
+    pub fn is_sampled(self) -> bool {
+        matches!(self.name(), "server_queue" | "kv_use" | "gpu_memory")
+    }
+
+    pub fn needs_deadline(self) -> bool {
+        matches!(self.name(), "timely" | "timely_per_hour" | "recovered" | "recovery_time")
+    }
+
+    pub fn needs_checks(self) -> bool {
+        matches!(self.name(), "quality" | "correct_per_hour")
+    }
+
+    /// Whether it leaves out the calls that got no answer.
+    pub fn is_of_answers(self) -> bool {
+        matches!(self.name(), "quality" | "empty" | "cut_off" | "looping" | "answer_tokens")
+    }
+
+    /// In each repeat.
+    pub fn fewest_calls(self) -> u64 {
+        match self {
+            Self::Time(_, Statistic::Percentile(parts)) => {
+                (FEWEST_BEYOND * PARTS).div_ceil(PARTS - parts)
+            }
+            _ => 0,
+        }
+    }
+}
+
+impl Clock {
+    pub fn needs_stream(&self) -> bool {
+        matches!(self.name, "ttft" | "first_answer")
+    }
+}
+
+impl Statistic {
+    fn named(name: &str) -> Option<Self> {
+        match name {
+            "mean" => Some(Self::Mean),
+            "max" => Some(Self::Max),
+            _ => {
+                let parts = (name.strip_prefix('p')?.parse::<f64>().ok()? * 1e3).round() as u64;
+                (1..PARTS).contains(&parts).then_some(Self::Percentile(parts))
+            }
+        }
+    }
+
+    /// A percentile is the value of rank ceil(q n), with no interpolation. `values` is not empty.
+    pub fn of(self, values: &mut [f64]) -> f64 {
+        let count = values.len() as u64;
+        let rank = match self {
+            Self::Mean => return values.iter().sum::<f64>() / count as f64,
+            Self::Max => count,
+            Self::Percentile(parts) => (count * parts).div_ceil(PARTS),
+        };
+        *values.select_nth_unstable_by(rank as usize - 1, f64::total_cmp).1
+    }
+}
+
+impl Unit {
+    pub fn show(self, value: f64) -> String {
+        match self {
+            _ if value.is_infinite() => "unanswered".to_owned(),
+            Self::Ms => time_ms(value),
+            Self::Mib => format!("{} MiB", figure(value)),
+            Self::Percent if value > 0.0 && value < 0.1 => "<0.1%".to_owned(),
+            // Rounded down, like every other share. The little extra keeps 0.3 from being 0.2.
+            Self::Percent => format!("{}%", (value * 10.0 + 1e-9).floor() / 10.0),
+            Self::Number => figure(value),
+            Self::Boolean => if value > 0.0 { "yes" } else { "no" }.to_owned(),
+        }
+    }
+}

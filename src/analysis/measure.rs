@@ -1,0 +1,215 @@
+//! A figure's value in each repeat. The repeat, not the call, is the unit of evidence.
+
+use std::collections::BTreeMap;
+
+use serde::{Serialize, Serializer};
+
+use super::evidence::Evidence;
+use super::figure::{Clock, Figure, Statistic};
+use super::{Latency, Slice, Stats, Summary};
+use crate::error::Result;
+use crate::policy::Outcome;
+use crate::record::{CallRecord, Figures, Run};
+use crate::schedule::Repeat;
+use crate::units::millis;
+
+#[derive(Clone, Copy)]
+pub struct Measure {
+    pub figure: Figure,
+    pub slice: Slice,
+    pub among: Among,
+}
+
+/// The calls that a time covers. Those with no answer count as endless.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Among {
+    All,
+    NotRefused,
+    Completed,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Point {
+    /// In the figure's unit. Infinite for a time that lands among unanswered calls.
+    pub value: f64,
+    /// What a time would have been, had every call that was given up been answered just then.
+    pub at_least: f64,
+    /// The calls behind a time, or the whole of a share.
+    pub base: u64,
+}
+
+/// A point's value, for output.
+#[derive(Clone, Copy)]
+pub struct Value(pub f64);
+
+/// In the order of the repeats and never empty, or why the figure is unknown.
+pub type Values = Result<Vec<Point>, String>;
+
+pub struct Measured<'a> {
+    pub run: &'a Run,
+    pub summary: Summary,
+    /// One for each measure.
+    pub values: Vec<Values>,
+}
+
+#[derive(Default)]
+struct Ranks {
+    answered_ms: Vec<f64>,
+    /// For each unanswered call, how long it is known to have needed.
+    unanswered_ms: Vec<f64>,
+    /// Completed calls that have no such time.
+    lacking: u64,
+}
+
+impl<'a> Measured<'a> {
+    pub fn take(run: &'a Run, measures: &[Measure]) -> Result<Self> {
+        let slices: Vec<_> = measures.iter().map(|measure| measure.slice).collect();
+        let mut evidence = Evidence::gather(run, &slices)?;
+        let summary = Summary::from_evidence(&mut evidence);
+        let values = measures.iter().zip(rank(run, measures)?).map(|(measure, ranks)| {
+            let of_repeats = |point: &dyn Fn(Repeat, &Stats) -> Values| -> Values {
+                let tallies = &evidence.tallies.slices[&measure.slice];
+                let has_deadline = match measure.slice.class {
+                    Some(class) => run.workload.classes[class].deadline.is_some(),
+                    None => run.workload.has_deadline(),
+                };
+                let points = tallies
+                    .iter()
+                    .map(|(&repeat, tally)| point(repeat, &tally.stats(has_deadline, true)));
+                let points = points.collect::<Result<Vec<_>, _>>()?.concat();
+                if points.is_empty() {
+                    Err("the run has no such repeat".to_owned())
+                } else {
+                    Ok(points)
+                }
+            };
+            let unknown = |source: &str, repeat: Repeat| {
+                let why =
+                    summary.sources.get(source).and_then(|source| source.strip_prefix("unknown: "));
+                why.map_or_else(
+                    || format!("{repeat} has no calls or samples to take it from"),
+                    str::to_owned,
+                )
+            };
+            let single = |value: f64, base| vec![Point { value, at_least: value, base }];
+            let recovery = || match &summary.recovery {
+                Some(recovery) => recovery
+                    .recovered
+                    .zip(Some(recovery.after_s))
+                    .ok_or_else(|| recovery.why.clone().unwrap_or_default()),
+                None => {
+                    Err("recovery takes a deadline, and a lighter phase after the heaviest"
+                        .to_owned())
+                }
+            };
+            match measure.figure {
+                Figure::Time(clock, statistic) => of_repeats(&|repeat, _| {
+                    let point = ranks.get(&repeat).and_then(|ranks| ranks.point(clock, statistic));
+                    point.map(|point| vec![point]).ok_or_else(|| unknown(clock.source, repeat))
+                }),
+                Figure::Amount(amount) => of_repeats(&|repeat, stats| {
+                    let value =
+                        (amount.pick)(stats).ok_or_else(|| unknown(amount.source, repeat))?;
+                    Ok(single(value, stats.calls))
+                }),
+                Figure::Share(share) => of_repeats(&|repeat, stats| {
+                    let found = (share.pick)(stats).filter(|&[_, whole]| whole > 0);
+                    let [part, whole] = found.ok_or_else(|| unknown(share.source, repeat))?;
+                    Ok(single(part as f64 * 100.0 / whole as f64, whole))
+                }),
+                Figure::Recovered => recovery().map(|(did, _)| single(did.into(), 1)),
+                Figure::RecoveryTime => {
+                    recovery().map(|(_, after)| single(after.map_or(f64::INFINITY, |s| s * 1e3), 1))
+                }
+                Figure::LoadTime => {
+                    let load_ms = summary.cold_start.as_ref().and_then(|cold| cold.load_ms);
+                    load_ms
+                        .map(|ms| single(ms, 1))
+                        .ok_or_else(|| "no cold repeat loaded the model".to_owned())
+                }
+            }
+        });
+        let values = values.collect();
+        Ok(Self { run, summary, values })
+    }
+}
+
+/// Exact times, as a histogram's three digits could tip a close verdict.
+fn rank(run: &Run, measures: &[Measure]) -> Result<Vec<BTreeMap<Repeat, Ranks>>> {
+    let mut all: Vec<BTreeMap<Repeat, Ranks>> = measures.iter().map(|_| BTreeMap::new()).collect();
+    run.calls(|call| {
+        let ((phase, class), figures) = (run.phase_and_class(&call.place)?, call.figures());
+        for (measure, repeats) in measures.iter().zip(&mut all) {
+            let Figure::Time(clock, _) = measure.figure else { continue };
+            let counts = match measure.among {
+                Among::All => true,
+                Among::NotRefused => call.outcome != Outcome::Refused,
+                Among::Completed => figures.is_some(),
+            };
+            let has_clock = !clock.needs_stream() || run.workload.classes[class].streams;
+            if counts
+                && has_clock
+                && measure.slice.holds(call.place.repeat.state, (Some(phase), Some(class)))
+            {
+                repeats.entry(call.place.repeat).or_default().add(&call, figures.as_ref(), clock);
+            }
+        }
+        Ok(())
+    })?;
+    Ok(all)
+}
+
+impl Ranks {
+    fn add(&mut self, call: &CallRecord, figures: Option<&Figures>, clock: &Clock) {
+        let was_given_up = matches!(call.outcome, Outcome::TimedOut | Outcome::Unfinished);
+        match figures.map(clock.pick) {
+            None if was_given_up => self.unanswered_ms.push(millis(call.age_us())),
+            None | Some(Some(u64::MAX)) => self.unanswered_ms.push(f64::INFINITY),
+            Some(Some(micros)) => self.answered_ms.push(millis(micros)),
+            Some(None) => self.lacking += 1,
+        }
+    }
+
+    fn point(&self, clock: &Clock, statistic: Statistic) -> Option<Point> {
+        // An answer of one token has no time per token. Any other gap could hide the slow calls.
+        let may_lack = clock.name == "tpot" && !self.answered_ms.is_empty();
+        if self.lacking > 0 && !may_lack {
+            return None;
+        }
+        let mut times = [&self.answered_ms[..], &self.unanswered_ms].concat();
+        let at_least = statistic.of(&mut times);
+        times.clone_from(&self.answered_ms);
+        times.extend(self.unanswered_ms.iter().map(|_| f64::INFINITY));
+        Some(Point { value: statistic.of(&mut times), at_least, base: times.len() as u64 })
+    }
+}
+
+impl Serialize for Value {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0.is_finite() {
+            true => self.0.serialize(serializer),
+            false => Latency::Unanswered.serialize(serializer),
+        }
+    }
+}
+
+impl Measure {
+    pub fn of(figure: Figure, slice: Slice) -> Self {
+        Self { figure, slice, among: Among::All }
+    }
+
+    /// One value to stand for all repeats, of the kind whose change is judged: a geometric mean,
+    /// or for a share a plain one.
+    pub fn typical(self, points: &[Point]) -> f64 {
+        let mut values: Vec<f64> = points.iter().map(|point| point.value).collect();
+        if values.iter().any(|value| value.is_infinite()) {
+            // The worse of the two middle ones.
+            values.sort_by(f64::total_cmp);
+            return values[values.len() / 2];
+        }
+        if matches!(self.figure, Figure::Share(_)) || values.contains(&0.0) || values.len() == 1 {
+            return Statistic::Mean.of(&mut values);
+        }
+        (values.iter().map(|value| value.ln()).sum::<f64>() / values.len() as f64).exp()
+    }
+}

@@ -1,0 +1,196 @@
+//! A paired t-interval over repeats that had the same load on both sides.
+
+#[cfg(test)]
+mod tests;
+
+use std::f64::consts::LN_2;
+
+use serde::Serialize;
+use statrs::distribution::{ContinuousCDF, StudentsT};
+
+use super::{Point, Way};
+
+/// Fewer pairs cannot show how noisy the machine is.
+pub const FEWEST_PAIRS: usize = 3;
+
+/// From best to worst, so that the worst of several is their maximum.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Finding {
+    Pass,
+    Inconclusive,
+    Fail,
+}
+
+/// How the candidate differs: a ratio, or a difference in points.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Change {
+    pub kind: Scale,
+    pub estimate: f64,
+    /// At 90%, so that each end is a one-sided test at 5%.
+    pub interval: Option<[f64; 2]>,
+    /// A pair's ratio was endless or cut to a factor of two, so this is no estimate of the size.
+    pub clamped: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Scale {
+    Ratio,
+    Points,
+}
+
+pub struct Paired {
+    scale: Scale,
+    /// The log of the allowed ratio, or the allowed points.
+    allowed: f64,
+    /// 1 where more is worse, and -1 where less is.
+    sign: f64,
+    /// By how much each pair is worse than allowed.
+    excesses: Vec<f64>,
+    clamped: bool,
+    /// Some repeat of the candidate is as bad as can be.
+    has_total_loss: bool,
+    /// The part and the whole of each side's share, over all repeats.
+    counts: Vec<[f64; 2]>,
+    /// The deviation of the mean log ratio that comes from not taking turns.
+    tau: f64,
+}
+
+impl Paired {
+    /// `tolerance` is signed: 0.1 allows 10% more, and -0.05 allows 5% less.
+    pub fn ratios(baseline: &[Point], candidate: &[Point], good: Way, tolerance: f64) -> Self {
+        let mut paired = Self::new(Scale::Ratio, tolerance.ln_1p(), good);
+        let worst = if good == Way::Down { f64::INFINITY } else { 0.0 };
+        for (before, after) in baseline.iter().zip(candidate).map(|(a, b)| (a.value, b.value)) {
+            let log_ratio = if before == after { 0.0 } else { (after / before).ln() };
+            let excess = paired.sign * (log_ratio - paired.allowed);
+            let both_lost = before == worst && after == worst;
+            paired.excesses.push(if both_lost { 0.0 } else { excess.clamp(-LN_2, LN_2) });
+            paired.clamped |= both_lost || excess.abs() > LN_2;
+            paired.has_total_loss |= after == worst;
+        }
+        paired
+    }
+
+    /// Of shares in percent. `allowed` is signed, in points.
+    pub fn points(baseline: &[Point], candidate: &[Point], good: Way, allowed: f64) -> Self {
+        let mut paired = Self::new(Scale::Points, allowed, good);
+        let pairs = baseline.iter().zip(candidate);
+        paired.excesses = pairs.map(|(a, b)| paired.sign * (b.value - a.value - allowed)).collect();
+        let counts = |side: &[Point]| {
+            let part = side.iter().map(|point| point.value / 100.0 * point.base as f64).sum();
+            [part, side.iter().map(|point| point.base as f64).sum()]
+        };
+        paired.counts = vec![counts(baseline), counts(candidate)];
+        paired
+    }
+
+    fn new(scale: Scale, allowed: f64, good: Way) -> Self {
+        Self {
+            scale,
+            allowed,
+            sign: if good == Way::Down { 1.0 } else { -1.0 },
+            excesses: Vec::new(),
+            clamped: false,
+            has_total_loss: false,
+            counts: Vec::new(),
+            tau: 0.0,
+        }
+    }
+
+    /// The plain ratio of positive, finite values, with no clamp: its size is what is wanted.
+    pub fn sizes(baseline: &[Point], candidate: &[Point], good: Way) -> Option<Self> {
+        let paired = Self::new(Scale::Ratio, 0.0, good);
+        let logs =
+            baseline.iter().zip(candidate).map(|(a, b)| paired.sign * (b.value / a.value).ln());
+        let excesses = logs.map(|log| log.is_finite().then_some(log)).collect::<Option<_>>()?;
+        Some(Self { excesses, ..paired })
+    }
+
+    pub fn with_tau(self, tau: f64) -> Self {
+        Self { tau, ..self }
+    }
+
+    pub fn has_total_loss(&self) -> bool {
+        self.has_total_loss
+    }
+
+    pub fn finding(&self) -> Finding {
+        match self.half_width(self.excesses.len()) {
+            Some(half) if self.mean() - half > 0.0 => Finding::Fail,
+            Some(half) if self.mean() + half < 0.0 && !self.has_total_loss => Finding::Pass,
+            _ => Finding::Inconclusive,
+        }
+    }
+
+    pub fn change(&self) -> Change {
+        let centre = self.allowed + self.sign * self.mean();
+        let shown = |value: f64| if self.scale == Scale::Ratio { value.exp() } else { value };
+        let half = self.half_width(self.excesses.len());
+        Change {
+            kind: self.scale,
+            estimate: shown(centre),
+            interval: half.map(|half| [shown(centre - half), shown(centre + half)]),
+            clamped: self.clamped,
+        }
+    }
+
+    /// How many pairs in all would settle it, if they fell as these did.
+    pub fn pairs_needed(&self, most: usize) -> Option<usize> {
+        let settles =
+            |&pairs: &usize| self.half_width(pairs).is_some_and(|half| half < self.mean().abs());
+        (self.excesses.len() + 1..=most).find(settles)
+    }
+
+    fn mean(&self) -> f64 {
+        self.excesses.iter().sum::<f64>() / self.excesses.len() as f64
+    }
+
+    /// As it would be with this many pairs.
+    fn half_width(&self, pairs: usize) -> Option<f64> {
+        if pairs < FEWEST_PAIRS {
+            return None;
+        }
+        let (mean, seen, pairs) = (self.mean(), self.excesses.len() as f64, pairs as f64);
+        let squares: f64 = self.excesses.iter().map(|excess| (excess - mean).powi(2)).sum();
+        // Shares that happen to agree in every repeat are still no surer than their counts.
+        let by_counts = self.counts.iter().map(|counts| {
+            let [part, whole] = counts.map(|count| count * pairs / seen);
+            let share = (part + 1.0) / (whole + 2.0);
+            1e4 * share * (1.0 - share) / whole
+        });
+        let variance = (squares / (seen - 1.0).max(1.0) / pairs).max(by_counts.sum());
+        let t = StudentsT::new(0.0, 1.0, pairs - 1.0).ok()?.inverse_cdf(0.95);
+        Some(t * (variance + self.tau.powi(2)).sqrt())
+    }
+}
+
+impl Change {
+    /// In percent, or in points.
+    pub fn size(self) -> f64 {
+        self.signed(self.estimate)
+    }
+
+    fn signed(self, value: f64) -> f64 {
+        if self.kind == Scale::Ratio { (value - 1.0) * 100.0 } else { value }
+    }
+
+    pub fn words(self) -> String {
+        self.show(self.estimate)
+    }
+
+    pub fn interval_words(self) -> Option<String> {
+        self.interval.map(|[low, high]| format!("{} to {}", self.show(low), self.show(high)))
+    }
+
+    fn show(self, value: f64) -> String {
+        let (size, unit) =
+            (self.signed(value), if self.kind == Scale::Ratio { "%" } else { " pt" });
+        match size.abs() {
+            tiny if tiny < 0.05 => format!("0{unit}"),
+            large if large >= 99.95 => format!("{size:+.0}{unit}"),
+            _ => format!("{size:+.1}{unit}"),
+        }
+    }
+}

@@ -1,0 +1,98 @@
+//! The groups of calls that figures are kept for.
+
+use std::collections::BTreeMap;
+
+use super::spans::RepeatSpans;
+use super::stats::{Spans, Tally};
+use crate::record::Run;
+use crate::schedule::{PlannedPhase, Repeat, State};
+
+/// The cold or the warm calls, of one phase or class or of all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Slice {
+    pub state: State,
+    pub phase: Option<usize>,
+    pub class: Option<usize>,
+}
+
+#[derive(Default)]
+pub struct Tallies {
+    pub cold: Tally,
+    pub warm: Tally,
+    /// These three are of warm repeats only.
+    pub repeats: BTreeMap<Repeat, Tally>,
+    pub phases: Vec<Tally>,
+    pub classes: Vec<Tally>,
+    /// Those that a gate or a comparison asked for, repeat by repeat.
+    pub slices: BTreeMap<Slice, BTreeMap<Repeat, Tally>>,
+}
+
+/// The phase and the class that a record belongs to, where it has them.
+pub type Groups = (Option<usize>, Option<usize>);
+
+impl Slice {
+    pub const WARM: Self = Self { state: State::Warm, phase: None, class: None };
+
+    pub fn holds(self, state: State, (phase, class): Groups) -> bool {
+        self.state == state
+            && (self.phase.is_none() || self.phase == phase)
+            && (self.class.is_none() || self.class == class)
+    }
+
+    pub fn covers(self, other: Self) -> bool {
+        self.holds(other.state, (other.phase, other.class))
+    }
+}
+
+impl Tallies {
+    pub fn new(run: &Run, slices: &[Slice]) -> Self {
+        Self {
+            phases: run.schedule.phases.iter().map(|_| Tally::default()).collect(),
+            classes: run.workload.classes.iter().map(|_| Tally::default()).collect(),
+            slices: slices.iter().map(|&slice| (slice, BTreeMap::new())).collect(),
+            ..Self::default()
+        }
+    }
+
+    /// Applies `add` to every group that something from this repeat, phase and class belongs to.
+    pub fn each(
+        &mut self,
+        repeat: Repeat,
+        (phase, class): Groups,
+        mut add: impl FnMut(&mut Tally),
+    ) {
+        for (slice, repeats) in &mut self.slices {
+            if slice.holds(repeat.state, (phase, class)) {
+                add(repeats.entry(repeat).or_default());
+            }
+        }
+        if repeat.state == State::Cold {
+            return add(&mut self.cold);
+        }
+        add(&mut self.warm);
+        add(self.repeats.entry(repeat).or_default());
+        phase.into_iter().for_each(|phase| add(&mut self.phases[phase]));
+        class.into_iter().for_each(|class| add(&mut self.classes[class]));
+    }
+
+    pub fn add_spans(&mut self, repeat: Repeat, timeline: &RepeatSpans, plans: &[PlannedPhase]) {
+        let whole = timeline.spans(plans);
+        let of_phase = |phase: usize| timeline.phase_spans(phase, &plans[phase]);
+        // A class has no arrivals of its own to be late with.
+        let of_class = |spans: Spans| Spans { measured_us: spans.measured_us, ..Spans::default() };
+        self.each(repeat, (None, None), |tally| tally.spans.add(whole));
+        for (slice, repeats) in &mut self.slices {
+            if slice.state == repeat.state && !slice.holds(repeat.state, (None, None)) {
+                let spans = of_class(slice.phase.map_or(whole, of_phase));
+                repeats.entry(repeat).or_default().spans.add(spans);
+            }
+        }
+        if repeat.state == State::Warm {
+            self.classes.iter_mut().for_each(|tally| tally.spans.add(of_class(whole)));
+            self.phases
+                .iter_mut()
+                .enumerate()
+                .for_each(|(phase, tally)| tally.spans.add(of_phase(phase)));
+        }
+    }
+}

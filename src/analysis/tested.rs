@@ -1,0 +1,43 @@
+//! How far a run went, and so how far its figures can be trusted.
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use crate::policy::Outcome;
+use crate::record::{ExecutionRecord, Run};
+use crate::schedule::PlannedPhase;
+use crate::workload::Class;
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
+pub struct Tested {
+    /// The longest prompt with its answer that completed, as the server counted them.
+    pub context_tokens: Option<u64>,
+    /// The same from the prompt's size and `max_tokens`, to set against prompts not yet sent.
+    pub estimated_context_tokens: Option<u64>,
+    /// The most calls that were open at once.
+    pub concurrent_calls: Option<u64>,
+    /// Of the heaviest phase that has a rate.
+    pub calls_per_s: Option<f64>,
+}
+
+impl Tested {
+    pub fn planned(run: &Run) -> Self {
+        Self {
+            context_tokens: None,
+            estimated_context_tokens: None,
+            concurrent_calls: None,
+            calls_per_s: run.schedule.phases.iter().filter_map(PlannedPhase::rate).reduce(f64::max),
+        }
+    }
+
+    pub fn add(&mut self, execution: &ExecutionRecord, class: &Class) {
+        if execution.outcome != Outcome::Completed {
+            return;
+        }
+        let seen = &execution.observed;
+        let counted = seen.prompt_tokens.zip(seen.output_tokens).map(|(a, b)| a.saturating_add(b));
+        self.context_tokens = self.context_tokens.max(counted);
+        let estimated = execution.estimated_prompt_tokens.saturating_add(class.max_tokens);
+        self.estimated_context_tokens = self.estimated_context_tokens.max(Some(estimated));
+    }
+}

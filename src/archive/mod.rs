@@ -1,0 +1,163 @@
+//! Keeping runs: signing them, verifying them, and telling when they no longer hold.
+
+mod key;
+mod manifest;
+pub mod retest;
+pub mod review;
+mod signers;
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use ssh_key::{HashAlg, LineEnding, PrivateKey, PublicKey, SshSig};
+
+pub use key::{KeySource, load_key};
+pub use signers::Signers;
+
+use crate::error::{Error, Exit, Result};
+use crate::files;
+use crate::record::HEADER;
+use crate::units::counted;
+use manifest::Manifest;
+
+const MANIFEST: &str = "SHA256SUMS";
+const SIGNATURE: &str = "SHA256SUMS.sig";
+/// Keeps a signature made for anything else, such as a commit, from passing for ours.
+const NAMESPACE: &str = "stormgauge";
+const LARGEST_MANIFEST: u64 = 16 << 20;
+const DEEPEST_RUN: usize = 4;
+
+/// Says who signed, and how much.
+pub struct Verified {
+    pub signer: String,
+    pub files: usize,
+}
+
+/// Returns the number of files. Unless `accept_changes`, it will not vouch anew for a folder that
+/// has changed since it was last signed.
+pub fn sign(folder: &Path, key: &PrivateKey, accept_changes: bool) -> Result<usize> {
+    let (manifest, faults) = Manifest::of_folder(folder);
+    if !faults.is_empty() {
+        return Err(Error::input(format!(
+            "{} cannot be signed:{}",
+            folder.display(),
+            listed(&faults)
+        ))
+        .help("a signed run holds only plain files; remove or rename these"));
+    }
+    if let Ok(earlier) = read_small(&folder.join(MANIFEST))
+        && !accept_changes
+    {
+        let (earlier, mut changes) = Manifest::parse(&earlier);
+        changes.extend(earlier.changes(&manifest));
+        if !changes.is_empty() {
+            let words = format!(
+                "{} has changed since it was signed:{}",
+                folder.display(),
+                listed(&changes)
+            );
+            return Err(Error::new(Exit::No, words)
+                .help("if you vouch for it as it is now, add --accept-changes"));
+        }
+    }
+    let text = manifest.to_string();
+    let signature = key
+        .sign(NAMESPACE, HashAlg::Sha512, text.as_bytes())
+        .and_then(|signature| signature.to_pem(LineEnding::LF));
+    let signature = signature.map_err(|cause| {
+        Error::input(format!("this {} key cannot sign here: {cause}", key.algorithm()))
+            .help("use an Ed25519, ECDSA or RSA key that is not held by a security key")
+    })?;
+    files::replace(&folder.join(MANIFEST), &text)?;
+    files::replace(&folder.join(SIGNATURE), &signature)?;
+    Ok(manifest.len())
+}
+
+/// Only the signature and the hashes count. The records are never read, so that no later change
+/// to the analysis can make an old run look forged.
+pub fn verify(folder: &Path, signers: &Signers) -> Result<Verified> {
+    if !folder.is_dir() {
+        return Err(Error::input(format!("there is no folder {}", folder.display()))
+            .help("name a run folder"));
+    }
+    let refuse = |faults: &[String]| {
+        Error::new(Exit::No, format!("{} does not verify:{}", folder.display(), listed(faults)))
+    };
+    let read = |name| {
+        read_small(&folder.join(name)).map_err(|cause| match cause.kind() {
+            io::ErrorKind::NotFound => refuse(&[format!("{name} is missing, so it is not signed")]),
+            _ => refuse(&[format!("{name} cannot be read: {cause}")]),
+        })
+    };
+    let (text, signature) = (read(MANIFEST)?, read(SIGNATURE)?);
+    let signer = signer_of(&text, &signature, signers);
+    let (signed, bad_lines) = Manifest::parse(&text);
+    let (found, oddities) = Manifest::of_folder(folder);
+    let faults =
+        [signer.clone().err().into_iter().collect(), bad_lines, oddities, signed.changes(&found)]
+            .concat();
+    match signer {
+        Ok(signer) if faults.is_empty() => Ok(Verified { signer, files: signed.len() }),
+        _ => Err(refuse(&faults)),
+    }
+}
+
+fn signer_of(manifest: &[u8], signature: &[u8], signers: &Signers) -> Result<String, String> {
+    let signature = SshSig::from_pem(signature).map_err(|_| format!("{SIGNATURE} is damaged"))?;
+    if signature.namespace() != NAMESPACE {
+        return Err(format!("{SIGNATURE} was made for another namespace than `{NAMESPACE}`"));
+    }
+    let key = PublicKey::from(signature.public_key().clone());
+    key.verify(NAMESPACE, manifest, &signature).map_err(|_| {
+        format!("the signature does not fit {MANIFEST}: one of the two has changed")
+    })?;
+    // The key inside a signature proves nothing by itself.
+    let fingerprint = key.fingerprint(HashAlg::Sha256);
+    match signers.owner_of(key.key_data()) {
+        Ok(owner) => Ok(format!("{owner} ({fingerprint})")),
+        Err(why) => Err(format!("it is signed with the untrusted key {fingerprint}, {why}")),
+    }
+}
+
+/// A pipe or a device in its place would never end.
+fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    let file = fs::symlink_metadata(path)?;
+    if !file.is_file() || file.len() > LARGEST_MANIFEST {
+        return Err(io::Error::other("it is not a plain file of a sensible size"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)?.take(LARGEST_MANIFEST).read_to_end(&mut bytes).map(|_| bytes)
+}
+
+fn listed(faults: &[String]) -> String {
+    const SHOWN: usize = 20;
+    let more = faults
+        .len()
+        .checked_sub(SHOWN + 1)
+        .map(|more| format!("and {}", counted(more as u64 + 1, "more fault")));
+    faults.iter().take(SHOWN).chain(&more).map(|fault| format!("\n  {fault}")).collect()
+}
+
+pub fn has_signature(folder: &Path) -> bool {
+    folder.join(SIGNATURE).exists()
+}
+
+/// The folder itself if it is a run, and else every run beneath it, in order of name.
+pub fn runs_in(folder: &Path) -> Result<Vec<PathBuf>> {
+    fn gather(folder: &Path, depth: usize) -> Vec<PathBuf> {
+        if folder.join(HEADER).exists() {
+            return vec![folder.to_owned()];
+        }
+        let entries =
+            fs::read_dir(folder).into_iter().flatten().flatten().filter(|_| depth < DEEPEST_RUN);
+        entries.flat_map(|entry| gather(&entry.path(), depth + 1)).collect()
+    }
+    let mut runs = gather(folder, 0);
+    runs.sort();
+    if runs.is_empty() {
+        return Err(Error::input(format!("{} holds no run", folder.display()))
+            .help("name a folder that `stormgauge run` wrote, or one above it"));
+    }
+    Ok(runs)
+}

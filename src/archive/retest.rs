@@ -1,0 +1,307 @@
+//! Whether a run still speaks for the present, trigger by trigger.
+
+use std::time::Duration;
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+
+use crate::analysis::{Summary, Tested};
+use crate::compare::policy_differences;
+use crate::console::excerpt;
+use crate::error::Result;
+use crate::input::written_age;
+use crate::pin::Pin;
+use crate::policy::Policy;
+use crate::record::Run;
+use crate::runner::Job;
+use crate::schedule::PlannedPhase;
+use crate::units::{count, figure};
+
+/// Each trigger, and the fields of the pin that it watches. A bare section stands for all of its.
+const PINNED: [(&str, &[&str]); 8] = [
+    ("model", &["model.name", "model.weights", "model.quantisation"]),
+    ("model_family", &["model.architecture"]),
+    ("tokenizer", &["tokenizer."]),
+    ("template", &["template."]),
+    ("runtime", &["runtime."]),
+    ("sampling", &["sampling."]),
+    ("gpu", &["hardware.gpu"]),
+    ("driver", &["hardware.driver"]),
+];
+
+/// What is known of today.
+pub struct Present<'a> {
+    pub time: DateTime<Utc>,
+    /// It lacks the fields that nothing tells.
+    pub pin: Pin,
+    pub job: Option<&'a Job>,
+    /// Traffic as it was recorded, or as flags describe it.
+    pub demands: &'a [Demand],
+    pub policy: Option<&'a Policy>,
+    pub max_age: Option<Duration>,
+}
+
+#[derive(Default)]
+pub struct Demand {
+    /// Where it is known from.
+    pub source: &'static str,
+    pub context_tokens: Option<f64>,
+    pub concurrent_calls: Option<f64>,
+    pub calls_per_s: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct Trigger {
+    pub name: &'static str,
+    pub state: State,
+    /// What the run was tested under.
+    pub tested: String,
+    /// What differs now.
+    pub fired: Vec<String>,
+    /// What could not be checked, and why.
+    pub unchecked: Vec<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Fired,
+    Holds,
+    Unchecked,
+}
+
+impl Present<'_> {
+    /// With nothing to go by, only what each trigger was tested under means anything.
+    pub fn unknown(time: DateTime<Utc>) -> Self {
+        Self { time, pin: Pin::default(), job: None, demands: &[], policy: None, max_age: None }
+    }
+}
+
+impl Demand {
+    pub fn recorded(tested: &Tested) -> Self {
+        Self {
+            source: "the traffic",
+            context_tokens: tested.context_tokens.map(|tokens| tokens as f64),
+            concurrent_calls: tested.concurrent_calls.map(|calls| calls as f64),
+            calls_per_s: tested.calls_per_s,
+        }
+    }
+}
+
+impl Trigger {
+    fn new(name: &'static str, tested: String) -> Self {
+        Self { name, state: State::Unchecked, tested, fired: Vec::new(), unchecked: Vec::new() }
+    }
+
+    /// One more thing was checked.
+    fn check(&mut self, change: Option<String>) {
+        self.fired.extend(change);
+        self.state = if self.fired.is_empty() { State::Holds } else { State::Fired };
+    }
+
+    fn skip(&mut self, why: String) {
+        self.unchecked.extend((!self.unchecked.contains(&why)).then_some(why));
+    }
+
+    /// `tried` is the most that the run had, and `wanted` what is asked now.
+    fn check_size(&mut self, tried: Option<f64>, wanted: Option<f64>, source: &str, unit: &str) {
+        let show = |size: f64| if size.fract() == 0.0 { count(size as u64) } else { figure(size) };
+        match (tried, wanted) {
+            (Some(tried), Some(wanted)) => self.check((wanted > tried * (1.0 + 1e-9)).then(|| {
+                format!("{source} has {} {unit}, and {} were tried", show(wanted), show(tried))
+            })),
+            (None, Some(_)) => self.skip("the run does not tell how much was tried".to_owned()),
+            (_, None) => {}
+        }
+    }
+
+    fn or_needs(mut self, flags: &str) -> Self {
+        if self.state == State::Unchecked && self.unchecked.is_empty() {
+            self.skip(format!("give {flags}"));
+        }
+        self
+    }
+}
+
+pub fn triggers(run: &Run, summary: &Summary, now: &Present) -> Result<Vec<Trigger>> {
+    let mut all: Vec<_> = PINNED
+        .iter()
+        .map(|&(name, fields)| pinned(name, fields, &run.header.pin, &now.pin))
+        .collect();
+    all.extend([
+        context(run, &summary.tested, now),
+        concurrency(run, &summary.tested, now),
+        rate(run, &summary.tested, now),
+    ]);
+    all.extend([policy(run, now.policy)?, age(run, now)]);
+    Ok(all)
+}
+
+fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigger {
+    let fields: Vec<_> = then
+        .fields()
+        .filter(|(field, _)| watched.iter().any(|start| field.starts_with(start)))
+        .collect();
+    let short = |field: &dyn ToString| {
+        let text = field.to_string();
+        excerpt(&text, if text.starts_with("sha256:") { 19 } else { 80 })
+    };
+    let known = fields.iter().filter(|(_, field)| field.value().is_some());
+    let tested: Vec<_> = match name {
+        "sampling" => known
+            .filter(|(field, _)| field.ends_with("temperature") || field.ends_with("max_tokens"))
+            .collect(),
+        _ => known.collect(),
+    };
+    let tested = tested.iter().map(|(field, value)| {
+        format!("{} {}", field.rsplit('.').next().unwrap_or(field), short(value))
+    });
+    let tested = Some(tested.collect::<Vec<_>>().join(", ")).filter(|words| !words.is_empty());
+    let mut trigger = Trigger::new(name, tested.unwrap_or("unknown".to_owned()));
+    for (field, before) in fields {
+        match (before.value(), now.get(&field)) {
+            (None, _) => trigger.skip(format!("{field} was {before}")),
+            (_, None) if name == "sampling" && !field.ends_with("server_defaults") => {
+                trigger.skip("give --workload".to_owned())
+            }
+            (_, None) => trigger.skip("give --url".to_owned()),
+            (_, Some(after)) if after.value().is_none() => {
+                trigger.skip(format!("{field} is now {after}"))
+            }
+            (_, Some(after)) => {
+                trigger
+                    .check((!before.agrees_with(after)).then(|| {
+                        format!("{field} was {}, and is {}", short(before), short(after))
+                    }));
+            }
+        }
+    }
+    trigger
+}
+
+fn context(run: &Run, tested: &Tested, now: &Present) -> Trigger {
+    let words = tested.context_tokens.map_or("unknown".to_owned(), |tokens| {
+        format!("up to {} tokens, prompt and answer", count(tokens))
+    });
+    let mut trigger = Trigger::new("context", words);
+    for demand in now.demands {
+        trigger.check_size(
+            tested.context_tokens.map(|tokens| tokens as f64),
+            demand.context_tokens,
+            demand.source,
+            "tokens",
+        );
+    }
+    if let Some(job) = now.job {
+        let longest =
+            job.prompts.by_class().zip(&job.workload.classes).flat_map(|(prompts, class)| {
+                prompts.iter().map(|prompt| (prompt.estimated_tokens + class.max_tokens) as f64)
+            });
+        let mut classes = job.workload.classes.iter().zip(&run.workload.classes);
+        // Its own prompts hold nothing new, even where the run was too short to reach the longest.
+        if job.prompts.sha256 == run.header.prompts.sha256
+            && classes.all(|(now, then)| now.max_tokens <= then.max_tokens)
+        {
+            trigger.check(None);
+        } else {
+            let tried = tested.estimated_context_tokens.map(|tokens| tokens as f64);
+            trigger.check_size(
+                tried,
+                longest.reduce(f64::max),
+                "the workload",
+                "tokens by estimate",
+            );
+        }
+    }
+    trigger.or_needs("--workload, --traffic or --context")
+}
+
+fn concurrency(run: &Run, tested: &Tested, now: &Present) -> Trigger {
+    let tried = tested.concurrent_calls.map(|calls| calls as f64);
+    let words = tested
+        .concurrent_calls
+        .map_or("unknown".to_owned(), |calls| format!("up to {} calls at once", count(calls)));
+    let mut trigger = Trigger::new("concurrency", words);
+    for demand in now.demands {
+        trigger.check_size(tried, demand.concurrent_calls, demand.source, "calls at once");
+    }
+    match now.job.map(|job| &job.workload.phases) {
+        Some(phases) if *phases == run.workload.phases => trigger.check(None),
+        Some(phases) => {
+            let at_once = phases.iter().filter_map(|phase| phase.calls_at_once()).max();
+            trigger.check_size(
+                tried,
+                at_once.map(|calls| calls as f64),
+                "the workload",
+                "calls at once",
+            );
+        }
+        None => {}
+    }
+    trigger.or_needs("--traffic, --users, or a --workload with a burst or a closed loop")
+}
+
+fn rate(run: &Run, tested: &Tested, now: &Present) -> Trigger {
+    let words = tested
+        .calls_per_s
+        .map_or("unknown".to_owned(), |rate| format!("up to {} calls/s", figure(rate)));
+    let mut trigger = Trigger::new("rate", words);
+    for demand in now.demands {
+        trigger.check_size(tested.calls_per_s, demand.calls_per_s, demand.source, "calls/s");
+    }
+    let capacity = run.header.capacity.map(|capacity| capacity.calls_per_s);
+    for phase in now.job.iter().flat_map(|job| &job.workload.phases) {
+        match PlannedPhase::new(phase, capacity) {
+            Some(plan) => trigger.check_size(
+                tested.calls_per_s,
+                plan.rate(),
+                &format!("the workload's phase {}", phase.name),
+                "calls/s",
+            ),
+            None => trigger.skip(
+                "the workload gives a share of capacity, which the run did not measure".to_owned(),
+            ),
+        }
+    }
+    trigger.or_needs("--traffic, --rate, or a --workload with a rate")
+}
+
+fn policy(run: &Run, now: Option<&Policy>) -> Result<Trigger> {
+    let mut trigger = Trigger::new("policy", run.policy.name.clone());
+    if let Some(now) = now {
+        let changes = policy_differences(&run.policy, &now.for_workload(&run.workload)?);
+        trigger.check(None);
+        for change in changes {
+            trigger.check(Some(format!(
+                "{} was {}, and is {}",
+                change.name, change.baseline, change.candidate
+            )));
+        }
+    }
+    Ok(trigger.or_needs("--policy"))
+}
+
+fn age(run: &Run, now: &Present) -> Trigger {
+    let started = run.header.started_at;
+    let mut trigger = Trigger::new(
+        "age",
+        format!("run on {}, good until {}", started.date_naive(), run.retest_by().date_naive()),
+    );
+    let (age, limit) = (
+        (now.time - started).to_std().unwrap_or_default(),
+        now.max_age.unwrap_or(run.workload.max_age),
+    );
+    let shown = Duration::from_secs(if age.as_secs() > 86_400 {
+        age.as_secs() / 86_400 * 86_400
+    } else {
+        age.as_secs()
+    });
+    trigger.check((age > limit).then(|| {
+        format!(
+            "the run is over {} old, and the limit is {}",
+            written_age(shown),
+            written_age(limit)
+        )
+    }));
+    trigger
+}

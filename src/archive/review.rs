@@ -1,0 +1,95 @@
+//! What `retest` answers, for one run or many.
+
+use chrono::{DateTime, Utc};
+use serde::Serialize;
+
+use super::has_signature;
+use super::retest::{Present, State, Trigger, triggers};
+use crate::analysis::{Summary, sentence};
+use crate::error::Result;
+use crate::record::{self, Run};
+use crate::units::counted;
+
+#[derive(Serialize)]
+pub struct Review {
+    pub format: u64,
+    pub due: bool,
+    /// The answer, in one sentence.
+    pub verdict: String,
+    pub runs: Vec<Reviewed>,
+    /// Why each of the other folders could not be opened.
+    pub unreadable: Vec<String>,
+}
+
+#[derive(Serialize)]
+pub struct Reviewed {
+    pub run: String,
+    pub started_at: DateTime<Utc>,
+    pub retest_by: DateTime<Utc>,
+    pub model: String,
+    pub policy: String,
+    pub verdict: String,
+    pub complete: bool,
+    pub simulated: bool,
+    /// Whether it is good is for `verify` to say.
+    pub has_signature: bool,
+    pub due: bool,
+    pub triggers: Vec<Trigger>,
+}
+
+impl Review {
+    pub fn new(mut runs: Vec<Reviewed>, unreadable: Vec<String>) -> Self {
+        runs.sort_by_key(|run| run.started_at);
+        let due = runs.iter().filter(|run| run.due).count();
+        let words = match &runs[..] {
+            [only] if only.due => {
+                format!("a retest is due: {}", only.names(|trigger| trigger.state == State::Fired))
+            }
+            [only] => {
+                let checked =
+                    only.triggers.iter().filter(|trigger| trigger.state == State::Holds).count();
+                format!(
+                    "no trigger has fired, of the {checked} in {} that could be checked",
+                    only.triggers.len()
+                )
+            }
+            _ => format!(
+                "a retest is due for {due} of {}, by what could be checked",
+                counted(runs.len() as u64, "run")
+            ),
+        };
+        let lost = (!unreadable.is_empty())
+            .then(|| format!("; {} could not be read", counted(unreadable.len() as u64, "folder")));
+        let is_simulated = !runs.is_empty() && runs.iter().all(|run| run.simulated);
+        let verdict = sentence(&(words + &lost.unwrap_or_default()), is_simulated);
+        Self { format: record::FORMAT, due: due > 0, verdict, runs, unreadable }
+    }
+}
+
+impl Reviewed {
+    pub fn of(run: &Run, summary: &Summary, now: &Present) -> Result<Self> {
+        let triggers = triggers(run, summary, now)?;
+        Ok(Self {
+            run: run.folder.display().to_string(),
+            started_at: run.header.started_at,
+            retest_by: run.retest_by(),
+            model: run.header.pin.text("model.name").unwrap_or_default(),
+            policy: run.policy.name.clone(),
+            verdict: summary.verdict.clone(),
+            complete: summary.complete,
+            simulated: summary.simulated,
+            has_signature: has_signature(&run.folder),
+            due: triggers.iter().any(|trigger| trigger.state == State::Fired),
+            triggers,
+        })
+    }
+
+    pub fn names(&self, is_wanted: fn(&Trigger) -> bool) -> String {
+        self.triggers
+            .iter()
+            .filter(|trigger| is_wanted(trigger))
+            .map(|trigger| trigger.name)
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+}

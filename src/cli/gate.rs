@@ -1,0 +1,125 @@
+//! `stormgauge gate`
+
+use std::path::PathBuf;
+
+use crate::analysis::Finding;
+use crate::archive::{self, Signers};
+use crate::error::{Error, Exit, Result};
+use crate::gate::{Gate, Limit};
+use crate::input::{Node, Origin};
+use crate::record::Run;
+use crate::{console, files, render};
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    /// The run to judge
+    run: PathBuf,
+    /// The run that signed limits are relative to; its workload's limits are the ones used
+    #[arg(long, value_name = "RUN")]
+    baseline: Option<PathBuf>,
+    /// A limit, in place of all the workload's; repeat it for several
+    #[arg(long, value_name = "EXPR")]
+    limit: Vec<String>,
+    /// Refuse a baseline that is not signed by a key in this file
+    #[arg(long, value_name = "ALLOWED_SIGNERS", requires = "baseline")]
+    signers: Option<PathBuf>,
+    /// For a stored baseline: how much separate runs of one set-up differ, such as 3%
+    #[arg(long, value_name = "SHARE", requires = "baseline")]
+    tau: Option<String>,
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// Also write JUnit XML to this file
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+    /// Also write Markdown, for a pull request, to this file
+    #[arg(long, value_name = "FILE")]
+    markdown: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Markdown,
+    Junit,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge gate reports/after --baseline reports/before --limit 'ttft.p95 < +10%'
+  stormgauge gate reports/after --limit recovered --limit 'e2e.p95{phase=after} < 2s'
+
+Exit codes:
+  0 pass   1 fail   2 bad usage, or no limits   3 inconclusive";
+
+pub fn execute(args: &Args) -> Result<Exit> {
+    let tau = args
+        .tau
+        .as_deref()
+        .map(|tau| Node::from_flag("--tau", tau).percent(0.0..=100.0))
+        .transpose()?;
+    if let Some((baseline, signers)) = args.baseline.as_ref().zip(args.signers.as_ref()) {
+        let verified = archive::verify(baseline, &Signers::load(signers)?)?;
+        console::progress(format_args!("The baseline is signed by {}", verified.signer));
+    }
+    let (run, baseline) =
+        (Run::open(&args.run)?, args.baseline.as_deref().map(Run::open).transpose()?);
+    let limits = args.limits(&run, baseline.as_ref())?;
+    let mut gate =
+        Gate::judge(&run, baseline.as_ref(), &limits, tau.map(|percent| percent / 100.0))?;
+    let texts =
+        |run: &Run| run.workload.limits.iter().map(|(text, _)| text.clone()).collect::<Vec<_>>();
+    if args.limit.is_empty() && baseline.is_some_and(|baseline| texts(&baseline) != texts(&run)) {
+        gate.notes
+            .insert(0, "the run's own limits differ, and the baseline's were used".to_owned());
+    }
+
+    let blocks = render::gate::blocks(&gate);
+    console::result(&match args.format {
+        Format::Table => render::text(&blocks),
+        Format::Json => render::json(&gate),
+        Format::Markdown => render::markdown(&blocks),
+        Format::Junit => render::gate::junit(&gate)?,
+    })?;
+    if let Some(path) = &args.junit {
+        files::write_output(path, &render::gate::junit(&gate)?)?;
+    }
+    if let Some(path) = &args.markdown {
+        files::write_output(path, &(render::markdown(&blocks) + "\n"))?;
+    }
+    Ok(match gate.result {
+        Finding::Pass => Exit::Done,
+        Finding::Fail => Exit::No,
+        Finding::Inconclusive => Exit::Inconclusive,
+    })
+}
+
+impl Args {
+    /// With a baseline, never the candidate's own: it could loosen them.
+    fn limits(&self, run: &Run, baseline: Option<&Run>) -> Result<Vec<Limit>> {
+        let owner = baseline.unwrap_or(run);
+        let flagged: Vec<_> =
+            self.limit.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect();
+        let limits = Limit::read_all(
+            if flagged.is_empty() { &owner.workload.limits } else { &flagged },
+            &run.workload,
+        )?;
+        if limits.is_empty() {
+            let whose = if baseline.is_some() { "the baseline's" } else { "the run's" };
+            return Err(Error::input(format!("there are no limits: {whose} workload has none"))
+                .help("give --limit, or add [gate] limits to the workload before it is run"));
+        }
+        match limits
+            .iter()
+            .find(|limit| limit.is_relative() && baseline.is_none() && !flagged.is_empty())
+        {
+            Some(limit) => {
+                Err(Error::input(format!("`{}` is relative, and there is no baseline", limit.text))
+                    .at("--limit")
+                    .help("give --baseline, or a value with no sign"))
+            }
+            None => Ok(limits),
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! What differs between two runs, and which of it rules out comparing them.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::analysis::Measured;
+use crate::console::excerpt;
+use crate::pin::Field;
+use crate::policy::Policy;
+use crate::record::Run;
+use crate::units::figure;
+use crate::workload::Workload;
+
+pub const APART: &str =
+    "the runs did not take turns, so a machine that drifted between them can pass for a change";
+const NOT_SET: &str = "not set";
+/// Answers count as shorter under this share of the baseline's length.
+const SHORTER: f64 = 0.9;
+/// Fewer answers have no steady mean length.
+const FEWEST_ANSWERS: u64 = 30;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Policy,
+    Pin,
+    Workload,
+    Machine,
+    Simulation,
+}
+
+#[derive(Serialize)]
+pub struct Difference {
+    pub kind: Kind,
+    pub name: String,
+    pub baseline: String,
+    pub candidate: String,
+}
+
+/// Why the two did not do the same work.
+pub struct Mismatch {
+    pub kind: Kind,
+    pub words: String,
+    /// Their repeats can still be paired, by someone who wants to see the effect of just this.
+    pub is_paired: bool,
+}
+
+type Settings = Vec<(String, String)>;
+type Part = (Kind, fn(&Run) -> Settings);
+
+pub fn differences(baseline: &Run, candidate: &Run) -> Vec<Difference> {
+    let parts: [Part; 5] = [
+        (Kind::Policy, |run| policy_settings(&run.policy)),
+        (Kind::Pin, pin_settings),
+        (Kind::Workload, workload_settings),
+        (Kind::Machine, machine_settings),
+        (Kind::Simulation, |run| flattened("simulation", &json!(run.header.simulation))),
+    ];
+    let of_kind = |(kind, settings): Part| differing(kind, settings(baseline), settings(candidate));
+    parts.into_iter().flat_map(of_kind).collect()
+}
+
+/// Neither its name nor its reason changes what a policy does.
+pub fn policy_differences(before: &Policy, after: &Policy) -> Vec<Difference> {
+    differing(Kind::Policy, policy_settings(before), policy_settings(after))
+}
+
+fn differing(kind: Kind, before: Settings, after: Settings) -> Vec<Difference> {
+    let maps = [&before, &after].map(|side| side.iter().cloned().collect::<BTreeMap<_, _>>());
+    let names = before.iter().chain(after.iter().filter(|(name, _)| !maps[0].contains_key(name)));
+    let mut found: Vec<Difference> = Vec::new();
+    for (name, _) in names {
+        let [baseline, candidate] =
+            maps.each_ref().map(|side| side.get(name).map_or(NOT_SET, String::as_str));
+        // A table that only one side has is told of once, and not key by key.
+        let is_told = found
+            .iter()
+            .any(|table| name.strip_prefix(&table.name).is_some_and(|rest| rest.starts_with('.')));
+        if baseline != candidate && !is_told {
+            let [baseline, candidate] = [baseline, candidate].map(|value| excerpt(value, 300));
+            found.push(Difference { kind, name: name.clone(), baseline, candidate });
+        }
+    }
+    found
+}
+
+/// Each table and each value by its dotted path. In a list of tables, one goes by its name.
+fn flattened(path: &str, value: &Value) -> Settings {
+    let within = |key: &str, value: &Value| {
+        flattened(format!("{path}.{key}").trim_start_matches('.'), value)
+    };
+    match value {
+        Value::Null => Vec::new(),
+        Value::Object(fields) => {
+            let inner = fields.iter().flat_map(|(key, value)| within(key, value));
+            [(path.to_owned(), "set".to_owned())].into_iter().chain(inner).collect()
+        }
+        Value::Array(items) if items.iter().all(|item| item["name"].is_string()) => items
+            .iter()
+            .flat_map(|item| within(item["name"].as_str().unwrap_or_default(), item))
+            .collect(),
+        Value::String(text) => vec![(path.to_owned(), text.clone())],
+        other => vec![(path.to_owned(), other.to_string())],
+    }
+}
+
+fn policy_settings(policy: &Policy) -> Settings {
+    let mut resolved = policy.resolved();
+    resolved["reason"].take();
+    let order =
+        policy.layers.iter().map(|layer| layer.name.as_str()).collect::<Vec<_>>().join(" > ");
+    [vec![("layers".to_owned(), order)], flattened("", &resolved)].concat()
+}
+
+fn pin_settings(run: &Run) -> Settings {
+    let shown = |(name, field): (String, &Field)| {
+        (name, field.value().map_or("unknown".to_owned(), |_| field.to_string()))
+    };
+    run.header.pin.fields().map(shown).collect()
+}
+
+fn workload_settings(run: &Run) -> Settings {
+    let (mut resolved, header) = (run.workload.resolved(), &run.header);
+    // The pin has these already.
+    for key in ["sampling", "declared"] {
+        resolved[key].take();
+    }
+    let short = |hash: &String| hash.chars().take(12).collect::<String>();
+    resolved["prompts"]["content"] = short(&header.prompts.sha256).into();
+    resolved["quality"]["checks"] = header.checks_sha256.as_ref().map(short).into();
+    resolved["capacity"] =
+        header.capacity.map(|capacity| format!("{} calls/s", figure(capacity.calls_per_s))).into();
+    resolved["time_scale"] = header.time_scale.into();
+    flattened("", &resolved)
+}
+
+fn machine_settings(run: &Run) -> Settings {
+    let mut machine = json!(run.header.machine);
+    let gpus = run
+        .header
+        .machine
+        .gpus
+        .iter()
+        .map(|gpu| format!("{} {}", gpu.name, gpu.uuid.as_deref().unwrap_or_default()));
+    machine["gpus"] = gpus.collect::<Vec<_>>().into();
+    machine["stormgauge"] = run.header.stormgauge.as_str().into();
+    flattened("", &machine)
+}
+
+pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
+    let (before, after) = (&baseline.workload, &candidate.workload);
+    let names = |workload: &Workload| {
+        let phases: Vec<_> = workload.phases.iter().map(|phase| phase.name.clone()).collect();
+        (phases, workload.classes.iter().map(|class| class.name.clone()).collect::<Vec<_>>())
+    };
+    let caching = |workload: &Workload| (workload.prompts.reuse, workload.prompts.shared_prefix);
+    let is_same_load = baseline.header.schedule_sha256 == candidate.header.schedule_sha256
+        && names(before) == names(after);
+    let all = [
+        (
+            baseline.header.simulated != candidate.header.simulated,
+            Kind::Simulation,
+            false,
+            "one run is simulated and the other is real",
+        ),
+        (
+            !is_same_load,
+            Kind::Workload,
+            false,
+            "the runs had different schedules; replay the baseline's with --like, or run both in one `run`",
+        ),
+        (
+            before.deadlines() != after.deadlines(),
+            Kind::Workload,
+            false,
+            "the runs had different deadlines",
+        ),
+        (
+            caching(before) != caching(after),
+            Kind::Workload,
+            true,
+            "the runs let the prompt cache hit differently",
+        ),
+    ];
+    let found = all.into_iter().filter(|&(holds, ..)| holds);
+    found
+        .map(|(_, kind, is_paired, words)| Mismatch { kind, words: words.to_owned(), is_paired })
+        .collect()
+}
+
+/// Arms of one run share their start.
+pub fn ran_apart(baseline: &Run, candidate: &Run) -> bool {
+    baseline.header.started_at != candidate.header.started_at && !candidate.header.simulated
+}
+
+/// In words, if the candidate says markedly less in each answer, or may only say less.
+pub fn shorter_answers(baseline: &Measured, candidate: &Measured) -> Option<String> {
+    let mean = |side: &Measured| {
+        let warm = &side.summary.warm;
+        warm.output_tokens
+            .filter(|_| warm.completed >= FEWEST_ANSWERS)
+            .map(|tokens| tokens as f64 / warm.completed as f64)
+    };
+    if let Some((before, after)) = mean(baseline).zip(mean(candidate)) {
+        return (after < before * SHORTER).then(|| {
+            format!(
+                "its answers average {} tokens against the baseline's {}",
+                figure(after),
+                figure(before)
+            )
+        });
+    }
+    let classes = baseline.run.workload.classes.iter().zip(&candidate.run.workload.classes);
+    let (before, after) = classes
+        .map(|(a, b)| (a.max_tokens, b.max_tokens))
+        .find(|(before, after)| after < before)?;
+    Some(format!("its max_tokens is {after} against the baseline's {before}"))
+}

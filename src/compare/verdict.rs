@@ -1,0 +1,169 @@
+//! A comparison in words, and the ways in which it could mislead.
+
+use super::{APART, Candidate, Direction, Kind, Row, ran_apart, shorter_answers};
+use crate::analysis::{FEWEST_PAIRS, Measured};
+use crate::record::Warning;
+use crate::units::counted;
+
+/// The figures that a verdict rests on, the weightiest first.
+const HEADLINES: [&str; 9] = [
+    "recovered",
+    "timely",
+    "failed",
+    "quality",
+    "ttft.p95",
+    "e2e.p95",
+    "completed_per_hour",
+    "e2e.p50",
+    "amplification",
+];
+const MOST_NAMED: usize = 2;
+/// A time has improved at under this share of the baseline's.
+const FASTER: f64 = 0.95;
+const FAST_BUT_WORSE: &str = "faster_but_worse";
+
+pub fn of(candidate: &Candidate, baseline: &str) -> String {
+    let name = &candidate.name;
+    if let Some(why) = candidate.incomparable.first() {
+        return format!("{name} cannot be compared, as {}", why.split(';').next().unwrap_or(why));
+    }
+    let rows = || HEADLINES.iter().filter_map(|figure| candidate.row(figure));
+    let [better, worse] = [Direction::Better, Direction::Worse].map(|direction| {
+        let named = rows().filter(|row| row.direction == Some(direction)).take(MOST_NAMED);
+        named.map(|row| phrase(row, baseline)).collect::<Vec<_>>().join(", and ")
+    });
+    let has = |code| candidate.callouts.iter().any(|callout| callout.code == code);
+    match (better.is_empty(), worse.is_empty()) {
+        (_, true) if has(FAST_BUT_WORSE) => {
+            format!("{name} is faster, but it answers less or worse")
+        }
+        (false, true) => format!("{name} is better: {better}"),
+        (true, false) => format!("{name} is worse: {worse}"),
+        (false, false) => format!("{name} is a trade: {better}, but {worse}"),
+        (true, true) if has("few_repeats") => {
+            let shown = rows().filter(|row| row.figure != "recovered").take(MOST_NAMED);
+            let shown: Vec<_> = shown.map(|row| phrase(row, baseline)).collect();
+            format!(
+                "{name} has too few repeats to tell a change from noise: {}",
+                shown.join(", and ")
+            )
+        }
+        (true, true) => format!("{name} shows no clear difference"),
+    }
+}
+
+fn phrase(row: &Row, baseline: &str) -> String {
+    match (row.figure.as_str(), row.direction) {
+        ("recovered", Some(Direction::Better)) => {
+            format!("it recovered from the surge where {baseline} did not")
+        }
+        ("recovered", _) => format!("it did not recover from the surge where {baseline} did"),
+        _ => {
+            let [before, after] = [row.baseline, row.candidate]
+                .map(|value| value.map_or("unknown".to_owned(), |value| row.unit.show(value.0)));
+            let noun =
+                if matches!(row.figure.as_str(), "timely" | "failed") { " calls" } else { "" };
+            format!("{}{noun} went from {before} to {after}", row.label)
+        }
+    }
+}
+
+pub fn callouts(compared: &Candidate, baseline: &Measured, candidate: &Measured) -> Vec<Warning> {
+    let beside_policy: Vec<_> = compared
+        .differences
+        .iter()
+        .filter(|one| one.kind != Kind::Policy)
+        .map(|one| one.name.as_str())
+        .collect();
+    let confounded = (!beside_policy.is_empty()
+        && beside_policy.len() < compared.differences.len())
+    .then(|| {
+        format!(
+            "the policy is not all that changed, so the credit may go to {}",
+            beside_policy.join(", ")
+        )
+    });
+    let repeats = candidate.summary.repeats.len();
+    let few_repeats = (repeats < FEWEST_PAIRS).then(|| {
+        format!(
+            "with {} there are no intervals; it takes {FEWEST_PAIRS}, better 5",
+            counted(repeats as u64, "warm repeat")
+        )
+    });
+    let is_paired = compared.incomparable.is_empty();
+    let paired = [
+        (FAST_BUT_WORSE, faster_but_worse(compared, baseline, candidate)),
+        ("mean_not_tail", mean_not_tail(compared)),
+        ("confounded", confounded),
+        ("few_repeats", few_repeats),
+        ("ran_apart", ran_apart(baseline.run, candidate.run).then(|| APART.to_owned())),
+    ];
+    let paired = paired
+        .into_iter()
+        .filter(|_| is_paired)
+        .filter_map(|(code, words)| Some(Warning::new(code, words?)));
+    let incomparable = compared.incomparable.iter().map(|why| Warning::new("incomparable", why));
+    let inherited = [("the baseline", baseline), ("the candidate", candidate)]
+        .into_iter()
+        .flat_map(|(name, side)| {
+            let warnings = side.summary.misleading_warnings();
+            warnings.map(move |warning| {
+                Warning::new(&warning.code, format!("in {name}, {}", warning.message))
+            })
+        });
+    incomparable.chain(paired).chain(inherited).collect()
+}
+
+fn values<'a>(compared: &'a Candidate, figure: &str) -> Option<(&'a Row, f64, f64)> {
+    compared.row(figure).and_then(|row| Some((row, row.baseline?.0, row.candidate?.0)))
+}
+
+/// Its interval, if it has one, must agree.
+fn improved<'a>(compared: &'a Candidate, figure: &str) -> Option<&'a Row> {
+    let (row, before, after) = values(compared, figure)?;
+    let is_unsure =
+        row.change.is_some_and(|change| change.interval.is_some()) && row.direction.is_none();
+    (after < before * FASTER && !is_unsure).then_some(row)
+}
+
+fn mean_not_tail(compared: &Candidate) -> Option<String> {
+    ["ttft", "e2e"].into_iter().find_map(|time| {
+        let mean = improved(compared, &format!("{time}.mean"))?;
+        let (tail, before, after) = values(compared, &format!("{time}.p95"))?;
+        (after >= before * FASTER).then(|| {
+            format!(
+                "the mean improved and the tail did not: {}, while {}",
+                phrase(mean, ""),
+                phrase(tail, "")
+            )
+        })
+    })
+}
+
+fn faster_but_worse(
+    compared: &Candidate,
+    baseline: &Measured,
+    candidate: &Measured,
+) -> Option<String> {
+    let faster = ["e2e.p95", "e2e.mean", "ttft.p95", "ttft.mean"]
+        .into_iter()
+        .find_map(|figure| improved(compared, figure))?;
+    // With no interval to go by, only a large loss counts.
+    let losses =
+        [("failed", 5.0), ("quality", -5.0), ("empty", 5.0), ("looping", 5.0), ("cut_off", 5.0)];
+    let losses = losses.into_iter().filter_map(|(figure, points): (_, f64)| {
+        let row = compared.row(figure)?;
+        let is_large = row
+            .change
+            .is_some_and(|change| change.interval.is_none() && change.size() / points >= 1.0);
+        (row.direction == Some(Direction::Worse) || is_large).then(|| phrase(row, ""))
+    });
+    let losses: Vec<_> = losses.chain(shorter_answers(baseline, candidate)).collect();
+    (!losses.is_empty()).then(|| {
+        format!(
+            "it may be faster because it answers less or worse: {}, but {}",
+            phrase(faster, ""),
+            losses.join(", and ")
+        )
+    })
+}

@@ -1,0 +1,214 @@
+//! What keeps a limit from passing although its numbers meet it.
+
+use super::limit::{Bound, Limit};
+use super::ruling::Ruling;
+use crate::analysis::{Figure, Measured, Point, Summary};
+use crate::compare::{self, Kind, Mismatch};
+use crate::schedule::State;
+use crate::units::time_ms;
+
+const TOLERATED_LAG_MS: f64 = 5.0;
+/// With more, some latency will fail by chance too often.
+const MOST_LATENCIES: usize = 3;
+
+pub struct Case<'a> {
+    pub candidate: Measured<'a>,
+    /// It has no values if there are mismatches.
+    pub baseline: Option<Measured<'a>>,
+    pub mismatches: Vec<Mismatch>,
+    pub limits: &'a [Limit],
+    pub tau: Option<f64>,
+}
+
+impl Case<'_> {
+    pub fn rule(&self, index: usize) -> Ruling {
+        let limit = &self.limits[index];
+        let [candidate, baseline] = [Some(&self.candidate), self.baseline.as_ref()]
+            .map(|side| side?.values.get(index)?.as_deref().ok());
+        let voids = self.voids(index);
+        let mut ruling = match candidate {
+            Some(candidate) if voids.is_empty() => {
+                Ruling::of(limit, baseline, candidate, self.tau.unwrap_or(0.0))
+            }
+            _ => Ruling::undecided(limit, baseline, candidate),
+        };
+        if !voids.is_empty() {
+            voids.into_iter().for_each(|why| ruling.void(why));
+            return ruling;
+        }
+        let mut doubts: Vec<_> =
+            self.mismatches.iter().map(|mismatch| mismatch.words.clone()).collect();
+        for ((name, side), points) in self.sides(limit).zip([candidate, baseline]) {
+            let drift = side.summary.warning("pin_drift");
+            doubts
+                .extend(drift.map(|_| {
+                    format!("the {name} drifted from its pin; pin it anew and run again")
+                }));
+            doubts.extend(points.and_then(|points| lag(name, &side.summary, limit, points)));
+        }
+        doubts.extend(self.other_checks(limit));
+        doubts.extend(self.shorter_answers(limit));
+        doubts.extend(baseline.zip(candidate).and_then(|sides| self.outwaited(limit, sides)));
+        doubts.into_iter().for_each(|why| ruling.doubt(why));
+        ruling
+    }
+
+    /// The runs whose figures this limit rests on.
+    fn sides(&self, limit: &Limit) -> impl Iterator<Item = (&str, &Measured<'_>)> {
+        let baseline = self.baseline.as_ref().filter(|_| limit.is_relative());
+        [("run", &self.candidate)].into_iter().chain(baseline.map(|side| ("baseline", side)))
+    }
+
+    /// Why the limit cannot be judged at all.
+    fn voids(&self, index: usize) -> Vec<String> {
+        let limit = &self.limits[index];
+        let mut voids = Vec::new();
+        for (name, side) in self.sides(limit) {
+            let unjudged =
+                side.summary.warning("unjudged").filter(|_| limit.measure.figure.needs_checks());
+            let unknown = side.values.get(index).and_then(|values| values.as_ref().err());
+            voids.extend(match (side.summary.warning("incomplete"), unjudged, unknown) {
+                (Some(warning), ..) => {
+                    Some(format!("the {name} is incomplete, as {}", warning.message))
+                }
+                (_, Some(warning), _) => Some(format!("in the {name}, {}", warning.message)),
+                (.., why) => why.map(|why| format!("the {name} has no such figure: {why}")),
+            });
+        }
+        let is_of_another_world =
+            self.mismatches.iter().any(|mismatch| mismatch.kind == Kind::Simulation);
+        if limit.is_relative() || is_of_another_world {
+            voids.extend(
+                self.baseline.is_none().then(|| "it is relative: give --baseline".to_owned()),
+            );
+            voids.extend(self.mismatches.iter().map(|mismatch| mismatch.words.clone()));
+            voids.extend(self.other_checks(limit).filter(|_| voids.is_empty()));
+        }
+        voids
+    }
+
+    fn other_checks(&self, limit: &Limit) -> Option<String> {
+        let checks = |side: &Measured| side.run.header.checks_sha256.clone();
+        (limit.measure.figure.needs_checks()
+            && checks(self.baseline.as_ref()?) != checks(&self.candidate))
+        .then(|| {
+            "the answers were not checked as the baseline's were: an `expect` or the judge differs"
+                .to_owned()
+        })
+    }
+
+    /// Saying less is the easiest way to be fast. A limit on the answers shows that it was meant.
+    fn shorter_answers(&self, limit: &Limit) -> Option<String> {
+        let is_on_answers = |limit: &Limit| {
+            matches!(
+                limit.measure.figure.name(),
+                "output_tokens" | "answer_tokens" | "quality" | "correct_per_hour"
+            )
+        };
+        if limit.is_implied || self.limits.iter().any(is_on_answers) {
+            return None;
+        }
+        let words = compare::shorter_answers(self.baseline.as_ref()?, &self.candidate)?;
+        Some(format!("{words}; if that is meant, add a limit on `quality` or `answer_tokens`"))
+    }
+
+    /// A baseline that timed out loses to any answer, so a longer timeout alone would pass.
+    fn outwaited(
+        &self,
+        limit: &Limit,
+        (baseline, candidate): (&[Point], &[Point]),
+    ) -> Option<String> {
+        let (Figure::Time(clock, _), Bound::Ratio(tolerance)) = (limit.measure.figure, limit.bound)
+        else {
+            return None;
+        };
+        let has_ceiling = self.limits.iter().any(|other| {
+            !other.is_relative()
+                && other.measure.figure.name() == clock.name
+                && other.measure.slice == limit.measure.slice
+        });
+        let mut pairs = baseline.iter().zip(candidate).filter(|_| !has_ceiling);
+        let (before, after) = pairs.find(|(before, after)| {
+            before.value.is_infinite()
+                && after.value.is_finite()
+                && after.value > before.at_least * (1.0 + tolerance)
+        })?;
+        Some(format!(
+            "the baseline gave up after {} where the candidate took {}, which a longer timeout alone would do; \
+             add an absolute limit on `{}`",
+            time_ms(before.at_least),
+            time_ms(after.value),
+            clock.name
+        ))
+    }
+
+    pub fn notes(&self) -> Vec<String> {
+        let mut notes = Vec::new();
+        for limit in self
+            .limits
+            .iter()
+            .filter(|limit| limit.measure.figure.good_way().is_some_and(|good| good != limit.way))
+        {
+            notes.push(format!("`{}` passes when the figure is bad; check its < or >", limit.text));
+        }
+        let is_relative_time = |limit: &&Limit| {
+            limit.is_relative() && matches!(limit.measure.figure, Figure::Time(..))
+        };
+        if self.limits.iter().filter(is_relative_time).count() > MOST_LATENCIES {
+            notes.push(format!(
+                "with over {MOST_LATENCIES} relative latency limits, false alarms add up"
+            ));
+        }
+        if let Some(baseline) = &self.baseline {
+            let (before, after) = (&baseline.run.header, &self.candidate.run.header);
+            let has_ratio = self.limits.iter().any(|limit| matches!(limit.bound, Bound::Ratio(_)));
+            if before.id == after.id {
+                notes.push("the run is its own baseline, so no relative limit can fail".to_owned());
+            } else if has_ratio
+                && self.tau.is_none()
+                && compare::ran_apart(baseline.run, self.candidate.run)
+            {
+                notes.push(format!("{}; run both in one `run`, or give --tau", compare::APART));
+            }
+            let differences = compare::differences(baseline.run, self.candidate.run);
+            let names: Vec<_> = differences
+                .iter()
+                .filter(|one| one.kind != Kind::Policy)
+                .map(|one| one.name.as_str())
+                .collect();
+            notes.extend((!names.is_empty()).then(|| {
+                format!("these differ from the baseline, beside any policy: {}", names.join(", "))
+            }));
+        }
+        for (name, side) in [("run", Some(&self.candidate)), ("baseline", self.baseline.as_ref())] {
+            let warnings = side.into_iter().flat_map(|side| side.summary.misleading_warnings());
+            notes.extend(warnings.map(|warning| {
+                format!("the {name} warns ({}): {}", warning.code, warning.message)
+            }));
+        }
+        notes
+    }
+}
+
+/// A late generator adds to every latency, and gives the server a gentler load than was planned.
+fn lag(name: &str, summary: &Summary, limit: &Limit, points: &[Point]) -> Option<String> {
+    let slice = limit.measure.slice;
+    let stats = match (slice.state, slice.phase) {
+        (State::Cold, _) => summary.cold.as_ref()?,
+        (State::Warm, Some(phase)) => &summary.phases.get(phase)?.1,
+        (State::Warm, None) => &summary.warm,
+    };
+    let gated_ms = match limit.measure.figure {
+        Figure::Time(clock, _) if clock.name == "send_lag" => return None,
+        Figure::Time(..) => limit.measure.typical(points),
+        _ => stats.e2e_ms.and_then(|times| times.p95.ms()).unwrap_or(0.0),
+    };
+    let lag_ms = stats.send_lag_ms?.p99.ms()?;
+    (lag_ms > TOLERATED_LAG_MS.max(gated_ms / 10.0)).then(|| {
+        format!(
+            "the {name}'s generator fell behind: p99 send lag is {}, over both {TOLERATED_LAG_MS} ms and a tenth of {}; give it a core of its own",
+            time_ms(lag_ms),
+            time_ms(gated_ms)
+        )
+    })
+}

@@ -1,0 +1,97 @@
+//! Judges a run by its limits: pass, fail, or inconclusive with what more it would take.
+
+mod doubts;
+mod limit;
+mod plan;
+mod ruling;
+
+use serde::Serialize;
+
+pub use limit::Limit;
+pub use plan::shortfalls;
+pub use ruling::{Ruling, Side};
+
+use crate::analysis::{Finding, Measured, sentence};
+use crate::compare;
+use crate::error::Result;
+use crate::record::{self, Run};
+use crate::units::counted;
+use doubts::Case;
+
+#[derive(Serialize)]
+pub struct Gate {
+    pub format: u64,
+    pub result: Finding,
+    /// The answer, in one sentence.
+    pub verdict: String,
+    pub simulated: bool,
+    pub run: String,
+    pub baseline: Option<String>,
+    pub limits: Vec<Ruling>,
+    /// What a reader should know, though it decides nothing.
+    pub notes: Vec<String>,
+}
+
+impl Gate {
+    /// `limits` were read for `run`'s workload. `tau` is the drift between separate runs.
+    pub fn judge(
+        run: &Run,
+        baseline: Option<&Run>,
+        limits: &[Limit],
+        tau: Option<f64>,
+    ) -> Result<Self> {
+        let measures: Vec<_> = limits.iter().map(|limit| limit.measure).collect();
+        let mismatches =
+            baseline.map(|baseline| compare::mismatches(baseline, run)).unwrap_or_default();
+        // Under another schedule, a phase's number means something else or nothing.
+        let shared = if mismatches.is_empty() { &measures[..] } else { &[] };
+        let case = Case {
+            candidate: Measured::take(run, &measures)?,
+            baseline: baseline.map(|baseline| Measured::take(baseline, shared)).transpose()?,
+            mismatches,
+            limits,
+            tau,
+        };
+        let judged =
+            limits.iter().enumerate().filter(|(_, limit)| baseline.is_some() || !limit.is_implied);
+        let mut rulings: Vec<_> = judged.map(|(index, _)| case.rule(index)).collect();
+        if let Some(death) = case.candidate.summary.warning("server_died") {
+            rulings.insert(0, Ruling::of_death(&death.message));
+        }
+        let result =
+            rulings.iter().map(|ruling| ruling.result).max().unwrap_or(Finding::Inconclusive);
+        let simulated = run.header.simulated || baseline.is_some_and(|run| run.header.simulated);
+        Ok(Self {
+            format: record::FORMAT,
+            result,
+            verdict: sentence(&verdict(result, &rulings), simulated),
+            simulated,
+            run: run.folder.display().to_string(),
+            baseline: baseline.map(|run| run.folder.display().to_string()),
+            notes: case.notes(),
+            limits: rulings,
+        })
+    }
+}
+
+fn verdict(result: Finding, rulings: &[Ruling]) -> String {
+    let deciding: Vec<_> = rulings.iter().filter(|ruling| ruling.result == result).collect();
+    let names = deciding.iter().map(|ruling| ruling.limit.as_str()).collect::<Vec<_>>().join("; ");
+    let all = counted(rulings.len() as u64, "limit");
+    match result {
+        Finding::Pass => format!("pass: {} of {all} met", deciding.len()),
+        Finding::Fail => format!("fail: {} of {all} missed ({names})", deciding.len()),
+        Finding::Inconclusive => {
+            let more =
+                deciding.iter().map(|ruling| ruling.more_repeats).collect::<Option<Vec<_>>>();
+            let more = more.and_then(|all| all.into_iter().max());
+            let cure = more
+                .map(|more| format!(", and it would take about {}", counted(more, "more repeat")));
+            format!(
+                "inconclusive: {} of {all} undecided ({names}){}",
+                deciding.len(),
+                cure.unwrap_or_default()
+            )
+        }
+    }
+}

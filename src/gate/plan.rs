@@ -1,0 +1,99 @@
+//! Why a workload could never pass its own limits, told before any load is sent.
+
+use super::limit::{Bound, Limit};
+use crate::analysis::{FEWEST_PAIRS, Figure, Finding, Paired, Point, Slice, Way};
+use crate::record::Warning;
+use crate::runner::Job;
+use crate::schedule::{PlannedPhase, State};
+use crate::units::{count, counted, figure};
+use crate::workload::Workload;
+
+/// `capacity` is `None` while it has not been measured.
+pub fn shortfalls(job: &Job, capacity: Option<f64>) -> Vec<Warning> {
+    let of = |limit: &Limit| {
+        let words =
+            missing_figure(limit, job).or_else(|| too_small(limit, &job.workload, capacity))?;
+        let implied = if limit.is_implied { ", which the gate adds," } else { "" };
+        Some(Warning::new(
+            "limit_out_of_reach",
+            format!("the limit `{}`{implied} cannot pass{words}", limit.text),
+        ))
+    };
+    job.limits.iter().filter_map(of).collect()
+}
+
+fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {
+    let (figure, slice, workload) = (limit.measure.figure, limit.measure.slice, &job.workload);
+    let classes = || {
+        (0..)
+            .zip(&workload.classes)
+            .filter(|&(index, _)| slice.class.is_none_or(|class| class == index))
+    };
+    let needs_cold = slice.state == State::Cold || matches!(figure, Figure::LoadTime);
+    let why = match figure {
+        _ if figure.needs_deadline() && classes().all(|(_, class)| class.deadline.is_none()) => {
+            "there is no `deadline`"
+        }
+        _ if figure.needs_checks() && job.checks_sha256.is_none() => {
+            "no prompt has an `expect`, and there is no judge"
+        }
+        _ if needs_cold && workload.repeats.cold == 0 => "there is no cold repeat",
+        Figure::Time(clock, _)
+            if clock.needs_stream() && classes().all(|(_, class)| !class.streams) =>
+        {
+            "the answers are not streamed"
+        }
+        Figure::Recovered | Figure::RecoveryTime if workload.phases.len() < 2 => {
+            "no lighter phase follows a surge"
+        }
+        _ => return None,
+    };
+    Some(format!(": {why}"))
+}
+
+fn too_small(limit: &Limit, workload: &Workload, capacity: Option<f64>) -> Option<String> {
+    let slice = limit.measure.slice;
+    let repeats =
+        if slice.state == State::Cold { workload.repeats.cold } else { workload.repeats.warm };
+    if limit.is_relative() && repeats < FEWEST_PAIRS as u64 {
+        return Some(format!(
+            ": it takes {FEWEST_PAIRS} repeats, better 5, and the workload has {repeats}"
+        ));
+    }
+    let needed = match (limit.bound, limit.way) {
+        // Even if not one call goes wrong on either side.
+        (Bound::Points(points), way) if (points > 0.0) == (way == Way::Down) && points != 0.0 => {
+            let passes = |&calls: &u64| {
+                let flawless =
+                    vec![Point { value: 0.0, at_least: 0.0, base: calls }; repeats as usize];
+                Paired::points(&flawless, &flawless, way, points).finding() == Finding::Pass
+            };
+            std::iter::successors(Some(1), |calls| Some(calls + 1 + calls / 50))
+                .take(700)
+                .find(passes)?
+        }
+        _ => limit.measure.figure.fewest_calls(),
+    };
+    let lack = format!(
+        "it takes about {} in each of its {}",
+        counted(needed, "call"),
+        counted(repeats, "repeat")
+    );
+    if let Some(calls) = planned_calls(workload, slice, capacity) {
+        return (calls < needed as f64)
+            .then(|| format!(": {lack}, and {} are planned", count(calls as u64)));
+    }
+    let [few, many] = [1e-6, 1e3].map(|capacity| planned_calls(workload, slice, Some(capacity)));
+    let least_capacity = (needed as f64 - few?) / (many? - few?) * 1e3;
+    (least_capacity > 0.0)
+        .then(|| format!(" if capacity is under {} calls/s: {lack}", figure(least_capacity)))
+}
+
+/// In one repeat, where that does not depend on the server.
+fn planned_calls(workload: &Workload, slice: Slice, capacity: Option<f64>) -> Option<f64> {
+    let phases = (0..)
+        .zip(&workload.phases)
+        .filter(|&(index, _)| slice.phase.is_none_or(|phase| phase == index));
+    let calls: Option<u64> = phases.map(|(_, phase)| PlannedPhase::calls_of(phase, capacity)).sum();
+    Some(calls? as f64 * slice.class.map_or(1.0, |class| workload.classes[class].share / 100.0))
+}

@@ -1,0 +1,168 @@
+//! What the numbers say of one limit.
+
+use serde::Serialize;
+
+use super::limit::{Bound, Limit};
+use crate::analysis::{Change, FEWEST_PAIRS, Figure, Finding, Paired, Point, Unit, Value, Way};
+use crate::units::{count, counted};
+use crate::workload::MOST_REPEATS;
+
+#[derive(Serialize)]
+pub struct Ruling {
+    pub limit: String,
+    /// The gate added it beside the user's.
+    pub implied: bool,
+    pub result: Finding,
+    pub unit: Unit,
+    pub baseline: Option<Side>,
+    pub candidate: Option<Side>,
+    pub change: Option<Change>,
+    /// Why it is no pass, and what to do.
+    pub reasons: Vec<String>,
+    /// About how many would settle it, where nothing else stands in the way.
+    pub more_repeats: Option<u64>,
+}
+
+#[derive(Serialize)]
+pub struct Side {
+    pub typical: Value,
+    pub repeats: Vec<Value>,
+}
+
+impl Ruling {
+    pub fn undecided(
+        limit: &Limit,
+        baseline: Option<&[Point]>,
+        candidate: Option<&[Point]>,
+    ) -> Self {
+        let side = |points: &[Point]| Side {
+            typical: Value(limit.measure.typical(points)),
+            repeats: points.iter().map(|point| Value(point.value)).collect(),
+        };
+        Self {
+            limit: limit.text.clone(),
+            implied: limit.is_implied,
+            result: Finding::Inconclusive,
+            unit: limit.measure.figure.unit(),
+            baseline: baseline.map(side),
+            candidate: candidate.map(side),
+            change: None,
+            reasons: Vec::new(),
+            more_repeats: None,
+        }
+    }
+
+    pub fn of_death(words: &str) -> Self {
+        Self {
+            limit: "the server stays up".to_owned(),
+            implied: true,
+            result: Finding::Fail,
+            unit: Unit::Boolean,
+            baseline: None,
+            candidate: Some(Side { typical: Value(0.0), repeats: Vec::new() }),
+            change: None,
+            reasons: vec![words.to_owned()],
+            more_repeats: None,
+        }
+    }
+
+    /// `baseline` has a point for each of `candidate`'s, if the limit is relative.
+    pub fn of(limit: &Limit, baseline: Option<&[Point]>, candidate: &[Point], tau: f64) -> Self {
+        let mut ruling = Self::undecided(limit, baseline, Some(candidate));
+        let paired = baseline.unwrap_or_default();
+        match limit.bound {
+            Bound::Absolute { value, inclusive } => {
+                ruling.judge_each(limit, candidate, value, inclusive)
+            }
+            Bound::Ratio(tolerance) => {
+                ruling.judge_pairs(
+                    &Paired::ratios(paired, candidate, limit.way, tolerance).with_tau(tau),
+                    paired.len(),
+                );
+            }
+            Bound::Points(points) => ruling
+                .judge_pairs(&Paired::points(paired, candidate, limit.way, points), paired.len()),
+        }
+        let sides = candidate.iter().chain(paired.iter().filter(|_| limit.is_relative()));
+        let (least, needed) =
+            (sides.map(|point| point.base).min().unwrap_or(0), limit.measure.figure.fewest_calls());
+        if least < needed {
+            ruling.void(format!(
+                "this percentile takes {} calls in each repeat, and one has {}: {} a repeat",
+                count(needed),
+                count(least),
+                counted(needed - least, "more call")
+            ));
+        }
+        ruling
+    }
+
+    /// Neither a pass nor a failure can be trusted.
+    pub fn void(&mut self, why: String) {
+        if self.result != Finding::Inconclusive || self.more_repeats.is_some() {
+            self.reasons.clear();
+        }
+        self.result = Finding::Inconclusive;
+        self.doubt(why);
+    }
+
+    /// The figure may flatter. A failure stands.
+    pub fn doubt(&mut self, why: String) {
+        self.result = self.result.max(Finding::Inconclusive);
+        self.more_repeats = None;
+        self.reasons.push(why);
+    }
+
+    fn judge_each(&mut self, limit: &Limit, points: &[Point], bound: f64, inclusive: bool) {
+        let meets = |point: &&Point| match limit.way {
+            _ if point.value.is_infinite() => false,
+            _ if point.value == bound => inclusive,
+            Way::Down => point.value < bound,
+            Way::Up => point.value > bound,
+        };
+        let (all, missed) = (points.len(), points.len() - points.iter().filter(meets).count());
+        self.result = match missed {
+            0 => Finding::Pass,
+            _ if missed * 2 > all => Finding::Fail,
+            _ => Finding::Inconclusive,
+        };
+        let words = format!("{missed} of {} missed it", counted(all as u64, "repeat"));
+        match (self.result, limit.measure.figure) {
+            (Finding::Fail, Figure::Recovered | Figure::RecoveryTime)
+                if points[0].value == 0.0 || points[0].value.is_infinite() =>
+            {
+                self.reasons.push("the server did not recover from the surge".to_owned());
+            }
+            (Finding::Fail, figure) if figure.is_per_repeat() => self.reasons.push(words),
+            (Finding::Inconclusive, _) => {
+                self.reasons.push(format!(
+                    "{words}; a pass takes every repeat, so the figure is too near the limit"
+                ));
+            }
+            _ => {}
+        }
+    }
+
+    fn judge_pairs(&mut self, paired: &Paired, pairs: usize) {
+        (self.result, self.change) = (paired.finding(), Some(paired.change()));
+        if self.result != Finding::Inconclusive {
+            return;
+        }
+        if paired.has_total_loss() && pairs >= FEWEST_PAIRS {
+            let words = "in some repeat of the candidate too few calls were answered for this figure, which can never pass";
+            return self.reasons.push(words.to_owned());
+        }
+        let needed = paired.pairs_needed(MOST_REPEATS as usize);
+        self.more_repeats = needed.map(|needed| (needed - pairs) as u64);
+        let cause = match pairs {
+            ..FEWEST_PAIRS => {
+                format!("under {FEWEST_PAIRS} repeats cannot show how noisy the machine is")
+            }
+            _ => "the interval takes in the limit".to_owned(),
+        };
+        self.reasons.push(match needed.zip(self.more_repeats) {
+            Some((needed, more)) => format!("{cause}: about {}, so {needed} on each side of a new run", counted(more, "more repeat")),
+            None => format!("{cause}, and even {MOST_REPEATS} repeats would hardly settle it: lower the load, or widen the limit"),
+        });
+    }
+}

@@ -1,0 +1,127 @@
+//! The user's own command as a judge: one process for each answer, JSON in, an exit code out.
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::{env, fs, io};
+
+use rustix::process::{Pid, Signal, kill_process_group};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt};
+use tokio::process::Command;
+
+use crate::error::{Error, Result};
+use crate::input::written;
+use crate::secrets::{self, Secrets};
+use crate::workload::JudgeSettings;
+
+const KEPT_OUTPUT: u64 = 64 << 10;
+const LARGEST_SCRIPT: u64 = 1 << 20;
+
+pub struct Judge {
+    pub settings: JudgeSettings,
+    program: PathBuf,
+    secrets: Secrets,
+}
+
+/// `said` is the last line of its standard error. It may quote the answer, so it is never stored.
+pub enum Ruling {
+    Passed,
+    Failed {
+        said: String,
+    },
+    /// The judge gave no verdict.
+    Broke {
+        how: String,
+        said: String,
+    },
+}
+
+/// Ends a judge that is given up on, and its children. Once it is reaped, its id is no longer ours.
+struct Group(Option<Pid>);
+
+impl Judge {
+    /// Fails if there is no such program, so that no load is sent for nothing.
+    pub fn find(settings: &JudgeSettings) -> Result<Self> {
+        let name = &settings.command[0];
+        let folders = match name.contains('/') {
+            true => vec![settings.directory.clone()],
+            false => env::split_paths(&env::var_os("PATH").unwrap_or_default()).collect(),
+        };
+        let can_run = |path: &PathBuf| {
+            path.metadata()
+                .is_ok_and(|file| file.is_file() && file.permissions().mode() & 0o111 != 0)
+        };
+        let found = folders.iter().map(|folder| folder.join(name)).find(can_run);
+        let program = found.and_then(|path| std::path::absolute(path).ok()).ok_or_else(|| {
+            Error::input(format!("there is no program `{}` to run", settings.masked_command()[0]))
+                .help("put it on the PATH, or make it executable and give its path from the workload's folder")
+        })?;
+        let mut secrets = Secrets::default();
+        secrets::in_command(&settings.command).into_iter().for_each(|secret| secrets.add(secret));
+        // It inherits our environment, and may well print its own key when that is refused.
+        let variables =
+            env::vars_os().filter(|(name, _)| secrets::names_a_secret(&name.to_string_lossy()));
+        variables.for_each(|(_, value)| secrets.add(&value.to_string_lossy()));
+        Ok(Self { settings: settings.clone(), program, secrets })
+    }
+
+    pub async fn rule_on(&self, case: &[u8]) -> Ruling {
+        let broke = |how| Ruling::Broke { how, said: String::new() };
+        match tokio::time::timeout(self.settings.timeout, self.run(case)).await {
+            Ok(Ok(ruling)) => ruling,
+            Ok(Err(cause)) => broke(format!("it could not be run: {cause}")),
+            Err(_) => broke(format!("it took longer than {}", written(self.settings.timeout))),
+        }
+    }
+
+    async fn run(&self, case: &[u8]) -> io::Result<Ruling> {
+        let mut child = Command::new(&self.program)
+            .args(&self.settings.command[1..])
+            .current_dir(&self.settings.directory)
+            .process_group(0)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()?;
+        let mut group = Group(child.id().and_then(|id| Pid::from_raw(id as i32)));
+        let (input, errors) = (child.stdin.take(), child.stderr.take());
+        // A judge need not read all of its input.
+        let feed = async { input?.write_all(case).await.ok() };
+        let (_, said) = tokio::join!(feed, last_line(errors));
+        let status = child.wait().await?;
+        group.0 = None;
+        let said = self.secrets.quote(&said);
+        Ok(match status.code() {
+            Some(0) => Ruling::Passed,
+            Some(1) => Ruling::Failed { said },
+            _ => Ruling::Broke { how: format!("it ended with {status}"), said },
+        })
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        let _ = self.0.map(|group| kill_process_group(group, Signal::KILL));
+    }
+}
+
+async fn last_line(output: Option<impl AsyncRead + Unpin>) -> String {
+    let (Some(mut output), mut kept) = (output, Vec::new()) else { return String::new() };
+    let _ = (&mut output).take(KEPT_OUTPUT).read_to_end(&mut kept).await;
+    let rest = tokio::io::copy(&mut output, &mut tokio::io::sink()).await;
+    let text = String::from_utf8_lossy(&kept);
+    // A line that was cut may end in half a secret.
+    let mut whole = text.trim_end().lines().rev().skip(rest.is_ok_and(|rest| rest > 0).into());
+    whole.next().unwrap_or_default().to_owned()
+}
+
+/// The judge's own code: the first file in the command that is given by a relative path.
+pub fn script(settings: &JudgeSettings) -> Option<Vec<u8>> {
+    let named = settings.command.iter().filter(|argument| Path::new(argument).is_relative());
+    let path =
+        named.map(|argument| settings.directory.join(argument)).find(|path| path.is_file())?;
+    path.metadata()
+        .ok()
+        .filter(|file| file.len() <= LARGEST_SCRIPT)
+        .and_then(|_| fs::read(path).ok())
+}

@@ -1,0 +1,148 @@
+//! Rows for spreadsheets and data frames. What is unknown is left empty.
+
+use std::io::{self, Write};
+
+use serde_json::{Value, json};
+
+use crate::analysis::{Grade, Rulings};
+use crate::compare::Comparison;
+use crate::console::inert;
+use crate::error::Result;
+use crate::prompts::Prompt;
+use crate::record::{CallRecord, Figures, Observed, Run};
+use crate::units::{millis, seconds};
+
+struct Line<'a> {
+    run: &'a Run,
+    call: &'a CallRecord,
+    figures: Option<Figures>,
+    seen: Option<&'a Observed>,
+    timely: Option<bool>,
+    grade: Grade,
+}
+
+type Column = (&'static str, fn(&Line) -> Value);
+
+/// Names and order are an interface: add columns at the end.
+const COLUMNS: [Column; 34] = [
+    ("state", |line| json!(line.call.place.repeat.state)),
+    ("repeat", |line| json!(line.call.place.repeat.repeat)),
+    ("call", |line| json!(line.call.place.call)),
+    ("phase", |line| json!(line.call.place.phase)),
+    ("class", |line| json!(line.call.place.class)),
+    ("prompt", |line| json!(line.call.prompt)),
+    ("planned_s", |line| json!(seconds(line.call.planned_us))),
+    ("ended_s", |line| json!(seconds(line.call.ended_us))),
+    ("outcome", |line| json!(line.call.outcome)),
+    ("timely", |line| json!(line.timely)),
+    ("attempts", |line| json!(line.call.attempts.len())),
+    ("ttft_ms", |line| line.time(|figures| figures.ttft_us)),
+    ("e2e_ms", |line| line.time(|figures| Some(figures.e2e_us))),
+    ("client_wait_ms", |line| line.time(|figures| Some(figures.client_wait_us))),
+    ("send_lag_ms", |line| json!(line.call.send_lag_us().map(millis))),
+    ("retry_ms", |line| line.time(|figures| Some(figures.retry_us))),
+    ("gateway_wait_ms", |line| line.time(|figures| Some(figures.gateway_wait_us))),
+    ("queue_wait_ms", |line| line.time(|figures| figures.queue_wait_us)),
+    ("prefill_ms", |line| line.time(|figures| figures.prefill_us)),
+    ("decode_ms", |line| line.time(|figures| figures.decode_us)),
+    ("tpot_ms", |line| line.time(|figures| figures.tpot_us)),
+    ("prompt_tokens", |line| json!(line.seen.and_then(|seen| seen.prompt_tokens))),
+    ("cached_tokens", |line| json!(line.seen.and_then(|seen| seen.cached_tokens))),
+    ("output_tokens", |line| json!(line.seen.and_then(|seen| seen.output_tokens))),
+    ("finish_reason", |line| json!(line.seen.and_then(|seen| seen.finish_reason.as_ref()))),
+    ("passed", |line| json!(line.grade.passed())),
+    ("missed", |line| {
+        if let Grade::Failed(checks) = &line.grade { json!(checks.join(" ")) } else { Value::Null }
+    }),
+    ("looping", |line| json!(line.call.quality.as_ref().map(|quality| quality.looping))),
+    ("status", |line| json!(line.call.deciding_attempt().and_then(|attempt| attempt.status))),
+    ("error", |line| json!(line.seen.and_then(|seen| seen.error.as_ref()))),
+    ("request_id", |line| json!(line.call.request_id)),
+    ("simulated", |line| json!(line.run.header.simulated)),
+    ("prompt_text", |line| json!(line.call.messages.iter().flatten().last().map(Prompt::text_of))),
+    ("answer_text", |line| json!(line.seen.and_then(|seen| seen.answer.as_ref()))),
+];
+
+/// A row for each call, in the order that they ended. The inner result is the output's.
+pub fn calls(run: &Run, out: impl Write) -> Result<io::Result<()>> {
+    let (rulings, mut writer) = (Rulings::read(run)?, csv::Writer::from_writer(out));
+    let mut written = writer.write_record(COLUMNS.map(|(name, _)| name));
+    run.calls(|call| {
+        let (_, class) = run.phase_and_class(&call.place)?;
+        let (figures, timely) = (call.figures(), call.is_timely(&run.workload.classes[class]));
+        let line = Line {
+            run,
+            call: &call,
+            figures,
+            seen: call.last_execution.as_ref(),
+            timely,
+            grade: rulings.grade(&call),
+        };
+        if written.is_ok() {
+            written = writer.write_record(COLUMNS.iter().map(|(_, pick)| cell(pick(&line))));
+        }
+        Ok(())
+    })?;
+    Ok(written.map_err(cause).and_then(|()| writer.flush()))
+}
+
+/// A row for each candidate and figure. Changes are ratios, or points.
+pub fn figures(comparison: &Comparison, out: impl Write) -> io::Result<()> {
+    let mut writer = csv::Writer::from_writer(out);
+    let head = "candidate figure unit baseline_value candidate_value change_kind change low high direction simulated";
+    writer.write_record(head.split(' ')).map_err(cause)?;
+    for candidate in &comparison.candidates {
+        for row in &candidate.figures {
+            let change = json!(row.change);
+            let Value::Array(cells) = json!([
+                candidate.name,
+                row.figure,
+                row.unit,
+                row.baseline,
+                row.candidate,
+                change["kind"],
+                change["estimate"],
+                change["interval"][0],
+                change["interval"][1],
+                row.direction,
+                comparison.simulated,
+            ]) else {
+                continue;
+            };
+            writer.write_record(cells.into_iter().map(cell)).map_err(cause)?;
+        }
+    }
+    writer.flush()
+}
+
+/// Keeps its kind, so that a closed pipe is known for one.
+fn cause(error: csv::Error) -> io::Error {
+    match error.into_kind() {
+        csv::ErrorKind::Io(cause) => cause,
+        other => io::Error::other(format!("{other:?}")),
+    }
+}
+
+impl Line<'_> {
+    fn time(&self, pick: fn(Figures) -> Option<u64>) -> Value {
+        json!(self.figures.and_then(pick).map(millis))
+    }
+}
+
+fn cell(value: Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => as_text(&text),
+        other => other.to_string(),
+    }
+}
+
+/// A spreadsheet takes a cell that opens with one of these signs for a formula. Where its
+/// separator is a semicolon, a cell also opens after one, and after a line end.
+fn as_text(text: &str) -> String {
+    let guarded = |part: &str| {
+        let is_formula = part.trim_start_matches([' ', '"']).starts_with(['=', '+', '-', '@']);
+        format!("{}{part}", if is_formula { "'" } else { "" })
+    };
+    inert(text).split_inclusive([';', '\n']).map(guarded).collect()
+}

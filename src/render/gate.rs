@@ -1,0 +1,115 @@
+//! The gate's answer as blocks, and as JUnit XML.
+
+use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
+
+use super::page::{Block, Facts, Grid, cell};
+use crate::analysis::{Finding, Value};
+use crate::console::inert;
+use crate::error::{Error, Result};
+use crate::gate::{Gate, Ruling, Side};
+
+const CLAMPED: &str = "a pair's ratio was endless or cut to a factor of two, so the change is no estimate of its size";
+
+pub fn blocks(gate: &Gate) -> Vec<Block> {
+    let row = |ruling: &Ruling| {
+        let typical =
+            |side: &Option<_>| cell(side.as_ref(), |side: &Side| ruling.unit.show(side.typical.0));
+        vec![
+            name(ruling),
+            word(ruling.result).to_owned(),
+            typical(&ruling.baseline),
+            typical(&ruling.candidate),
+            cell(ruling.change, |change| change.words() + if change.clamped { "*" } else { "" }),
+            cell(ruling.change.and_then(|change| change.interval_words()), |words| words),
+        ]
+    };
+    let title = format!(
+        "The typical repeat of {}{}{}",
+        gate.run,
+        against(gate),
+        super::mark(gate.simulated)
+    );
+    let head = ["", "result", "baseline", "run", "change", "90% interval"];
+    let details = gate.limits.iter().flat_map(|ruling| {
+        let lines = details(ruling);
+        let heading = (!lines.is_empty()).then(|| ("Limit", name(ruling)));
+        heading.into_iter().chain(lines.into_iter().map(|line| ("", line)))
+    });
+    let notes = gate.notes.iter().map(|note| ("Note", note.clone()));
+    vec![
+        Block::Verdict(gate.verdict.clone()),
+        Block::Table(Grid::new(title, &head, gate.limits.iter().map(row).collect())),
+        Block::Facts(details.chain(notes).collect::<Facts>()),
+    ]
+}
+
+fn against(gate: &Gate) -> String {
+    gate.baseline.as_ref().map(|baseline| format!(", against {baseline}")).unwrap_or_default()
+}
+
+fn name(ruling: &Ruling) -> String {
+    format!("{}{}", ruling.limit, if ruling.implied { " (added)" } else { "" })
+}
+
+fn word(finding: Finding) -> &'static str {
+    match finding {
+        Finding::Pass => "pass",
+        Finding::Inconclusive => "inconclusive",
+        Finding::Fail => "FAIL",
+    }
+}
+
+/// Its reasons, and the values behind it, so that it can be checked by hand.
+fn details(ruling: &Ruling) -> Vec<String> {
+    let show = |values: &[Value]| {
+        values.iter().map(|value| ruling.unit.show(value.0)).collect::<Vec<_>>().join(", ")
+    };
+    let sides = [("baseline", &ruling.baseline), ("run", &ruling.candidate)].into_iter();
+    let sides = sides.filter_map(|(name, side)| Some((name, &side.as_ref()?.repeats)));
+    let values = sides
+        .filter(|(_, repeats)| repeats.len() > 1)
+        .map(|(name, repeats)| format!("{name} by repeat: {}", show(repeats)));
+    let clamped = ruling.change.filter(|change| change.clamped).map(|_| format!("* {CLAMPED}"));
+    ruling.reasons.iter().cloned().chain(values).chain(clamped).collect()
+}
+
+/// A missed limit is a failure and an undecided one an error, so that neither shows as green.
+pub fn junit(gate: &Gate) -> Result<String> {
+    let mut suite = TestSuite::new(inert(&format!(
+        "stormgauge gate {}{}{}",
+        gate.run,
+        against(gate),
+        super::mark(gate.simulated)
+    )));
+    for ruling in &gate.limits {
+        let mut status = match ruling.result {
+            Finding::Pass => TestCaseStatus::success(),
+            Finding::Fail => TestCaseStatus::non_success(NonSuccessKind::Failure),
+            Finding::Inconclusive => TestCaseStatus::non_success(NonSuccessKind::Error),
+        };
+        let found = ruling.candidate.as_ref().map(|side| ruling.unit.show(side.typical.0));
+        let change = ruling.change.map(|change| format!("a change of {}", change.words()));
+        let interval = ruling
+            .change
+            .and_then(|change| change.interval_words())
+            .map(|words| format!("90% interval {words}"));
+        let parts: Vec<_> = [found, change, interval, ruling.reasons.first().cloned()]
+            .into_iter()
+            .flatten()
+            .collect();
+        let (message, details) = (inert(&parts.join(", ")), inert(&details(ruling).join("\n")));
+        status
+            .set_type(word(ruling.result).to_lowercase())
+            .set_message(&message)
+            .set_description(&details);
+        let mut case = TestCase::new(inert(&name(ruling)), status);
+        case.set_classname("stormgauge.gate").set_system_out(format!("{message}\n{details}"));
+        suite.add_test_case(case);
+    }
+    suite.set_system_out(inert(&format!("{}\n{}", gate.verdict, gate.notes.join("\n"))));
+    let mut report = Report::new("stormgauge");
+    report
+        .add_test_suite(suite)
+        .to_string()
+        .map_err(|cause| Error::failed(format!("cannot write JUnit XML: {cause}")))
+}

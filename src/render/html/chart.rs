@@ -1,0 +1,169 @@
+//! A line chart in SVG. Lines stretch with the page and text does not, so a phone can read it.
+
+use maud::{Markup, html};
+
+const HEIGHT: f64 = 112.0;
+/// Above the plot, for the marks of values that are off the scale.
+const TOP: f64 = 18.0;
+const AXIS: f64 = 20.0;
+
+/// Positions are from 0 to 1, left to right and bottom to top.
+#[derive(Default)]
+pub struct Chart {
+    pub description: String,
+    pub lines: Vec<Line>,
+    pub x_ticks: Vec<(f64, String)>,
+    pub y_ticks: Vec<(f64, String)>,
+    pub bands: Vec<Band>,
+    /// From, to, and the values there, shown on hover.
+    pub readings: Vec<(f64, f64, String)>,
+}
+
+pub struct Line {
+    /// Its style.
+    pub class: String,
+    /// `None` leaves a gap, and an infinite height is marked above the plot.
+    pub points: Vec<(f64, Option<f64>)>,
+}
+
+#[derive(Clone)]
+pub struct Band {
+    pub from: f64,
+    pub to: f64,
+    pub label: String,
+    pub is_shaded: bool,
+}
+
+/// Turns values into heights.
+pub struct Scale {
+    low: f64,
+    high: f64,
+    is_log: bool,
+}
+
+impl Scale {
+    /// From nothing to a round figure that `peak` fits under.
+    pub fn linear(peak: f64) -> Self {
+        let peak = if peak > 0.0 { peak } else { 1.0 };
+        let power = 10f64.powf(peak.log10().floor());
+        let round = [1.0, 1.2, 1.6, 2.0, 3.0, 4.0, 5.0, 6.0, 8.0].map(|digit| digit * power);
+        Self {
+            low: 0.0,
+            high: round.into_iter().find(|&top| top >= peak).unwrap_or(10.0 * power),
+            is_log: false,
+        }
+    }
+
+    /// Whole powers of ten round the finite values. For times, which a storm multiplies.
+    pub fn log(values: impl Iterator<Item = f64>) -> Self {
+        let powers: Vec<_> =
+            values.filter(|value| value.is_finite()).map(|value| value.max(0.1).log10()).collect();
+        let low = powers.iter().copied().reduce(f64::min).unwrap_or(0.0).floor();
+        Self { low, high: powers.into_iter().fold(low + 1.0, f64::max).ceil(), is_log: true }
+    }
+
+    pub fn height(&self, value: f64) -> f64 {
+        let value = if self.is_log { value.max(0.1).log10() } else { value };
+        (value - self.low) / (self.high - self.low)
+    }
+
+    pub fn ticks(&self, show: fn(f64) -> String) -> Vec<(f64, String)> {
+        let values: Vec<f64> = match self.is_log {
+            true => {
+                let gap = ((self.high - self.low) / 4.0).ceil() as usize;
+                (self.low as i32..=self.high as i32)
+                    .step_by(gap.max(1))
+                    .map(|power| 10f64.powi(power))
+                    .collect()
+            }
+            false => vec![0.0, self.high / 2.0, self.high],
+        };
+        values.into_iter().map(|value| (self.height(value), show(value))).collect()
+    }
+}
+
+fn percent(position: f64) -> String {
+    format!("{:.2}%", position * 100.0)
+}
+
+fn y(height: f64) -> String {
+    format!("{:.1}", TOP + (1.0 - height) * HEIGHT)
+}
+
+impl Line {
+    /// In a box of 1000 by 1000. A point between two gaps becomes a dot.
+    fn path(&self) -> String {
+        let runs = self.points.split(|(_, height)| !height.is_some_and(f64::is_finite));
+        let run = |points: &[(f64, Option<f64>)]| {
+            let place = |&(x, height): &(f64, Option<f64>)| {
+                format!("{:.0},{:.0}", x * 1e3, (1.0 - height.unwrap_or(0.0)) * 1e3)
+            };
+            format!("M{}h0", points.iter().map(place).collect::<Vec<_>>().join(" "))
+        };
+        runs.filter(|points| !points.is_empty()).map(run).collect()
+    }
+}
+
+impl Chart {
+    pub fn draw(&self) -> Markup {
+        let anchor = |x: f64| {
+            if x < 0.02 {
+                "start"
+            } else if x > 0.97 {
+                "end"
+            } else {
+                "middle"
+            }
+        };
+        html! {
+            div.plot { svg role="img" aria-label=(self.description) width="100%" height=(TOP + HEIGHT + AXIS) {
+                @for band in &self.bands {
+                    @if band.is_shaded {
+                        rect.surge x=(percent(band.from)) width=(percent(band.to - band.from)) y="0" height=(TOP + HEIGHT) {}
+                    } @else if band.from > 0.0 {
+                        line.grid x1=(percent(band.from)) x2=(percent(band.from)) y1="0" y2=(y(0.0)) {}
+                    }
+                    // An inner picture clips a name that is wider than its phase.
+                    @if !band.label.is_empty() {
+                        svg x=(percent(band.from)) width=(percent(band.to - band.from)) height=(TOP) { text x="3" y="12" { (band.label) } }
+                    }
+                }
+                @for (height, label) in &self.y_ticks {
+                    line.grid x1="0" x2="100%" y1=(y(*height)) y2=(y(*height)) {}
+                    text x="-6" y=(y(*height)) dy="4" text-anchor="end" { (label) }
+                }
+                @for (x, label) in &self.x_ticks {
+                    line.tick x1=(percent(*x)) x2=(percent(*x)) y1=(y(0.0)) y2=(TOP + HEIGHT + 4.0) {}
+                    text x=(percent(*x)) y=(TOP + HEIGHT + 16.0) text-anchor=(anchor(*x)) { (label) }
+                }
+                svg.lines y=(TOP) width="100%" height=(HEIGHT) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
+                    @for line in &self.lines { path class=(line.class) d=(line.path()) {} }
+                }
+                @for (row, line) in (0..).zip(&self.lines) {
+                    @for (x, _) in line.points.iter().filter(|(_, height)| height.is_some_and(f64::is_infinite)) {
+                        text class={ "off " (line.class) } x=(percent(*x)) y=(TOP - 3.0 - 5.0 * f64::from(row % 3)) text-anchor="middle" { "×" }
+                    }
+                }
+                @for (from, to, words) in &self.readings {
+                    rect.reading x=(percent(*from)) width=(percent(to - from)) height=(TOP + HEIGHT) { title { (words) } }
+                }
+            } }
+        }
+    }
+}
+
+/// Each entry is a style and its name.
+pub fn legend(entries: impl IntoIterator<Item = (String, String)>) -> Markup {
+    html! { span.legend { @for (class, name) in entries {
+        span { svg width="20" height="10" aria-hidden="true" { path class=(class) d="M1,5h18" {} } (name) }
+    } } }
+}
+
+/// Without the zeros that a round figure does not need.
+pub fn round(label: String) -> String {
+    let (number, unit) = label.split_at(label.find([' ', '%']).unwrap_or(label.len()));
+    match number.contains('.') {
+        true => format!("{}{unit}", number.trim_end_matches('0').trim_end_matches('.')),
+        false => label,
+    }
+}

@@ -1,0 +1,119 @@
+//! Where a call's time went, and how far the tail reaches.
+
+use maud::{Markup, html};
+
+use super::Arm;
+use super::chart::{Chart, Line, Scale, legend, round};
+use crate::analysis::{Curve, Latency, Stats};
+use crate::render::mark;
+use crate::units::{counted, share, time_ms};
+
+const PARTS: [&str; 7] =
+    ["in client", "retries", "gateway", "queue", "prefill", "not told apart", "decode"];
+const COLOURS: usize = 4;
+
+/// Cold beside warm for every arm, each with its arm's number.
+fn groups<'a>(arms: &'a [Arm]) -> Vec<(usize, String, &'a Stats)> {
+    let of_arm = |(number, arm): (usize, &'a Arm)| {
+        let prefix = if arms.len() > 1 { format!("{}, ", arm.name) } else { String::new() };
+        arm.summary
+            .states()
+            .into_iter()
+            .map(move |(state, stats)| (number, format!("{prefix}{state}"), stats))
+    };
+    arms.iter().enumerate().flat_map(of_arm).collect()
+}
+
+fn parts(stats: &Stats) -> Option<[f64; 7]> {
+    let ms = stats.breakdown_ms.as_ref()?;
+    let [queue, prefill, decode] =
+        [ms.queue_wait, ms.prefill, ms.decode].map(|part| part.unwrap_or(0.0));
+    Some([
+        ms.client_wait + ms.send_lag,
+        ms.retry,
+        ms.gateway_wait,
+        queue,
+        prefill,
+        ms.unsplit,
+        decode,
+    ])
+}
+
+pub fn bars(arms: &[Arm]) -> Markup {
+    let bars: Vec<_> = groups(arms)
+        .into_iter()
+        .filter_map(|(_, label, stats)| Some((label, parts(stats)?, stats)))
+        .collect();
+    let longest =
+        bars.iter().map(|(_, parts, _)| parts.iter().sum()).fold(f64::MIN_POSITIVE, f64::max);
+    let is_used = |&index: &usize| bars.iter().any(|(_, parts, _)| parts[index] > 0.0);
+    let used: Vec<_> = (0..PARTS.len()).filter(is_used).collect();
+    html! { @if !bars.is_empty() { figure {
+        figcaption {
+            b { "The mean completed call" (mark(arms.iter().any(|arm| arm.summary.simulated))) }
+            span.legend { @for &index in &used { span { i class={ "p" (index) } {} (PARTS[index]) } } }
+        }
+        @for (label, parts, stats) in &bars {
+            p.arm {
+                (label) ": " b { (time_ms(parts.iter().sum())) }
+                span.quiet { " · " (share(stats.completed, stats.calls)) " of " (counted(stats.calls, "call")) " completed" }
+            }
+            div.bar { @for &index in used.iter().filter(|&&index| parts[index] > 0.0) {
+                span class={ "p" (index) } style=(format!("width:{:.2}%", parts[index] / longest * 100.0))
+                    title={ (PARTS[index]) " " (time_ms(parts[index])) } {
+                    @if parts[index] / longest > 0.17 { (time_ms(parts[index])) }
+                }
+            } }
+        }
+    } } }
+}
+
+pub fn curves(arms: &[Arm]) -> Markup {
+    let groups = groups(arms);
+    let style = |(arm, label, _): &(usize, String, &Stats)| {
+        format!("c{}{}", arm % COLOURS, if label.ends_with("cold") { " dashed" } else { "" })
+    };
+    // Each further nine gets the same width, which gives the tail its room.
+    let nines = |percent: f64| -(1.0 - percent / 100.0).log10();
+    let chart = |kind: usize, title: &str| {
+        let curves: Vec<&Curve> = groups.iter().map(|(.., stats)| &stats.curves[kind]).collect();
+        let points = || curves.iter().copied().flatten();
+        let width = points().map(|&(percent, _)| nines(percent)).reduce(f64::max)?.max(1.0);
+        let scale = Scale::log(points().filter_map(|(_, latency)| latency.ms()));
+        let line = |(group, curve): (_, &&Curve)| {
+            let shown = curve
+                .iter()
+                .position(|(_, latency)| latency.ms().is_none())
+                .map_or(curve.len(), |first| first + 1);
+            let point = |&(percent, latency): &(f64, Latency)| {
+                (
+                    nines(percent) / width,
+                    Some(latency.ms().map_or(f64::INFINITY, |ms| scale.height(ms))),
+                )
+            };
+            Line { class: style(group), points: curve[..shown].iter().map(point).collect() }
+        };
+        let ticks = [50.0, 90.0, 95.0, 99.0, 99.9]
+            .map(|percent| (nines(percent) / width, format!("p{percent}")));
+        Some(Chart {
+            description: format!("{title} by percentile"),
+            lines: groups.iter().zip(&curves).map(line).collect(),
+            x_ticks: ticks.into_iter().filter(|&(x, _)| x <= 1.001).collect(),
+            y_ticks: scale
+                .ticks(time_ms)
+                .into_iter()
+                .map(|(height, label)| (height, round(label)))
+                .collect(),
+            ..Chart::default()
+        })
+    };
+    html! { figure {
+        figcaption {
+            b { "All calls by percentile, log scale; from × on they are unanswered" (mark(arms.iter().any(|arm| arm.summary.simulated))) }
+            (legend(groups.iter().map(|group| (style(group), group.1.clone()))))
+        }
+        div.arms { @for (kind, title) in ["TTFT", "End to end"].into_iter().enumerate() {
+            @if let Some(chart) = chart(kind, title) { div { p.arm { (title) } (chart.draw()) } }
+        } }
+    } }
+}

@@ -1,0 +1,196 @@
+//! One run, or a comparison, as a single page that needs no script and no network.
+
+mod chart;
+mod latency;
+mod parts;
+mod timelines;
+
+use maud::{Markup, html};
+
+use super::page::Facts;
+use super::{comparison, facts, mark, tables};
+use crate::analysis::Summary;
+use crate::archive::retest::{Present, triggers};
+use crate::compare::{Candidate, Comparison, Row};
+use crate::error::Result;
+use crate::input::written;
+use crate::record::Run;
+use crate::units::{figure, share};
+use parts::{Tile, block, section};
+
+struct Arm<'a> {
+    name: &'a str,
+    run: &'a Run,
+    summary: &'a Summary,
+}
+
+pub fn report(run: &Run, summary: &Summary) -> Result<String> {
+    // Not the folder's name, so that the page is the same wherever the run is kept.
+    let name = format!("{} under {}", run.header.workload_name, run.policy.name);
+    let arms = [Arm { name: &name, run, summary }];
+    let cautions = summary.warning("incomplete").into_iter().chain(summary.misleading_warnings());
+    let mut findings = facts::findings(run, summary);
+    findings.retain(|&(label, _)| label != "Warnings");
+    let body = html! {
+        (header(&name, &arms, &summary.verdict))
+        (parts::tiles(&tiles(run, summary)))
+        (parts::cautions(&cautions.map(|warning| warning.message.clone()).collect::<Vec<_>>()))
+        (section("Over time", &timelines::draw(&arms)))
+        (section("Where the time went", &html! {
+            (latency::bars(&arms)) (block(&tables::time_spent(summary))) (block(&tables::server_means(summary)))
+        }))
+        (section("The tail", &html! { (latency::curves(&arms)) (block(&tables::percentiles(summary))) }))
+        (section("Calls", &html! { (block(&tables::calls(summary, run.policy.gateway.is_some()))) (parts::facts(&findings)) }))
+        (records(&arms)?)
+    };
+    Ok(parts::page(&format!("{name}{}", mark(summary.simulated)), &body))
+}
+
+pub fn comparison(compared: &Comparison) -> Result<String> {
+    let arms: Vec<_> = compared
+        .arms
+        .iter()
+        .map(|(name, side)| Arm { name, run: side.run, summary: &side.summary })
+        .collect();
+    let title = arms.iter().map(|arm| arm.name).collect::<Vec<_>>().join(" against ");
+    let named = |candidate: &Candidate| html! { @if arms.len() > 2 { h3 { (compared.baseline) " → " (candidate.name) } } };
+    let body = html! {
+        (header(&title, &arms, &compared.verdict))
+        @for candidate in &compared.candidates {
+            (named(candidate))
+            (parts::tiles(&changes(candidate)))
+            (parts::cautions(&candidate.callouts.iter().map(|callout| callout.message.clone()).collect::<Vec<_>>()))
+        }
+        (section("What differs", &html! { @for candidate in &compared.candidates {
+            (named(candidate)) (parts::facts(&comparison::differences(candidate)))
+        } }))
+        (section("Over time", &timelines::draw(&arms)))
+        (section("Side by side", &html! {
+            @if let Some(grid) = comparison::overview(compared) { (parts::table(&grid)) }
+            @for candidate in &compared.candidates { (parts::table(&comparison::figures(compared, candidate))) }
+        }))
+        (section("Where the time went", &latency::bars(&arms)))
+        (section("The tail", &latency::curves(&arms)))
+        (records(&arms)?)
+    };
+    Ok(parts::page(&format!("{title}{}", mark(compared.simulated)), &body))
+}
+
+fn header(title: &str, arms: &[Arm], verdict: &str) -> Markup {
+    let latest = arms.iter().map(|arm| arm.run.header.started_at).max().unwrap_or_default();
+    html! { header {
+        p.quiet {
+            b { "stormgauge" } " · " (title) " · " (latest.format("%Y-%m-%d %H:%M UTC"))
+            @if arms.iter().any(|arm| arm.summary.simulated) { " " mark { "Simulated: not a measurement" } }
+        }
+        h1 { (verdict) }
+    } }
+}
+
+fn tiles(run: &Run, summary: &Summary) -> Vec<Tile> {
+    let (state, stats) = summary.headline();
+    let tile = |label: &str, value: String, note: String| Tile {
+        label: label.to_owned(),
+        value,
+        note,
+        tone: "",
+    };
+    let recovery = summary.recovery.as_ref().map(|recovery| {
+        let (value, tone) = recovery
+            .recovered
+            .map_or(("undecided", ""), |did| if did { ("yes", "better") } else { ("no", "worse") });
+        let note = recovery.after_s.map(|after| format!("{} s after the surge", figure(after)));
+        Tile { tone, ..tile("recovered", value.to_owned(), note.unwrap_or_default()) }
+    });
+    let deadline = run.workload.deadline.filter(|_| summary.classes.is_empty());
+    let completed = share(stats.completed, stats.calls);
+    let tail = stats
+        .ttft_all_ms
+        .map(|all| ("p95 TTFT", all))
+        .or(stats.e2e_all_ms.map(|all| ("p95 end to end", all)));
+    let all = [
+        recovery,
+        stats.timely.map(|timely| {
+            let note = deadline.map_or("by each class's deadline".to_owned(), |deadline| {
+                format!("within {}", written(deadline))
+            });
+            tile("timely", share(timely, stats.with_deadline), note)
+        }),
+        tail.map(|(label, all)| tile(label, all.p95.to_string(), format!("of all {state} calls"))),
+        stats
+            .completed_per_hour
+            .map(|rate| tile("completed per hour", figure(rate), format!("{completed} of calls"))),
+        stats.amplification.map(|each| {
+            tile(
+                "executions a call",
+                figure(each),
+                format!("{} wasted", share(stats.storm.wasted.executions, stats.storm.executions)),
+            )
+        }),
+        stats.quality.as_ref().map(|all| {
+            tile(
+                "answers that passed",
+                share(all.passed, all.checked),
+                format!("of {} checked", all.checked),
+            )
+        }),
+    ];
+    all.into_iter().flatten().collect()
+}
+
+fn changes(candidate: &Candidate) -> Vec<Tile> {
+    let figures =
+        ["recovered", "timely", "ttft.p95", "completed_per_hour", "amplification", "quality"];
+    let tile = |row: &Row| Tile {
+        label: row.label.clone(),
+        value: comparison::value(row, row.candidate),
+        note: format!("was {}", comparison::value(row, row.baseline)),
+        tone: comparison::direction(row),
+    };
+    figures.iter().filter_map(|figure| candidate.row(figure)).map(tile).collect()
+}
+
+/// What each arm was, for the reader who must rely on it later.
+fn records(arms: &[Arm]) -> Result<Markup> {
+    let each = |content: &dyn Fn(&Arm) -> Result<Markup>| -> Result<Markup> {
+        let contents = arms.iter().map(content).collect::<Result<Vec<_>>>()?;
+        let is_shared = contents.iter().all(|content| content.0 == contents[0].0);
+        Ok(
+            html! { @if is_shared { (contents[0]) } @else { @for (arm, content) in arms.iter().zip(&contents) {
+                @if !content.0.is_empty() { h3 { (arm.name) } (content) }
+            } } },
+        )
+    };
+    let quality = |Arm { summary, .. }: &Arm| {
+        let why = summary.sources.get("answers").filter(|source| source.starts_with("unknown"));
+        Ok(
+            html! { (block(&tables::quality(summary))) (parts::facts(&facts::quality(summary))) @if let Some(why) = why { p.quiet { "Quality is " (why) "." } } },
+        )
+    };
+    let set_up = |Arm { run, summary, .. }: &Arm| {
+        let id =
+            ("Run", format!("{}, made with stormgauge {}", run.header.id, run.header.stormgauge));
+        Ok(parts::facts(&[facts::set_up(run, summary), vec![id]].concat()))
+    };
+    let pin = |Arm { run, .. }: &Arm| {
+        Ok(html! { dl.pin { @for (name, field) in run.header.pin.fields() {
+            dt { (name) }
+            dd { (field) @if let Some(source) = field.source_name() { span.quiet { " (" (source) ")" } } }
+        } } })
+    };
+    let retest = |Arm { run, summary, .. }: &Arm| {
+        let all = triggers(run, summary, &Present::unknown(run.header.started_at))?;
+        let tested: Facts = all.into_iter().map(|trigger| (trigger.name, trigger.tested)).collect();
+        Ok(parts::facts(&tested))
+    };
+    Ok(html! {
+        (section("Quality", &each(&quality)?))
+        (section("Policy and set-up", &each(&set_up)?))
+        (section("Warnings", &each(&|arm| Ok(block(&super::warnings(arm.summary))))?))
+        (section("Pin", &each(&pin)?))
+        (section("Retest triggers", &html! {
+            p { "These figures hold until one of the following changes or is exceeded. " code { "stormgauge retest" } " checks them." }
+            (each(&retest)?)
+        }))
+    })
+}

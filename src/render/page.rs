@@ -1,0 +1,59 @@
+//! What a report says, apart from how the terminal, Markdown or HTML sets it.
+
+pub const NONE: &str = "-";
+
+/// A label and its text. An empty label continues the fact above.
+pub type Facts = Vec<(&'static str, String)>;
+
+pub enum Block {
+    /// The answer, in one sentence.
+    Verdict(String),
+    Heading(String),
+    Facts(Facts),
+    Table(Grid),
+    /// Lines that only make sense in a fixed-width font.
+    Drawing(String),
+}
+
+/// Labels on the left, figures on the right.
+pub struct Grid {
+    pub title: String,
+    /// A line end marks where a narrow page breaks a head.
+    pub head: Vec<String>,
+    pub rows: Vec<Vec<String>>,
+}
+
+impl Grid {
+    /// A column with nothing but `-` is left out.
+    pub fn new(
+        title: impl Into<String>,
+        head: &[impl AsRef<str>],
+        mut rows: Vec<Vec<String>>,
+    ) -> Self {
+        let mut head: Vec<_> = head.iter().map(|title| title.as_ref().to_owned()).collect();
+        for column in (1..head.len()).rev() {
+            if rows.iter().all(|row| row[column] == NONE) {
+                rows.iter_mut().chain([&mut head]).for_each(|row| drop(row.remove(column)));
+            }
+        }
+        Self { title: title.into(), head, rows }
+    }
+
+    pub fn unbroken_head(&self) -> Vec<String> {
+        self.head.iter().map(|title| title.replace("-\n", "").replace('\n', " ")).collect()
+    }
+}
+
+impl Block {
+    pub fn is_empty(&self) -> bool {
+        match self {
+            Self::Verdict(text) | Self::Heading(text) | Self::Drawing(text) => text.is_empty(),
+            Self::Facts(facts) => facts.is_empty(),
+            Self::Table(grid) => grid.rows.is_empty(),
+        }
+    }
+}
+
+pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {
+    value.map_or(NONE.to_owned(), show)
+}

@@ -1,0 +1,61 @@
+//! The retest triggers of one run, or of a whole archive, as blocks.
+
+use super::page::{Block, Facts, Grid};
+use crate::archive::retest::State;
+use crate::archive::review::{Review, Reviewed};
+
+pub fn blocks(review: &Review) -> Vec<Block> {
+    let mut blocks = vec![Block::Verdict(review.verdict.clone())];
+    if let ([only], []) = (&review.runs[..], &review.unreadable[..]) {
+        blocks.push(Block::Facts(every_trigger(only)));
+        return blocks;
+    }
+    let row = |run: &Reviewed| {
+        let remarks = [(run.simulated, "simulated"), (!run.complete, "incomplete")];
+        let remarks: String = remarks
+            .iter()
+            .filter(|(holds, _)| *holds)
+            .map(|(_, word)| format!(" ({word})"))
+            .collect();
+        let [signature, due] =
+            [run.has_signature, run.due].map(|is| if is { "yes" } else { "no" }.to_owned());
+        let dates = [run.started_at, run.retest_by].map(|time| time.date_naive().to_string());
+        [[format!("{}{remarks}", run.run)].as_slice(), &dates, &[signature, due]].concat()
+    };
+    let head = ["", "run on", "good until", "has a\nsignature", "retest\ndue"];
+    blocks.push(Block::Table(Grid::new("", &head, review.runs.iter().map(row).collect())));
+    for run in &review.runs {
+        let about = [
+            ("Tested", format!("{} under {}", run.model, run.policy)),
+            ("Result", run.verdict.clone()),
+        ];
+        let unchecked = run.names(|trigger| !trigger.unchecked.is_empty());
+        let unchecked = (!unchecked.is_empty())
+            .then(|| ("Not checked", format!("in whole or part: {unchecked}")));
+        blocks.push(Block::Heading(run.run.clone()));
+        blocks.push(Block::Facts(about.into_iter().chain(fired(run)).chain(unchecked).collect()));
+    }
+    blocks.push(Block::Facts(
+        review.unreadable.iter().map(|why| ("Unreadable", why.clone())).collect(),
+    ));
+    blocks
+}
+
+fn fired(run: &Reviewed) -> Facts {
+    let changes = run
+        .triggers
+        .iter()
+        .flat_map(|trigger| trigger.fired.iter().map(|words| (trigger.name, words)));
+    changes.map(|(name, words)| ("Fired", format!("{name}: {words}"))).collect()
+}
+
+fn every_trigger(run: &Reviewed) -> Facts {
+    let holding = run.triggers.iter().filter(|trigger| trigger.state == State::Holds);
+    let holding = holding.map(|trigger| ("Holds", format!("{}: {}", trigger.name, trigger.tested)));
+    let unchecked =
+        run.triggers.iter().filter(|trigger| !trigger.unchecked.is_empty()).map(|trigger| {
+            let part = if trigger.state == State::Unchecked { "" } else { ", in part" };
+            ("Not checked", format!("{}{part}: {}", trigger.name, trigger.unchecked.join("; ")))
+        });
+    fired(run).into_iter().chain(holding).chain(unchecked).collect()
+}

@@ -1,0 +1,46 @@
+//! `extend`: a workload that is another one, but for the keys that it gives.
+
+use std::path::Path;
+
+use super::Source;
+use crate::error::Result;
+use crate::input::{Item, Node, Table};
+
+const MOST_ANCESTORS: usize = 8;
+
+/// Every value keeps the file that it came from, for its paths and for messages.
+pub fn load_tree(path: &Path) -> Result<Node> {
+    extended(Node::load(path)?, 0)
+}
+
+fn extended(mut tree: Node, ancestors: usize) -> Result<Node> {
+    let Some(link) = tree.take("extend") else { return Ok(tree) };
+    if ancestors == MOST_ANCESTORS {
+        return Err(link
+            .error(format!(
+                "the workloads extend each other in a circle, or over {MOST_ANCESTORS} deep"
+            ))
+            .help("remove one `extend`"));
+    }
+    let base = Node::load(&link.path()?).map_err(|error| error.at(&link.origin))?;
+    Table::require_known_format(&base)?;
+    let mut base = extended(base, ancestors + 1)?;
+    if Source::KEYS.iter().any(|key| tree.find(&format!("prompts.{key}")).is_some()) {
+        Source::KEYS.iter().for_each(|key| drop(base.take(&format!("prompts.{key}"))));
+    }
+    Ok(laid_over(base, tree))
+}
+
+/// Tables merge key by key. Anything else, a list of phases too, is replaced whole.
+fn laid_over(mut base: Node, own: Node) -> Node {
+    match (&base.item, own.item) {
+        (Item::Table(_), Item::Table(entries)) => {
+            for entry in entries {
+                let inherited = base.take_entry(&entry.key);
+                base.put(&[], inherited.into_iter().fold(entry, |own, base| laid_over(base, own)));
+            }
+            Node { item: base.item, ..own }
+        }
+        (_, item) => Node { item, ..own },
+    }
+}
