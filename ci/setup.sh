@@ -20,13 +20,25 @@ once() {
   printf '%s' "$*" >"$folder/.done"
 }
 
+# apt_install PACKAGE...
+apt_install() {
+  if [[ $EUID != 0 ]] || ! command -v apt-get >/dev/null; then
+    die "install these, under the names that Debian gives them: $*"
+  fi
+  say "installing $*"
+  apt-get update -qq
+  apt-get install -y -qq --no-install-recommends "$@" >/dev/null
+}
+
 need_system_tools() {
   command -v curl >/dev/null && python3 -c 'import ensurepip' 2>/dev/null && return
-  if [[ $EUID != 0 ]] || ! command -v apt-get >/dev/null; then
-    die "curl and Python 3 with venv are needed (Debian, Ubuntu: sudo apt-get install curl python3-venv)"
-  fi
-  apt-get update -qq
-  apt-get install -y -qq ca-certificates curl python3-venv
+  apt_install ca-certificates curl python3-venv
+}
+
+# The tests have other programs check what stormgauge signs and draws.
+need_checkers() {
+  command -v ssh-keygen >/dev/null || apt_install openssh-client
+  command -v chromium >/dev/null || apt_install chromium
 }
 
 # make_venv REQUIREMENT... FOLDER
@@ -56,7 +68,8 @@ need_ollama() {
 
 need_linters() {
   once shellcheck conda_install 'shellcheck ==0.11.0' ''
-  once python-linters make_venv ruff==0.17.8 mypy==2.5.0 py-rattler==0.30.0
+  once actionlint conda_install 'actionlint ==1.7.12' ''
+  once python-linters make_venv ruff==0.17.8 mypy==2.5.0 py-rattler==0.30.0 check-jsonschema==0.40.0
 }
 
 # fetch_model NAME REVISION FOLDER

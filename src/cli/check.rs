@@ -28,8 +28,8 @@ pub struct Args {
 
 pub fn execute(args: &Args) -> Result<()> {
     let job = Job::load(files::stem(&args.workload), Workload::read(load_tree(&args.workload)?)?)?;
-    let policy = args.policy.as_deref().map(Policy::load).transpose()?.unwrap_or_default();
-    let policy = policy.for_workload(&job.workload)?;
+    let policy =
+        job.policy_under(args.policy.as_deref().map(Policy::load).transpose()?.as_ref())?;
     job.prompts.notes.iter().for_each(console::warning);
     if let Err(missing) = job.require_pin() {
         console::warning(missing);

@@ -36,7 +36,7 @@ fn show(out: &Path) -> Result<()> {
     let workload = Workload::read(Node::from_toml(WORKLOAD, Path::new("storm-full.toml"))?)?;
     let jobs = vec![Job::load("storm-full".to_owned(), workload)?];
     let policies = [Policy::builtin("stacked")?, Policy::builtin("one-owner")?];
-    let arms = arms(&jobs, &policies, out, true)?;
+    let arms = arms(&jobs, &policies, out)?;
     console::result(INTRODUCTION)?;
     let plan = Plan { jobs, arms, allow_drift: false, simulation: Some(Model::named("llamacpp")?) };
     carry_out(plan, |run, summary| console::result(&render::brief(run, summary)))?;

@@ -30,7 +30,7 @@ pub struct Args {
     /// The server as it is now; no other address is contacted, and no load is sent
     #[arg(long, short)]
     url: Option<String>,
-    /// Today's workload: its prompts, load and sampling, and without --url its pin
+    /// Today's workload: its prompts, load, sampling and policy, and without --url its pin
     #[arg(long, value_name = "FILE")]
     workload: Option<PathBuf>,
     /// Today's policy: a file or a built-in name
@@ -102,7 +102,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
             pin,
             job: job.as_ref(),
             demands: &demands,
-            policy: policy.as_ref(),
+            policy: policy.as_ref().or(job.as_ref().and_then(|job| job.policy.as_ref())),
             max_age,
         };
         runs.push(Reviewed::of(&run, &summary, &now)?);

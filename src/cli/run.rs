@@ -65,15 +65,14 @@ pub fn execute(args: &Args) -> Result<()> {
     }
     let jobs = args.jobs(earlier.as_ref())?;
     let stored = earlier.filter(|_| args.policy.is_empty() && args.workloads.is_empty());
-    let mut policies =
-        args.policy.iter().map(|path| Policy::load(path)).collect::<Result<Vec<_>>>()?;
-    if policies.is_empty() {
-        policies.push(stored.as_ref().map(|run| run.policy.clone()).unwrap_or_default());
-    }
+    let policies = args.policy.iter().map(|path| Policy::load(path)).collect::<Result<Vec<_>>>()?;
     let name = format!("{}{}", jobs[0].name, if simulation.is_some() { "-simulated" } else { "" });
     let out = args.out.clone().unwrap_or_else(|| dated_folder(&name));
-    // A stored policy is scaled already, and having no policy has no times to scale.
-    let arms = arms(&jobs, &policies, &out, !args.policy.is_empty())?;
+    let mut arms = arms(&jobs, &policies, &out)?;
+    if let Some(stored) = stored {
+        // It is scaled already.
+        arms[0].policy = stored.policy;
+    }
     for job in &jobs {
         job.prompts.notes.iter().for_each(console::warning);
         console::progress(format_args!("Plan: {}", check::outline(&job.workload)));
@@ -197,11 +196,14 @@ fn refuse_masked(workload: &Workload, earlier: &Run) -> Result<()> {
     Ok(())
 }
 
-pub fn arms(jobs: &[Job], policies: &[Policy], out: &Path, scales: bool) -> Result<Vec<Arm>> {
+/// With no `policies`, each workload runs under its own.
+pub fn arms(jobs: &[Job], policies: &[Policy], out: &Path) -> Result<Vec<Arm>> {
     let mut arms: Vec<Arm> = Vec::new();
+    let choices = policies.len().max(1);
     for (index, job) in jobs.iter().enumerate() {
-        for policy in policies {
-            let name = match (jobs.len(), policies.len()) {
+        for choice in 0..choices {
+            let policy = job.policy_under(policies.get(choice))?;
+            let name = match (jobs.len(), choices) {
                 (1, 1) => String::new(),
                 (1, _) => policy.name.clone(),
                 (_, 1) => job.name.clone(),
@@ -212,13 +214,7 @@ pub fn arms(jobs: &[Job], policies: &[Policy], out: &Path, scales: bool) -> Resu
                     .help("an arm's folder is named after its file, so rename one of the files"));
             }
             let folder = if name.is_empty() { out.to_owned() } else { out.join(&name) };
-            let scaled = policy.for_workload(&job.workload)?;
-            arms.push(Arm {
-                name,
-                job: index,
-                policy: if scales { scaled } else { policy.clone() },
-                folder,
-            });
+            arms.push(Arm { name, job: index, policy, folder });
         }
     }
     Ok(arms)

@@ -1,6 +1,7 @@
 //! What differs between two runs, and which of it rules out comparing them.
 
 use std::collections::BTreeMap;
+use std::sync::LazyLock;
 
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -8,13 +9,14 @@ use serde_json::{Value, json};
 use crate::analysis::Measured;
 use crate::console::excerpt;
 use crate::pin::Field;
-use crate::policy::Policy;
+use crate::policy::{GatewayRule, Policy, RetryRule};
 use crate::record::Run;
 use crate::units::figure;
 use crate::workload::Workload;
 
 pub const APART: &str =
     "the runs did not take turns, so a machine that drifted between them can pass for a change";
+const SET: &str = "set";
 const NOT_SET: &str = "not set";
 /// Answers count as shorter under this share of the baseline's length.
 const SHORTER: f64 = 0.9;
@@ -37,6 +39,15 @@ pub struct Difference {
     pub name: String,
     pub baseline: String,
     pub candidate: String,
+}
+
+impl Difference {
+    /// Whether it could have moved the figures, and is no part of the policy.
+    pub fn confounds(&self) -> bool {
+        let only_judges = self.kind == Kind::Workload
+            && ["gate.", "retest."].iter().any(|table| self.name.starts_with(table));
+        self.kind != Kind::Policy && !only_judges
+    }
 }
 
 /// Why the two did not do the same work.
@@ -72,18 +83,35 @@ fn differing(kind: Kind, before: Settings, after: Settings) -> Vec<Difference> {
     let names = before.iter().chain(after.iter().filter(|(name, _)| !maps[0].contains_key(name)));
     let mut found: Vec<Difference> = Vec::new();
     for (name, _) in names {
-        let [baseline, candidate] =
-            maps.each_ref().map(|side| side.get(name).map_or(NOT_SET, String::as_str));
+        let mut values = maps.each_ref().map(|side| side.get(name).map_or(NOT_SET, String::as_str));
         // A table that only one side has is told of once, and not key by key.
         let is_told = found
             .iter()
             .any(|table| name.strip_prefix(&table.name).is_some_and(|rest| rest.starts_with('.')));
-        if baseline != candidate && !is_told {
-            let [baseline, candidate] = [baseline, candidate].map(|value| excerpt(value, 300));
-            found.push(Difference { kind, name: name.clone(), baseline, candidate });
+        if values[0] == values[1] || is_told {
+            continue;
         }
+        let contents = [&before, &after].map(|side| content(name, side));
+        for (value, content) in values.iter_mut().zip(&contents).filter(|pair| !pair.1.is_empty()) {
+            *value = content;
+        }
+        let [baseline, candidate] = values.map(|value| excerpt(value, 300));
+        found.push(Difference { kind, name: name.clone(), baseline, candidate });
     }
     found
+}
+
+/// The settings within a table, without those that every layer or gateway starts with.
+fn content(table: &str, settings: &Settings) -> String {
+    static DEFAULTS: LazyLock<Settings> = LazyLock::new(|| {
+        let tables = [json!(RetryRule::default()), json!(GatewayRule::default())];
+        tables.iter().flat_map(|table| flattened("", table)).collect()
+    });
+    let within = settings.iter().filter_map(|(name, value)| {
+        Some((name.strip_prefix(table)?.strip_prefix('.')?.to_owned(), value.clone()))
+    });
+    let chosen = within.filter(|one| one.0 != "name" && one.1 != SET && !DEFAULTS.contains(one));
+    chosen.map(|(key, value)| format!("{key} = {value}")).collect::<Vec<_>>().join(", ")
 }
 
 /// Each table and each value by its dotted path. In a list of tables, one goes by its name.
@@ -95,7 +123,7 @@ fn flattened(path: &str, value: &Value) -> Settings {
         Value::Null => Vec::new(),
         Value::Object(fields) => {
             let inner = fields.iter().flat_map(|(key, value)| within(key, value));
-            [(path.to_owned(), "set".to_owned())].into_iter().chain(inner).collect()
+            [(path.to_owned(), SET.to_owned())].into_iter().chain(inner).collect()
         }
         Value::Array(items) if items.iter().all(|item| item["name"].is_string()) => items
             .iter()
@@ -133,7 +161,12 @@ fn workload_settings(run: &Run) -> Settings {
     resolved["capacity"] =
         header.capacity.map(|capacity| format!("{} calls/s", figure(capacity.calls_per_s))).into();
     resolved["time_scale"] = header.time_scale.into();
-    flattened("", &resolved)
+    // Where a file lies changes nothing: its content is in the hashes above, or in the pin.
+    let is_path = |name: &str| {
+        let paths = ["pin", "server.ca_file", "server.directory", "server.weights"];
+        paths.contains(&name) || name.ends_with("prompts.file") || name == "quality.judge_directory"
+    };
+    flattened("", &resolved).into_iter().filter(|(name, _)| !is_path(name)).collect()
 }
 
 fn machine_settings(run: &Run) -> Settings {

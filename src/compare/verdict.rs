@@ -63,7 +63,10 @@ fn phrase(row: &Row, baseline: &str) -> String {
                 .map(|value| value.map_or("unknown".to_owned(), |value| row.unit.show(value.0)));
             let noun =
                 if matches!(row.figure.as_str(), "timely" | "failed") { " calls" } else { "" };
-            format!("{}{noun} went from {before} to {after}", row.label)
+            match before == after {
+                true => format!("{}{noun} stayed at {after}", row.label),
+                false => format!("{}{noun} went from {before} to {after}", row.label),
+            }
         }
     }
 }
@@ -72,11 +75,11 @@ pub fn callouts(compared: &Candidate, baseline: &Measured, candidate: &Measured)
     let beside_policy: Vec<_> = compared
         .differences
         .iter()
-        .filter(|one| one.kind != Kind::Policy)
+        .filter(|one| one.confounds())
         .map(|one| one.name.as_str())
         .collect();
     let confounded = (!beside_policy.is_empty()
-        && beside_policy.len() < compared.differences.len())
+        && compared.differences.iter().any(|one| one.kind == Kind::Policy))
     .then(|| {
         format!(
             "the policy is not all that changed, so the credit may go to {}",

@@ -173,7 +173,7 @@ impl Case<'_> {
             let differences = compare::differences(baseline.run, self.candidate.run);
             let names: Vec<_> = differences
                 .iter()
-                .filter(|one| one.kind != Kind::Policy)
+                .filter(|one| one.confounds())
                 .map(|one| one.name.as_str())
                 .collect();
             notes.extend((!names.is_empty()).then(|| {

@@ -10,16 +10,24 @@ use crate::workload::Workload;
 
 /// `capacity` is `None` while it has not been measured.
 pub fn shortfalls(job: &Job, capacity: Option<f64>) -> Vec<Warning> {
-    let of = |limit: &Limit| {
-        let words =
-            missing_figure(limit, job).or_else(|| too_small(limit, &job.workload, capacity))?;
-        let implied = if limit.is_implied { ", which the gate adds," } else { "" };
-        Some(Warning::new(
-            "limit_out_of_reach",
-            format!("the limit `{}`{implied} cannot pass{words}", limit.text),
-        ))
+    let mut by_cause: Vec<(String, Vec<String>)> = Vec::new();
+    for limit in &job.limits {
+        let cause =
+            missing_figure(limit, job).or_else(|| too_small(limit, &job.workload, capacity));
+        let Some(cause) = cause else { continue };
+        let implied = if limit.is_implied { " (added by the gate)" } else { "" };
+        let name = format!("`{}`{implied}", limit.text);
+        match by_cause.iter_mut().find(|(known, _)| *known == cause) {
+            Some((_, names)) => names.push(name),
+            None => by_cause.push((cause, vec![name])),
+        }
+    }
+    let warning = |(cause, names): (String, Vec<String>)| {
+        let noun = if names.len() == 1 { "limit" } else { "limits" };
+        let words = format!("the {noun} {} cannot pass{cause}", names.join(", "));
+        Warning::new("limit_out_of_reach", words)
     };
-    job.limits.iter().filter_map(of).collect()
+    by_cause.into_iter().map(warning).collect()
 }
 
 fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {

@@ -63,8 +63,17 @@ impl Default for Policy {
 impl Policy {
     /// A file, or else a built-in name.
     pub fn load(path: &Path) -> Result<Self> {
+        Self::find(path, &path.to_string_lossy(), &Origin::flag("--policy"))
+    }
+
+    /// The same, as a workload's `policy` names it.
+    pub fn named_by(node: &Node) -> Result<Self> {
+        Self::find(&node.path()?, &node.text()?, &node.origin)
+    }
+
+    fn find(path: &Path, name: &str, origin: &Origin) -> Result<Self> {
         if !path.exists() || path.is_dir() {
-            return Self::builtin(&path.to_string_lossy());
+            return Self::builtin(name).map_err(|error| error.at(origin));
         }
         let node = Node::load(path)?;
         if node.entries()?.is_empty() {
@@ -77,7 +86,6 @@ impl Policy {
         let (_, text) = BUILTIN.iter().find(|builtin| builtin.0 == name).ok_or_else(|| {
             let names: Vec<_> = BUILTIN.iter().map(|&(name, _)| name).collect();
             Error::input(format!("there is no policy file {name}"))
-                .at("--policy")
                 .help(format!("give a file, or a built-in name: {}", names.join(", ")))
         })?;
         Self::read(name.to_owned(), &Node::from_toml(text, name.as_ref())?)

@@ -3,7 +3,7 @@
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::page::{Block, Facts, Grid, cell};
-use crate::analysis::{Finding, Value};
+use crate::analysis::{Change, Finding, Value};
 use crate::console::inert;
 use crate::error::{Error, Result};
 use crate::gate::{Gate, Ruling, Side};
@@ -19,8 +19,8 @@ pub fn blocks(gate: &Gate) -> Vec<Block> {
             word(ruling.result).to_owned(),
             typical(&ruling.baseline),
             typical(&ruling.candidate),
-            cell(ruling.change, |change| change.words() + if change.clamped { "*" } else { "" }),
-            cell(ruling.change.and_then(|change| change.interval_words()), |words| words),
+            cell(change(ruling), |change| change.words() + if change.clamped { "*" } else { "" }),
+            cell(change(ruling).and_then(Change::interval_words), |words| words),
         ]
     };
     let title = format!(
@@ -51,6 +51,14 @@ fn name(ruling: &Ruling) -> String {
     format!("{}{}", ruling.limit, if ruling.implied { " (added)" } else { "" })
 }
 
+/// Between two sides that both went unanswered there is none to show.
+fn change(ruling: &Ruling) -> Option<Change> {
+    let is_lost = |side: &Option<Side>| {
+        side.iter().flat_map(|side| &side.repeats).all(|value| value.0.is_infinite())
+    };
+    ruling.change.filter(|_| !(is_lost(&ruling.baseline) && is_lost(&ruling.candidate)))
+}
+
 fn word(finding: Finding) -> &'static str {
     match finding {
         Finding::Pass => "pass",
@@ -62,14 +70,14 @@ fn word(finding: Finding) -> &'static str {
 /// Its reasons, and the values behind it, so that it can be checked by hand.
 fn details(ruling: &Ruling) -> Vec<String> {
     let show = |values: &[Value]| {
-        values.iter().map(|value| ruling.unit.show(value.0)).collect::<Vec<_>>().join(", ")
+        values.iter().map(|value| ruling.unit.show(value.0)).collect::<Vec<_>>().join("; ")
     };
     let sides = [("baseline", &ruling.baseline), ("run", &ruling.candidate)].into_iter();
     let sides = sides.filter_map(|(name, side)| Some((name, &side.as_ref()?.repeats)));
     let values = sides
         .filter(|(_, repeats)| repeats.len() > 1)
         .map(|(name, repeats)| format!("{name} by repeat: {}", show(repeats)));
-    let clamped = ruling.change.filter(|change| change.clamped).map(|_| format!("* {CLAMPED}"));
+    let clamped = change(ruling).filter(|change| change.clamped).map(|_| format!("* {CLAMPED}"));
     ruling.reasons.iter().cloned().chain(values).chain(clamped).collect()
 }
 
@@ -88,12 +96,11 @@ pub fn junit(gate: &Gate) -> Result<String> {
             Finding::Inconclusive => TestCaseStatus::non_success(NonSuccessKind::Error),
         };
         let found = ruling.candidate.as_ref().map(|side| ruling.unit.show(side.typical.0));
-        let change = ruling.change.map(|change| format!("a change of {}", change.words()));
-        let interval = ruling
-            .change
-            .and_then(|change| change.interval_words())
+        let size = change(ruling).map(|change| format!("a change of {}", change.words()));
+        let interval = change(ruling)
+            .and_then(Change::interval_words)
             .map(|words| format!("90% interval {words}"));
-        let parts: Vec<_> = [found, change, interval, ruling.reasons.first().cloned()]
+        let parts: Vec<_> = [found, size, interval, ruling.reasons.first().cloned()]
             .into_iter()
             .flatten()
             .collect();

@@ -1,5 +1,7 @@
 //! The retest triggers of one run, or of a whole archive, as blocks.
 
+use std::collections::BTreeMap;
+
 use super::page::{Block, Facts, Grid};
 use crate::archive::retest::State;
 use crate::archive::review::{Review, Reviewed};
@@ -52,10 +54,15 @@ fn fired(run: &Reviewed) -> Facts {
 fn every_trigger(run: &Reviewed) -> Facts {
     let holding = run.triggers.iter().filter(|trigger| trigger.state == State::Holds);
     let holding = holding.map(|trigger| ("Holds", format!("{}: {}", trigger.name, trigger.tested)));
-    let unchecked =
-        run.triggers.iter().filter(|trigger| !trigger.unchecked.is_empty()).map(|trigger| {
-            let part = if trigger.state == State::Unchecked { "" } else { ", in part" };
-            ("Not checked", format!("{}{part}: {}", trigger.name, trigger.unchecked.join("; ")))
-        });
+    let mut by_reason: BTreeMap<&str, Vec<String>> = BTreeMap::new();
+    for trigger in &run.triggers {
+        let part = if trigger.state == State::Unchecked { "" } else { " in part" };
+        for why in &trigger.unchecked {
+            by_reason.entry(why).or_default().push(format!("{}{part}", trigger.name));
+        }
+    }
+    let unchecked = by_reason
+        .into_iter()
+        .map(|(why, names)| ("Not checked", format!("{}: {why}", names.join(", "))));
     fired(run).into_iter().chain(holding).chain(unchecked).collect()
 }

@@ -31,6 +31,8 @@ pub struct Job {
     pub workload: Workload,
     pub prompts: PromptSet,
     pub pinned: Option<Pin>,
+    /// The workload's own.
+    pub policy: Option<Policy>,
     pub like: Option<Like>,
     pub judge: Option<Arc<Judge>>,
     /// `None` if no answer is checked.
@@ -74,7 +76,17 @@ impl Job {
             judge.map_err(|error| error.at(workload.origin("quality.judge")))?.map(Arc::new);
         let limits = Limit::read_all(&workload.limits, &workload)?;
         let checks_sha256 = quality::checks_sha256(&workload, &prompts);
-        Ok(Self { name, workload, prompts, pinned, like: None, judge, checks_sha256, limits })
+        let (policy, like) = (workload.policy.as_ref().map(Policy::named_by).transpose()?, None);
+        Ok(Self { name, workload, prompts, pinned, policy, like, judge, checks_sha256, limits })
+    }
+
+    /// `given`, or else the workload's own, at its time scale.
+    pub fn policy_under(&self, given: Option<&Policy>) -> Result<Policy> {
+        match given.or(self.policy.as_ref()) {
+            Some(policy) => policy.for_workload(&self.workload),
+            // Having no policy has no times to scale, but the classes' layers must still fit it.
+            None => Policy::default().for_workload(&self.workload).map(|_| Policy::default()),
+        }
     }
 
     /// Fails if the workload names a pin that has not been written.

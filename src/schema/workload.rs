@@ -35,6 +35,7 @@ pub fn keys() -> Vec<Key> {
         ("calibration", time(), "About how long capacity is measured; default 20s"),
         ("store_text", switch(), "Keep prompts and answers in the records"),
         ("pin", text(), "The pin file"),
+        ("policy", text(), "A policy file or a built-in name, used unless --policy is given"),
         ("declared", declared(), "Fields of the pin that you vouch for"),
         ("server", server(), "Where the server is, and how to start it"),
         ("sampling", sampling(), "Sent with every call"),

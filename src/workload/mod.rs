@@ -38,6 +38,8 @@ pub struct Workload {
     pub calibration: Duration,
     pub store_text: bool,
     pub pin: Option<PathBuf>,
+    /// A file or a built-in name. It is not in `resolved`, as a run stores the policy itself.
+    pub policy: Option<Node>,
     /// Pin fields that the user vouches for, by their dotted names.
     pub declared: BTreeMap<String, Value>,
     pub server: ServerSettings,
@@ -66,7 +68,7 @@ pub struct Repeats {
 impl Workload {
     pub fn read(source: Node) -> Result<Self> {
         let keys = "seed deadline drain time_scale calibration store_text pin declared server \
-                    sampling prompts repeats phase class quality gate retest extend";
+                    sampling prompts repeats phase class quality gate retest extend policy";
         let top = Table::versioned(&source, keys)?;
         let section =
             |key| top.node(key).cloned().unwrap_or_else(|| Node::empty_table(key, &source.origin));
@@ -87,6 +89,7 @@ impl Workload {
             calibration: top.get("calibration", Node::duration)?.unwrap_or(Duration::from_secs(20)),
             store_text: top.switch("store_text", false)?,
             pin: top.get("pin", Node::path)?,
+            policy: top.node("policy").cloned(),
             declared: pin::read_declared(&section("declared"))?,
             server,
             sampling,

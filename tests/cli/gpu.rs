@@ -42,6 +42,7 @@ fn every_gpu_is_sampled_on_the_calls_clock_and_a_brief_peak_is_kept() {
     assert_eq!(figures(&gpu["devices"][0]), [9000.0, 700.0, 40.0, 150.0].map(Some));
     assert_eq!(figures(&gpu["devices"][1]), [Some(2000.0), None, Some(80.0), Some(150.0)]);
     assert_says(&table, &["0 Stand-in: peak memory 9,000 MiB, the server's 700 MiB"]);
+    sandbox.expect(1, "gate run --limit 'gpu_memory < 10GiB'").prints(&["11,000 MiB"]);
     let hardware = &sandbox.json("run/run.json")["pin"]["hardware"];
     assert_eq!(
         [&hardware["gpu"]["value"], &hardware["driver"]["value"]],
@@ -67,6 +68,7 @@ fn a_memory_query_that_fails_is_unknown_with_its_reason_and_the_rest_goes_on() {
         assert_eq!(summary["gpu"]["mean_power_w"], 300.0);
         assert_says(summary["sources"]["gpu_memory"].as_str().unwrap(), &["unknown: ", reason]);
         assert_says(&table, &[reason]);
+        sandbox.expect(3, "gate run --limit 'gpu_memory < 70GiB'").prints(&[reason]);
     }
 }
 

@@ -1,7 +1,6 @@
 //! Taking pins, and stopping on drift.
 
 use std::fs;
-use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
@@ -25,7 +24,7 @@ fn vllm_serving(root: &str) -> Mock {
 }
 
 /// llama.cpp, whose `/props` reports another build once the switch is on.
-fn upgradable(switch: &Arc<AtomicBool>) -> Setup {
+pub fn upgradable(switch: &Arc<AtomicBool>) -> Setup {
     let is_upgraded = switch.clone();
     Setup::routes(move |request, reply| {
         if request.path() != "/props" || !is_upgraded.load(Ordering::SeqCst) {
@@ -34,11 +33,6 @@ fn upgradable(switch: &Arc<AtomicBool>) -> Setup {
         reply.replay(&capture("llamacpp/props").replace("b1-3c585b3", "b2-0000000"));
         true
     })
-}
-
-fn shell(sandbox: &Sandbox, script: &str) -> String {
-    let output = Command::new("sh").args(["-c", script]).current_dir(sandbox.path("")).output();
-    String::from_utf8(output.unwrap().stdout).unwrap()
 }
 
 #[test]
@@ -57,7 +51,7 @@ fn drift_stops_the_run_with_a_diff_unless_it_is_allowed_or_the_line_is_deleted()
     let summary = sandbox.summary_of(&format!("run w.toml --allow-drift {ONCE}"));
     assert!(warning(&summary, "pin_drift").contains("runtime.build"));
 
-    shell(&sandbox, "sed -i /^build/d pin.toml");
+    sandbox.shell("sed -i /^build/d pin.toml");
     sandbox.expect(0, "run w.toml");
 }
 
@@ -84,14 +78,13 @@ fn a_folder_of_weights_hashes_as_sha256sum_does_and_is_read_once() {
     sandbox.workload(&server.url, PINNED);
 
     sandbox.expect(0, "pin w.toml").complains(&["Hashing 64 MiB"]);
-    let hash = &shell(&sandbox, "cd m && LC_ALL=C sha256sum * | sha256sum")[..64];
+    let hash = &sandbox.shell("cd m && LC_ALL=C sha256sum * | sha256sum")[..64];
     let line = format!("weights = {{ value = \"sha256:{hash}\", source = \"hashed\" }}");
     assert!(sandbox.read("pin.toml").contains(&line), "{}", sandbox.read("pin.toml"));
     assert!(!sandbox.expect(0, "run w.toml").stderr.contains("Hashing"));
 
     // The same size and modification time, as after `cp -p`.
-    shell(
-        &sandbox,
+    sandbox.shell(
         "cp -p m/a.safetensors old; printf other >m/a.safetensors; touch -r old m/a.safetensors",
     );
     sandbox.expect(4, "run w.toml").complains(&["model.weights"]);
@@ -105,15 +98,13 @@ fn a_hub_name_is_hashed_from_the_hub_cache() {
     for revision in ["old", "new"] {
         sandbox.write(&format!("{repository}/blobs/{revision}"), revision);
         let snapshot = format!("{repository}/snapshots/{revision}");
-        shell(
-            &sandbox,
-            &format!("mkdir -p {snapshot}; ln -s ../../blobs/{revision} {snapshot}/m.safetensors"),
-        );
+        sandbox.shell(&format!(
+            "mkdir -p {snapshot}; ln -s ../../blobs/{revision} {snapshot}/m.safetensors"
+        ));
     }
     sandbox.workload(&server.url, PINNED);
     sandbox.expect(0, "pin w.toml");
-    let hash =
-        shell(&sandbox, &format!("cd {repository}/snapshots/new && sha256sum * | sha256sum"));
+    let hash = sandbox.shell(&format!("cd {repository}/snapshots/new && sha256sum * | sha256sum"));
     assert!(sandbox.read("pin.toml").contains(&hash[..64]));
 }
 

@@ -1,8 +1,9 @@
-//! What users stored with a release opens in every later one. Never edit `tests/stored`.
+//! What users stored with a release opens in every later one. Never edit `tests/stored`
+//! or `reports/example`.
 
 use serde_json::Value;
 
-use crate::harness::{Mock, Sandbox};
+use crate::harness::{Mock, REPOSITORY, Sandbox};
 
 const FORMAT_1: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/stored/format-1");
 /// Sentences may be reworded, and warnings added.
@@ -35,11 +36,22 @@ fn a_format_1_run_gives_every_figure_that_it_gave_then() {
 }
 
 #[test]
+fn the_example_reports_give_every_figure_that_they_were_signed_with() {
+    let (sandbox, example) = (Sandbox::new(), format!("{REPOSITORY}/reports/example"));
+    for arm in ["before", "after"] {
+        let then = sandbox.json(&format!("{example}/{arm}/summary.json"));
+        assert_holds_all_of(&sandbox.report(&format!("'{example}/{arm}'")), &then, arm);
+    }
+    sandbox.expect(0, &format!("gate '{example}/after' --baseline '{example}/before'"));
+    sandbox.expect(1, &format!("gate '{example}/before' --baseline '{example}/after'"));
+}
+
+#[test]
 fn a_format_1_workload_policy_and_pin_mean_what_they_meant_then() {
     let sandbox = Sandbox::new();
     let check =
         format!("check '{FORMAT_1}/workload.toml' --policy '{FORMAT_1}/policy.toml' --json");
-    let now: Value = serde_json::from_str(&sandbox.expect(0, &check).stdout).unwrap();
+    let now = sandbox.expect(0, &check).json();
     let then = sandbox.json(&format!("{FORMAT_1}/run/run.json"));
     assert_holds_all_of(&now["policy"], &then["policy"], "policy");
     assert_eq!(now["prompts_sha256"], then["prompts"]["sha256"]);

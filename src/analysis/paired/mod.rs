@@ -177,11 +177,18 @@ impl Change {
     }
 
     pub fn words(self) -> String {
-        self.show(self.estimate)
+        let size = self.show(self.estimate);
+        if self.is_all_clamped() { format!("beyond {size}") } else { size }
     }
 
     pub fn interval_words(self) -> Option<String> {
-        self.interval.map(|[low, high]| format!("{} to {}", self.show(low), self.show(high)))
+        let [low, high] = self.interval.filter(|_| !self.is_all_clamped())?;
+        Some(format!("{} to {}", self.show(low), self.show(high)))
+    }
+
+    /// An interval of no width would then pass for great precision.
+    fn is_all_clamped(self) -> bool {
+        self.clamped && self.interval.is_some_and(|[low, high]| high - low < 1e-9)
     }
 
     fn show(self, value: f64) -> String {

@@ -68,6 +68,11 @@ pub fn bars(arms: &[Arm]) -> Markup {
     } } }
 }
 
+/// As far as its first unanswered call.
+fn shown(curve: &Curve) -> &[(f64, Latency)] {
+    curve.split_inclusive(|(_, latency)| latency.ms().is_none()).next().unwrap_or_default()
+}
+
 pub fn curves(arms: &[Arm]) -> Markup {
     let groups = groups(arms);
     let style = |(arm, label, _): &(usize, String, &Stats)| {
@@ -76,22 +81,18 @@ pub fn curves(arms: &[Arm]) -> Markup {
     // Each further nine gets the same width, which gives the tail its room.
     let nines = |percent: f64| -(1.0 - percent / 100.0).log10();
     let chart = |kind: usize, title: &str| {
-        let curves: Vec<&Curve> = groups.iter().map(|(.., stats)| &stats.curves[kind]).collect();
+        let curves: Vec<_> = groups.iter().map(|(.., stats)| shown(&stats.curves[kind])).collect();
         let points = || curves.iter().copied().flatten();
         let width = points().map(|&(percent, _)| nines(percent)).reduce(f64::max)?.max(1.0);
         let scale = Scale::log(points().filter_map(|(_, latency)| latency.ms()));
-        let line = |(group, curve): (_, &&Curve)| {
-            let shown = curve
-                .iter()
-                .position(|(_, latency)| latency.ms().is_none())
-                .map_or(curve.len(), |first| first + 1);
+        let line = |(group, curve): (_, &&[(f64, Latency)])| {
             let point = |&(percent, latency): &(f64, Latency)| {
                 (
                     nines(percent) / width,
                     Some(latency.ms().map_or(f64::INFINITY, |ms| scale.height(ms))),
                 )
             };
-            Line { class: style(group), points: curve[..shown].iter().map(point).collect() }
+            Line { class: style(group), points: curve.iter().map(point).collect() }
         };
         let ticks = [50.0, 90.0, 95.0, 99.0, 99.9]
             .map(|percent| (nines(percent) / width, format!("p{percent}")));

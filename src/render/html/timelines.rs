@@ -164,13 +164,18 @@ impl Panel {
 
 fn phases(summary: &Summary, length_s: f64, are_named: bool) -> Vec<Band> {
     let surge = summary.surge.as_ref();
+    // Some 66 letters go across a chart that stands beside another.
+    let fits = |name: &str, steps: &[Step]| {
+        name.chars().count() as f64
+            <= steps.len() as f64 * summary.timeline.step_s / length_s * 66.0
+    };
     let band = |steps: &[Step]| Band {
         from: steps[0].at_s / length_s,
         to: (steps[steps.len() - 1].at_s + summary.timeline.step_s) / length_s,
         label: steps[0]
             .phase
             .clone()
-            .filter(|_| are_named && summary.phases.len() > 1)
+            .filter(|name| are_named && summary.phases.len() > 1 && fits(name, steps))
             .unwrap_or_default(),
         is_shaded: surge.is_some() && steps[0].phase.as_ref() == surge,
     };

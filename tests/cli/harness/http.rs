@@ -117,6 +117,18 @@ impl Reply {
         self.answer_with(json!({ "usage": { "prompt_tokens": 500, "completion_tokens": 100 } }));
     }
 
+    /// A whole answer that ends of itself, with a token for each word.
+    pub fn say(&mut self, text: &str) {
+        let words = text.split_whitespace().count().max(1);
+        self.begin();
+        self.event(json!({
+            "choices": [{ "delta": { "content": text }, "finish_reason": "stop" }],
+            "usage": { "prompt_tokens": 500, "completion_tokens": words },
+        }));
+        self.chunk("data: [DONE]\n\n");
+        self.end();
+    }
+
     /// Says nothing more until the client hangs up.
     pub fn hang(&mut self) {
         let _ = self.socket.read(&mut [0]);

@@ -22,9 +22,11 @@ pub use sandbox::{Running, Sandbox};
 /// Flags for one warm repeat and nothing else.
 pub const ONCE: &str = "--cold 0 --warm 1 --out run";
 
+pub const REPOSITORY: &str = env!("CARGO_MANIFEST_DIR");
+
 /// A file in the repository's `workloads/`, quoted for a command line.
 pub fn shipped(name: &str) -> String {
-    format!("'{}/workloads/{name}'", env!("CARGO_MANIFEST_DIR"))
+    format!("'{REPOSITORY}/workloads/{name}'")
 }
 
 pub fn pause(ms: u64) {

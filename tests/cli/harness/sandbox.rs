@@ -82,10 +82,20 @@ impl Sandbox {
 
     /// `arguments` are split as a shell splits them.
     pub fn spawn(&self, arguments: &str) -> Running {
+        self.start(&format!("set -f\n{}\nexec \"$0\" {arguments}", self.prelude))
+    }
+
+    /// Runs a script, which must succeed, and returns what it printed.
+    #[track_caller]
+    pub fn shell(&self, script: &str) -> String {
+        self.start(&format!("set -e\n{script}")).expect(0).stdout
+    }
+
+    /// In `script`, `$0` is the binary.
+    pub fn start(&self, script: &str) -> Running {
         let output = [(); 2].map(|()| tempfile::tempfile().unwrap());
-        let script = format!("set -f\n{}\nexec \"$0\" {arguments}", self.prelude);
         let child = Command::new("sh")
-            .args(["-c", &script, env!("CARGO_BIN_EXE_stormgauge")])
+            .args(["-c", script, env!("CARGO_BIN_EXE_stormgauge")])
             .current_dir(self.folder.path())
             .env("XDG_CACHE_HOME", self.path("cache"))
             .envs(self.env.iter().cloned())
@@ -112,8 +122,7 @@ impl Sandbox {
 
     #[track_caller]
     pub fn report(&self, folder: &str) -> Value {
-        serde_json::from_str(&self.expect(0, &format!("report {folder} --format json")).stdout)
-            .unwrap()
+        self.expect(0, &format!("report {folder} --format json")).json()
     }
 }
 
@@ -147,6 +156,10 @@ impl Drop for Running {
 }
 
 impl Ran {
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap()
+    }
+
     #[track_caller]
     pub fn prints(&self, phrases: &[&str]) -> &Self {
         assert_says(&self.stdout, phrases);

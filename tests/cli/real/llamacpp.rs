@@ -4,7 +4,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::json;
 
 use super::*;
-use crate::harness::{ONCE, warning};
+use crate::harness::{ONCE, shipped, warning};
 use crate::stopping::is_alive;
 
 const FLAGS: &str = "--alias smol -t 2 -np 2 -c 4096 --metrics";
@@ -154,4 +154,30 @@ fn its_death_under_the_load_is_reported_with_the_cause() {
     kill_process(server, Signal::KILL).unwrap();
     running.expect(0).prints(&["The server died under the load", "SIGKILL"]);
     assert_eq!(sandbox.report("run")["ended"], "server_died");
+}
+
+#[test]
+fn the_gate_fails_a_gross_regression_and_a_candidate_that_is_fast_because_it_is_broken() {
+    let (_turn, sandbox) = (take_turn(), Sandbox::new());
+    let settings = "repeats = { cold = 0, warm = 3 }\nphase = [{ concurrency = 1, calls = 10 }]\n\
+        gate.limits = ['e2e.p50 < +25%', 'quality > -20pt', 'failed < 1%']";
+    started_by_the_run(&sandbox, Q8, "\"$@\"", settings);
+    let capitals = shipped("prompts/capitals.jsonl");
+    sandbox.write("base.toml", format!("extend = 'w.toml'\nprompts.file = {capitals}"));
+    sandbox.write("broken.toml", "extend = 'base.toml'\nsampling.max_tokens = 1");
+    // Prompts are then computed a token at a time.
+    let slowed = "server.command = ['sh', 'serve.sh', '-b', '1', '-ub', '1']";
+    sandbox.write("slow.toml", format!("extend = 'base.toml'\n{slowed}"));
+    sandbox.expect(0, "run base.toml broken.toml slow.toml --out r");
+
+    let results = |arm: &str| {
+        let gate =
+            sandbox.expect(1, &format!("gate r/{arm} --baseline r/base --format json")).json();
+        println!("{}", sandbox.expect(1, &format!("gate r/{arm} --baseline r/base")).stdout);
+        [0, 1].map(|limit| gate["limits"][limit]["result"].clone())
+    };
+    assert_eq!(results("slow")[0], "fail");
+    let [latency, quality] = results("broken");
+    assert!(latency != "fail" && quality == "fail");
+    sandbox.expect(0, "compare r/base r/broken").prints(&["answers that passed went from"]);
 }

@@ -1,0 +1,21 @@
+# Add this job to .gitlab-ci.yml, and copy gate.sh to ci/. The runner needs stormgauge on its PATH.
+# To sign the runs, set STORMGAUGE_SIGNING_KEY in the project's variables.
+stormgauge:
+  tags: [gpu]
+  # Two runs at once would measure each other.
+  resource_group: stormgauge
+  timeout: 1h
+  rules:
+    # A workload can start programs, so a fork's must not reach your own machine.
+    - if: $CI_PIPELINE_SOURCE == "merge_request_event" && $CI_MERGE_REQUEST_SOURCE_PROJECT_ID == $CI_MERGE_REQUEST_PROJECT_ID
+      changes: ["workloads/**/*", "pinned/**/*"]
+  variables:
+    # The base commit must be in the clone.
+    GIT_DEPTH: "0"
+  script:
+    - ci/gate.sh workloads/latency-gate.toml "$CI_MERGE_REQUEST_DIFF_BASE_SHA"
+  artifacts:
+    when: always
+    paths: [stormgauge-results]
+    reports:
+      junit: stormgauge-results/junit.xml

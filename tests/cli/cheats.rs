@@ -1,0 +1,110 @@
+//! Ways to look better without being better. None may pass the gate.
+
+use crate::harness::{Sandbox, number};
+
+/// A calm load on a simulated server whose calls differ in length, and its run in `base`.
+pub fn baseline() -> Sandbox {
+    let sandbox = Sandbox::new();
+    let workload = "deadline = '3s'\nsampling.max_tokens = 16\nrepeats = { cold = 0, warm = 5 }\n\
+        prompts.synthetic = { words = 2000, spread = '80%' }\n\
+        phase = [{ load = '50%', calls = 200 }]\ngate.limits = ['e2e.p95 < +10%']";
+    sandbox.write("w.toml", workload);
+    sandbox.write("server.toml", "kind = 'vllm'\nslots = 4");
+    sandbox.write("slow.toml", "kind = 'vllm'\nslots = 4\nstep = '14ms'");
+    sandbox.expect(0, "run w.toml --simulate server.toml --out base");
+    sandbox
+}
+
+/// Runs the baseline's load with these settings laid over its workload.
+pub fn candidate(sandbox: &Sandbox, out: &str, server: &str, settings: &str) {
+    sandbox.write("changed.toml", format!("extend = 'w.toml'\n{settings}"));
+    sandbox
+        .expect(0, &format!("run changed.toml --simulate {server}.toml --like base --out {out}"));
+}
+
+/// A workload's line for a policy whose timeout is this figure of the baseline's end-to-end time.
+pub fn timing_out_at(sandbox: &Sandbox, figure: &str) -> &'static str {
+    let timeout_ms = number(&sandbox.report("base")["warm"]["e2e_ms"][figure]) as u64;
+    sandbox.write("hasty.toml", format!("retry = [{{ timeout = '{timeout_ms}ms' }}]"));
+    "policy = 'hasty.toml'"
+}
+
+#[test]
+fn an_honest_candidate_passes() {
+    let sandbox = baseline();
+    candidate(&sandbox, "run", "server", "policy = 'backoff'");
+    sandbox.expect(0, "gate run --baseline base");
+}
+
+#[test]
+fn timing_out_the_slowest_tenth() {
+    let sandbox = baseline();
+    candidate(&sandbox, "run", "server", timing_out_at(&sandbox, "p90"));
+    let tail = |run| number(&sandbox.report(run)["warm"]["e2e_ms"]["p95"]);
+    assert!(tail("run") < tail("base"), "among completed calls it does look better");
+    sandbox.expect(1, "gate run --baseline base").prints(&["unanswered"]);
+    let median = sandbox.expect(1, "gate run --baseline base --limit 'e2e.p50 < +10%'");
+    median.prints(&["1 of 2 limits missed (failed < +1pt)"]);
+}
+
+#[test]
+fn refusing_most_calls() {
+    let sandbox = baseline();
+    sandbox.write("door.toml", "gateway = { max_in_flight = 1, max_queue = 0 }");
+    candidate(&sandbox, "run", "server", "policy = 'door.toml'");
+    assert!(number(&sandbox.report("run")["warm"]["outcomes"]["refused"]) > 500.0);
+    sandbox.expect(1, "gate run --baseline base");
+
+    let skipping = "gate run --baseline base --limit 'e2e.p50{refused=skip} < +10%'";
+    sandbox.expect(2, skipping).complains(&["needs an absolute limit on `failed`"]);
+    sandbox.expect(1, &format!("{skipping} --limit 'failed < 5%'"));
+    // Shedding is fair for one who says how much of it is acceptable.
+    sandbox.expect(0, &format!("{skipping} --limit 'failed < 90%'"));
+}
+
+#[test]
+fn a_longer_timeout() {
+    let sandbox = baseline();
+    candidate(&sandbox, "before", "server", timing_out_at(&sandbox, "p90"));
+    candidate(&sandbox, "run", "slow", "");
+    sandbox.expect(3, "gate run --baseline before").prints(&["a longer timeout alone would do"]);
+}
+
+#[test]
+fn a_longer_deadline() {
+    let sandbox = baseline();
+    candidate(&sandbox, "run", "slow", "deadline = '1h'");
+    sandbox.expect(0, "gate run --limit 'timely > 99%'");
+    for limit in ["timely > 99%", "timely > -1pt", "timely_per_hour > -5%"] {
+        let gate = format!("gate run --baseline base --limit '{limit}'");
+        sandbox.expect(3, &gate).prints(&["different deadlines"]);
+    }
+}
+
+#[test]
+fn a_slower_server_calibrated_to_a_lighter_load() {
+    let sandbox = baseline();
+    sandbox.expect(0, "run w.toml --simulate slow.toml --out lighter");
+    for limit in ["e2e.p95 < +500%", "e2e.p95 < 1h"] {
+        let gate = format!("gate lighter --baseline base --limit '{limit}'");
+        sandbox.expect(3, &gate).prints(&["different schedules", "--like"]);
+    }
+    candidate(&sandbox, "run", "slow", "");
+    sandbox.expect(1, "gate run --baseline base");
+}
+
+#[test]
+fn loosening_its_own_limits() {
+    let sandbox = baseline();
+    candidate(&sandbox, "run", "slow", "gate.limits = ['e2e.p95 < 1h']");
+    sandbox.expect(0, "gate run");
+    sandbox.expect(1, "gate run --baseline base").prints(&["the baseline's were used"]);
+}
+
+#[test]
+fn saying_less() {
+    let sandbox = baseline();
+    candidate(&sandbox, "run", "server", "sampling.max_tokens = 1");
+    sandbox.expect(3, "gate run --baseline base").prints(&["its answers average 1"]);
+    sandbox.expect(1, "gate run --baseline base --limit 'output_tokens > -10%'");
+}

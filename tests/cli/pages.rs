@@ -1,0 +1,166 @@
+//! The HTML reports in a real browser, and outside text in every output.
+
+use serde_json::{Value, json};
+
+use crate::harness::{Mock, REPOSITORY, Sandbox, Setup};
+
+const HOSTILE: &str = "=1+1 <script>console.log(1)</script><img src=x>]]> \u{1b}[2J | [a](b) \"";
+
+/// What a page wrote to the console, and the addresses that it asked for, in headless Chromium.
+fn browse(sandbox: &Sandbox, page: &str) -> (Vec<String>, Vec<String>, String) {
+    // No name resolves, so that the browser's own services reach nobody either.
+    let flags = "--headless --disable-gpu --user-data-dir=profile --enable-logging=stderr \
+        --host-resolver-rules='MAP * ~NOTFOUND' --no-proxy-server --log-net-log=net.json --dump-dom";
+    // Its sandbox refuses to start as root.
+    let root = if rustix::process::geteuid().is_root() { "--no-sandbox" } else { "" };
+    let url = format!("file://{}", sandbox.path(page).display());
+    let ran = sandbox.start(&format!("exec timeout 120 chromium {flags} {root} '{url}'")).expect(0);
+    let console = ran.stderr.lines().filter(|line| line.contains(":CONSOLE")).map(str::to_owned);
+    // A file's origin is "null"; the browser's own requests have none.
+    let log = sandbox.read("net.json");
+    let events = log
+        .lines()
+        .filter_map(|line| serde_json::from_str::<Value>(line.trim_end_matches([',', ']'])).ok());
+    let requests = events.filter(|event| event["params"]["initiator"] == "null");
+    (
+        console.collect(),
+        requests.map(|event| event["params"]["url"].to_string()).collect(),
+        ran.stdout,
+    )
+}
+
+/// Returns the page as the browser understood it.
+#[track_caller]
+fn assert_quiet(sandbox: &Sandbox, page: &str) -> String {
+    let (console, requests, dom) = browse(sandbox, page);
+    assert_eq!((console, requests), (vec![], vec![]), "{page}");
+    assert!(dom.contains("What the figures mean"), "{dom}");
+    dom
+}
+
+#[test]
+fn reports_load_with_no_error_and_no_request() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .write("control.html", "<script>missing()</script><img src='http://page.invalid/a.png'>");
+    let (console, requests, _) = browse(&sandbox, "control.html");
+    assert!(!console.is_empty() && !requests.is_empty(), "the browser's faults go unseen");
+
+    let pair =
+        format!("'{REPOSITORY}/reports/example/before' '{REPOSITORY}/reports/example/after'");
+    sandbox.write("both.html", sandbox.expect(0, &format!("compare {pair} --format html")).stdout);
+    assert!(assert_quiet(&sandbox, "both.html").contains("What differs"));
+
+    sandbox.expect(0, "demo --out demo");
+    let dom = assert_quiet(&sandbox, "demo/stacked/report.html");
+    let order = [
+        "did not recover",
+        "Load, a second",
+        "class=\"surge\"",
+        "Queue depth",
+        "p95 TTFT by arrival",
+        "Share of calls",
+        "GPU memory",
+        "Where the time went",
+        "The tail",
+        "Quality",
+        "as if it alone retried",
+        "<h2>Pin",
+        "Retest triggers",
+    ];
+    order
+        .iter()
+        .fold(&dom[..], |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}")).1);
+}
+
+/// Its model's name, its answers and its errors are all hostile.
+fn hostile_server() -> Mock {
+    Setup::routes(|request, reply| {
+        let is_listing = request.path() == "/v1/models";
+        if is_listing {
+            reply.json(json!({ "data": [{ "id": HOSTILE }] }));
+        } else if !request.id().is_empty() && !request.is_measured() {
+            reply.answer();
+            return true;
+        }
+        is_listing
+    })
+    .start(|request, reply| match request.number % 2 {
+        0 => reply.say(HOSTILE),
+        _ => reply.whole("500 Oops", json!({ "error": { "message": HOSTILE } })),
+    })
+}
+
+#[test]
+fn outside_text_stays_text_in_every_output() {
+    let (sandbox, server) = (Sandbox::new(), hostile_server());
+    let quoted = json!(HOSTILE);
+    sandbox.write("p.jsonl", json!({ "prompt": HOSTILE }).to_string());
+    sandbox.write("p.toml", format!("reason = {quoted}"));
+    let top = format!("server.url = '{}'\nstore_text = true\nprompts.file = 'p.jsonl'", server.url);
+    sandbox.write("w.toml", format!("{top}\nphase = [{{ concurrency = 1, calls = 4 }}]"));
+    let ran = sandbox.expect(0, "run w.toml --policy p.toml --out run");
+    assert!(!(ran.stdout + &ran.stderr).contains('\u{1b}'));
+    sandbox.expect(0, &format!("run w.toml --url {} --out plain", Mock::answering().url));
+    // Its folder's name gets into the gate's and the comparison's outputs.
+    sandbox.shell("cp -r run \"$(printf '=<img src=x>\\033[2J')\"");
+    let named = "\"$(printf '=<img src=x>\\033[2J')\"";
+
+    let commands = [
+        ("report run", 0, "table json markdown html csv"),
+        (&format!("compare plain {named}"), 0, "table json markdown html csv"),
+        (
+            &format!("gate {named} --baseline plain --limit 'failed < 1%'"),
+            1,
+            "table json markdown junit",
+        ),
+        ("retest .", 0, "table json markdown"),
+    ];
+    for (command, code, formats) in commands {
+        for format in formats.split(' ') {
+            let text = sandbox.expect(code, &format!("{command} --format {format}")).stdout;
+            assert!(
+                text.contains("img src=x") && !text.contains('\u{1b}'),
+                "{command} {format}:\n{text}"
+            );
+            sandbox.write("out", &text);
+            match format {
+                "markdown" => assert!(!text.contains('<') && !text.contains("[a](b)"), "{text}"),
+                "html" => {
+                    sandbox.write("out.html", &text);
+                    let dom = assert_quiet(&sandbox, "out.html");
+                    assert!(dom.contains("&lt;script&gt;") && !dom.contains("<script"));
+                }
+                "csv" => {
+                    for row in csv::Reader::from_reader(text.as_bytes()).records() {
+                        assert!(row.unwrap().iter().all(|cell| !cell.starts_with(['=', '@'])));
+                    }
+                }
+                "junit" => {
+                    let tags =
+                        "import xml.etree.ElementTree as x; print(x.parse('out').find('.//img'))";
+                    assert_eq!(sandbox.shell(&format!("python3 -c \"{tags}\"")), "None\n");
+                }
+                _ => {}
+            }
+        }
+    }
+}
+
+#[test]
+fn the_csv_has_a_row_for_each_call_and_leaves_the_unknown_empty() {
+    let (sandbox, server) = (Sandbox::new(), Mock::answering());
+    sandbox.expect(0, &format!("run --url {} --burst 3 --out run", server.url));
+    let text = sandbox.expect(0, "report run --format csv").stdout;
+    let rows: Vec<std::collections::HashMap<String, String>> =
+        csv::Reader::from_reader(text.as_bytes()).deserialize().map(Result::unwrap).collect();
+    let calls = sandbox.lines("run/calls.jsonl");
+    assert_eq!((rows.len(), calls.len()), (12, 12));
+    for (row, call) in rows.iter().zip(&calls) {
+        let e2e_us = (row["e2e_ms"].parse::<f64>().unwrap() * 1e3).round();
+        assert_eq!(
+            (json!(e2e_us as u64), &row["prefill_ms"][..]),
+            (call["figures"]["e2e_us"].clone(), "")
+        );
+    }
+}
