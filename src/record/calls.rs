@@ -39,6 +39,39 @@ pub struct CallRecord {
     pub last_execution: Option<Observed>,
     /// Of a call that completed or came back empty, on a real server.
     pub quality: Option<Assessment>,
+    #[serde(flatten)]
+    pub context: CallContext,
+}
+
+/// What only some calls have.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct CallContext {
+    /// Its place in a conversation, from 1.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub turn: Option<u64>,
+    /// The same for all calls of one conversation or fan-out in a repeat.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub task: Option<u64>,
+    /// Where it is not its class's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<u64>,
+    /// It replays a recorded call that was retried.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub marked: bool,
+    /// Only in a gateway's recording.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub caller: Option<Caller>,
+}
+
+/// Who sent a recorded call, and what it asked for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Caller {
+    pub client: String,
+    pub route: String,
+    pub estimated_prompt_tokens: u64,
+    pub streamed: bool,
+    /// False if its attempts were matched by their body, for lack of an id.
+    pub has_id: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

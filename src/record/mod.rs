@@ -12,7 +12,7 @@ mod samples;
 mod writer;
 
 pub use calls::{Assessment, AttemptRecord, CallRecord, ExecutionRecord, Observed};
-pub use calls::{Place, Straggler, Verdict};
+pub use calls::{CallContext, Caller, Place, Straggler, Verdict};
 pub use events::{ColdMethod, RunEnd, RunEvent, Warning};
 pub use figures::Figures;
 pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo};

@@ -196,6 +196,7 @@ impl<'a> Ledger<'a> {
             decided_by,
             attempts: attempts.into_iter().map(|attempt| attempt.record).collect(),
             quality: None,
+            context: Default::default(),
         };
         Happening::Call(call.into(), answer)
     }

@@ -2,12 +2,12 @@
 
 use crate::harness::{Sandbox, number};
 
-/// A calm load on a simulated server whose calls differ in length, and its run in `base`.
+/// A load under capacity, on a simulated server whose calls differ in length, and its run in `base`.
 pub fn baseline() -> Sandbox {
     let sandbox = Sandbox::new();
     let workload = "deadline = '3s'\nsampling.max_tokens = 16\nrepeats = { cold = 0, warm = 5 }\n\
         prompts.synthetic = { words = 2000, spread = '80%' }\n\
-        phase = [{ load = '50%', calls = 200 }]\ngate.limits = ['e2e.p95 < +10%']";
+        phase = [{ load = '70%', calls = 200 }]\ngate.limits = ['e2e.p95 < +10%']";
     sandbox.write("w.toml", workload);
     sandbox.write("server.toml", "kind = 'vllm'\nslots = 4");
     sandbox.write("slow.toml", "kind = 'vllm'\nslots = 4\nstep = '14ms'");

@@ -54,7 +54,7 @@ fn too_little_evidence_is_inconclusive_and_says_what_it_would_take() {
         sandbox.expect(0, &format!("run sized.toml {arms} --out {name}"));
         sandbox.expect(3, &format!("gate {name}/backoff --baseline {name}/no-retry"))
     };
-    run("once", 100, 1).prints(&["Inconclusive", "about 2 more repeats"]);
+    run("once", 100, 1).prints(&["inconclusive: 1 of 2", "about 2 more repeats"]);
     sandbox.expect(0, "check sized.toml").complains(&["cannot pass: it takes 3 repeats"]);
     run("thin", 60, 5).prints(&["takes 100 calls in each repeat", "40 more calls"]);
     sandbox.expect(0, "check sized.toml").complains(&["about 100 calls", "60 are planned"]);
@@ -68,7 +68,7 @@ fn a_tenth_of_calls_failing_misses_a_limit_of_one_percent() {
         _ => reply.answer(),
     });
     sandbox.expect(0, &format!("run --url {} --calls 100 {ONCE}", server.url));
-    sandbox.expect(1, "gate run --limit 'failed < 1%'").prints(&["FAIL - 10%"]);
+    sandbox.expect(1, "gate run --limit 'failed < 1%'").prints(&["FAIL 10%"]);
     sandbox.expect(1, "gate run --limit 'ttft.p95 < 1h'").prints(&["unanswered"]);
     sandbox.expect(0, "gate run --limit 'failed <= 10%'");
 }

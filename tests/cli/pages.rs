@@ -101,7 +101,8 @@ fn outside_text_stays_text_in_every_output() {
     sandbox.write("w.toml", format!("{top}\nphase = [{{ concurrency = 1, calls = 4 }}]"));
     let ran = sandbox.expect(0, "run w.toml --policy p.toml --out run");
     assert!(!(ran.stdout + &ran.stderr).contains('\u{1b}'));
-    sandbox.expect(0, &format!("run w.toml --url {} --out plain", Mock::answering().url));
+    let plain = Mock::answering();
+    sandbox.expect(0, &format!("run w.toml --url {} --out plain", plain.url));
     // Its folder's name gets into the gate's and the comparison's outputs.
     sandbox.shell("cp -r run \"$(printf '=<img src=x>\\033[2J')\"");
     let named = "\"$(printf '=<img src=x>\\033[2J')\"";

@@ -64,8 +64,9 @@ fn each_part_of_a_pin_fires_its_own_trigger() {
         ("hardware.driver", "driver"),
     ];
     let declare = |changed: &str| {
-        let line =
-            |&(field, _): &(&str, &str)| format!("declared.{field} = '{}'\n", field == changed);
+        // What the mock's tokenizer is found to be. It tells nothing of the other fields.
+        let value = |field| if field == changed { "other" } else { "204 tokens" };
+        let line = |&(field, _): &(_, _)| format!("declared.{field} = '{}'\n", value(field));
         let lines: String = fields.iter().map(line).collect();
         sandbox.workload(&server.url, &format!("{lines}phase = [{{ burst = 1 }}]"));
     };

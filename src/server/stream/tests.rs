@@ -54,6 +54,7 @@ fn figures((outcome, observed): (Outcome, Observed)) -> Option<Figures> {
     let repeat = Repeat { state: State::Warm, repeat: 1 };
     let call = CallRecord {
         quality: None,
+        context: Default::default(),
         place: Place { repeat, call: 0, phase: String::new(), class: None },
         request_id: String::new(),
         prompt: 0,

@@ -165,8 +165,12 @@ fn the_gate_fails_a_gross_regression_and_a_candidate_that_is_fast_because_it_is_
     let capitals = shipped("prompts/capitals.jsonl");
     sandbox.write("base.toml", format!("extend = 'w.toml'\nprompts.file = {capitals}"));
     sandbox.write("broken.toml", "extend = 'base.toml'\nsampling.max_tokens = 1");
-    // Prompts are then computed a token at a time.
-    let slowed = "server.command = ['sh', 'serve.sh', '-b', '1', '-ub', '1']";
+    // A template that puts some 350 tokens before every prompt.
+    let rules = "Be brief and polite. ".repeat(70);
+    let turn = "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n";
+    let turns = format!("{{% for m in messages %}}{turn}{{% endfor %}}<|im_start|>assistant\n");
+    sandbox.write("t.jinja", format!("<|im_start|>system\n{rules}<|im_end|>\n{turns}"));
+    let slowed = "server.command = ['sh', 'serve.sh', '--chat-template-file', 't.jinja']";
     sandbox.write("slow.toml", format!("extend = 'base.toml'\n{slowed}"));
     sandbox.expect(0, "run base.toml broken.toml slow.toml --out r");
 
