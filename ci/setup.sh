@@ -138,7 +138,20 @@ need_vllm() {
 }
 
 need_openai() {
-  once openai make_venv openai==3.76.1
+  once openai make_venv openai==3.76.1 ollama==0.6.5
+}
+
+# unpack_deb PACKAGE FOLDER: installing it would also start it as a service.
+unpack_deb() (
+  command -v apt-get >/dev/null || die "the tests need Debian's $1, and so apt-get"
+  mkdir -p "$2"
+  cd "$2" || exit
+  apt-get download -qq "$1" 2>/dev/null || { apt-get update -qq && apt-get download -qq "$1"; }
+  dpkg --extract ./*.deb .
+)
+
+need_nginx() {
+  once nginx unpack_deb nginx
 }
 
 # Builds a release, and sets what a workload needs to start llama-server itself, listening at $url.

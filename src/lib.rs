@@ -13,6 +13,7 @@ mod input;
 mod pin;
 mod policy;
 mod prompts;
+mod proxy;
 mod quality;
 mod record;
 mod render;

@@ -2,12 +2,15 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::clients::Clients;
+use super::demand::DemandTally;
+use super::parts::Parts;
 use super::quality::Rulings;
 use super::recovery::{self, Aftermath, Recovery};
 use super::samples::{GpuTally, raise, together};
 use super::series::{Series, Step};
 use super::spans::RepeatSpans;
-use super::storm::Delivered;
+use super::storm::{Delivered, VIA};
 use super::tallies::{Slice, Tallies};
 use super::tested::Tested;
 use crate::error::Result;
@@ -33,6 +36,14 @@ pub struct Evidence<'a> {
     pub simulated_work: Option<Work>,
     pub tested: Tested,
     pub rulings: Rulings,
+    pub clients: Clients,
+    pub parts: Parts,
+    pub demand: DemandTally,
+    /// The repeats that a recording behind the user's proxy counted, with the retries that it
+    /// could not put down to a call.
+    pub joined: BTreeMap<Repeat, Option<u64>>,
+    /// The phases in which calls waited for the client's own cap.
+    capped: BTreeSet<usize>,
     series: Series,
     delivered: Delivered,
     surge: Option<usize>,
@@ -48,6 +59,8 @@ pub struct Oddities {
     /// The worst cut: tokens sent at least, and tokens that the server counted.
     pub worst_truncation: (u64, u64),
     pub shorter_than_asked: u64,
+    /// The least and the most that a call allowed.
+    pub max_tokens: Option<(u64, u64)>,
     pub with_hidden_reasoning: u64,
     pub unfinished: u64,
     /// The youngest and the oldest.
@@ -72,6 +85,11 @@ impl<'a> Evidence<'a> {
             simulated_work: None,
             tested: Tested::planned(run),
             rulings: Rulings::read(run)?,
+            clients: Clients::default(),
+            parts: Parts::default(),
+            demand: DemandTally::default(),
+            joined: BTreeMap::new(),
+            capped: BTreeSet::new(),
             series: Series::new(0, &[]),
             delivered: Delivered::default(),
             surge: recovery::surge(phases).filter(|_| run.workload.has_deadline()),
@@ -87,7 +105,68 @@ impl<'a> Evidence<'a> {
         for (&repeat, timeline) in &evidence.timelines {
             evidence.tallies.add_spans(repeat, timeline, phases);
         }
+        if run.workload.server.via.is_some() {
+            evidence.look_behind_proxy()?;
+        }
+        evidence.limit_tested_rate();
         Ok(evidence)
+    }
+
+    pub fn is_joined(&self) -> bool {
+        !self.joined.is_empty()
+            && self.timelines.keys().all(|repeat| self.joined.contains_key(repeat))
+    }
+
+    fn look_behind_proxy(&mut self) -> Result<()> {
+        let (run, is_joined) = (self.run, self.is_joined());
+        let steps = self.series.steps.iter_mut().map(|step| &mut step.storm);
+        let storms = self.tallies.all().map(|tally| &mut tally.storm).chain(steps);
+        storms.for_each(|storm| storm.forget_executions(is_joined));
+        if !is_joined {
+            return Ok(());
+        }
+        for (&repeat, unplaced) in &self.joined {
+            let retries = unplaced.unwrap_or(0);
+            self.tallies
+                .each(repeat, (None, None), |tally| tally.storm.add_retries(Some(VIA), retries));
+        }
+        if self.joined.values().any(Option::is_some) {
+            let of_classes =
+                self.tallies.slices.iter_mut().filter(|(slice, _)| slice.class.is_some());
+            let of_classes = of_classes.flat_map(|(_, repeats)| repeats.values_mut());
+            of_classes
+                .chain(&mut self.tallies.classes)
+                .for_each(|tally| tally.storm.forget_executions(false));
+        }
+        run.relayed(|relayed| {
+            let (repeat, at_us) = (relayed.repeat, relayed.at_us);
+            let by_time = self.timelines.get(&repeat).map(|timeline| timeline.phase_at(at_us));
+            let placed =
+                relayed.place.as_ref().map(|place| run.phase_and_class(place)).transpose()?;
+            let groups =
+                placed.map_or((by_time, None), |(phase, class)| (Some(phase), Some(class)));
+            self.tallies.each(repeat, groups, |tally| tally.storm.add_relayed(&relayed));
+            if let Some(step) = self.offset_us(repeat, at_us).and_then(|at| self.series.reached(at))
+            {
+                step.storm.add_relayed(&relayed);
+            }
+            Ok(())
+        })
+    }
+
+    /// A rate was tested only if its phase ran to the end, and no cap held its calls back.
+    fn limit_tested_rate(&mut self) {
+        let reached =
+            self.timelines.values().map(|timeline| timeline.phase_ends_us.len()).max().unwrap_or(0);
+        let phases = &self.run.schedule.phases;
+        if reached < phases.len() || !self.capped.is_empty() {
+            let sent = phases
+                .iter()
+                .enumerate()
+                .take(reached)
+                .filter(|(phase, _)| !self.capped.contains(phase));
+            self.tested.calls_per_s = sent.filter_map(|(_, plan)| plan.rate()).reduce(f64::max);
+        }
     }
 
     pub fn take_series(&mut self) -> Series {
@@ -171,6 +250,7 @@ impl<'a> Evidence<'a> {
             }
             RunEvent::RepeatEnded { repeat, at_us, whole, calls, peak_open } => {
                 self.tested.concurrent_calls = self.tested.concurrent_calls.max(peak_open);
+                self.demand.peak_open = self.demand.peak_open.max(peak_open);
                 self.timeline(repeat, at_us)?.whole_with_calls = whole.then_some(calls);
             }
             RunEvent::ServerDied { repeat, at_us, sign } => {
@@ -182,6 +262,9 @@ impl<'a> Evidence<'a> {
                 sum.prompt_tokens = sum.prompt_tokens.saturating_add(work.prompt_tokens);
                 sum.aborted_prompt_tokens =
                     sum.aborted_prompt_tokens.saturating_add(work.aborted_prompt_tokens);
+            }
+            RunEvent::Joined { repeat, unplaced_retries } => {
+                self.joined.insert(repeat, unplaced_retries);
             }
             RunEvent::Unavailable { figure, why } => {
                 self.unavailable.entry(figure).or_insert(why);
@@ -234,13 +317,24 @@ impl<'a> Evidence<'a> {
                 .for_each(|step| step.storm.add_attempt(attempt));
         }
         self.delivered.add(call);
-        self.oddities.add(call, self.run, workload.classes[class].max_tokens);
+        self.clients.add_call(call);
+        self.parts.add(call, figures.as_ref(), is_timely);
+        self.demand.add_call(call);
+        let waited = call.attempts.first().is_none_or(|first| first.due_us > call.planned_us);
+        if waited && workload.phases[phase].concurrency.is_some() {
+            self.capped.insert(phase);
+        }
+        let max_tokens = call.context.max_tokens.unwrap_or(workload.classes[class].max_tokens);
+        self.oddities.add(call, self.run, max_tokens);
         Ok(())
     }
 
     fn add_straggler(&mut self, Straggler { place, attempt }: &Straggler) -> Result<(), String> {
         let (phase, class) = self.run.phase_and_class(place)?;
         self.timeline(place.repeat, attempt.sent_us)?;
+        if self.run.header.recorded {
+            self.clients.add_straggler(attempt);
+        }
         self.tallies.each(place.repeat, (Some(phase), Some(class)), |tally| {
             tally.storm.add_attempt(attempt)
         });
@@ -255,6 +349,7 @@ impl<'a> Evidence<'a> {
             (execution.place.repeat, self.run.phase_and_class(&execution.place)?);
         self.timeline(repeat, execution.observed.ended_us)?;
         self.tested.add(execution, &self.run.workload.classes[class]);
+        self.demand.add_execution(execution);
         let is_waste = self.delivered.is_waste(execution);
         self.tallies.each(repeat, (Some(phase), Some(class)), |tally| {
             tally.storm.add_execution(execution, is_waste)
@@ -297,6 +392,8 @@ impl<'a> Evidence<'a> {
 impl Oddities {
     fn add(&mut self, call: &CallRecord, run: &Run, max_tokens: u64) {
         self.prompts_used.insert(call.prompt);
+        let (least, most) = self.max_tokens.unwrap_or((max_tokens, max_tokens));
+        self.max_tokens = Some((least.min(max_tokens), most.max(max_tokens)));
         if call.outcome == Outcome::Unfinished {
             let age = call.age_us();
             let (youngest, oldest) = self.unfinished_ages_us.unwrap_or((age, age));

@@ -118,7 +118,7 @@ static AMOUNTS: [Amount; 10] = {
         number("answer_tokens", "output_tokens", None, |stats| {
             (stats.completed > 0).then_some(stats.output_tokens? as f64 / stats.completed as f64)
         }),
-        number("amplification", "", Some(Down), |stats| stats.amplification),
+        number("amplification", "executions", Some(Down), |stats| stats.amplification),
         number("attempts", "", Some(Down), |stats| Some(stats.storm.attempts as f64)),
         number("server_queue", "server_queue", Some(Down), |stats| stats.peak_server_queue),
         Amount {
@@ -150,8 +150,8 @@ static SHARES: [Share; 10] = {
         share("timed_out", "", Down, |stats| {
             Some([stats.outcomes[&Outcome::TimedOut], stats.calls])
         }),
-        share("wasted", "", Down, |stats| {
-            Some([stats.storm.wasted.executions, stats.storm.executions])
+        share("wasted", "wasted", Down, |stats| {
+            Some([stats.storm.wasted?.executions, stats.storm.executions?])
         }),
         share("quality", "quality", Up, |stats| {
             stats.quality.as_ref().map(|all| [all.passed, all.checked])
@@ -231,9 +231,10 @@ impl Figure {
         matches!(self.name(), "quality" | "correct_per_hour")
     }
 
-    /// Whether it leaves out the calls that got no answer.
-    pub fn is_of_answers(self) -> bool {
-        matches!(self.name(), "quality" | "empty" | "cut_off" | "looping" | "answer_tokens")
+    /// Whether refusing calls makes it worse.
+    pub fn counts_lost_calls(self) -> bool {
+        let shares = ["failed", "completed", "timely", "refused", "recovered", "recovery_time"];
+        shares.contains(&self.name()) || self.name().ends_with("_per_hour")
     }
 
     /// In each repeat.

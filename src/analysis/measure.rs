@@ -32,7 +32,7 @@ pub enum Among {
 pub struct Point {
     /// In the figure's unit. Infinite for a time that lands among unanswered calls.
     pub value: f64,
-    /// What a time would have been, had every call that was given up been answered just then.
+    /// The least that a time could have been, by what is known of the unanswered calls.
     pub at_least: f64,
     /// The calls behind a time, or the whole of a share.
     pub base: u64,
@@ -55,7 +55,7 @@ pub struct Measured<'a> {
 #[derive(Default)]
 struct Ranks {
     answered_ms: Vec<f64>,
-    /// For each unanswered call, how long it is known to have needed.
+    /// For each unanswered call, the least that it is known to have needed.
     unanswered_ms: Vec<f64>,
     /// Completed calls that have no such time.
     lacking: u64,
@@ -161,10 +161,15 @@ fn rank(run: &Run, measures: &[Measure]) -> Result<Vec<BTreeMap<Repeat, Ranks>>>
 
 impl Ranks {
     fn add(&mut self, call: &CallRecord, figures: Option<&Figures>, clock: &Clock) {
-        let was_given_up = matches!(call.outcome, Outcome::TimedOut | Outcome::Unfinished);
-        match figures.map(clock.pick) {
-            None if was_given_up => self.unanswered_ms.push(millis(call.age_us())),
-            None | Some(Some(u64::MAX)) => self.unanswered_ms.push(f64::INFINITY),
+        let first_due = call.attempts.first().map(|first| first.due_us);
+        // These two are over before the server has a say.
+        let known_anyway = match clock.name {
+            "send_lag" => call.send_lag_us(),
+            "client_wait" => first_due.map(|due| due.saturating_sub(call.planned_us)),
+            _ => None,
+        };
+        match known_anyway.map(Some).or(figures.map(clock.pick)) {
+            None | Some(Some(u64::MAX)) => self.unanswered_ms.push(millis(least_us(call, clock))),
             Some(Some(micros)) => self.answered_ms.push(millis(micros)),
             Some(None) => self.lacking += 1,
         }
@@ -181,6 +186,18 @@ impl Ranks {
         times.clone_from(&self.answered_ms);
         times.extend(self.unanswered_ms.iter().map(|_| f64::INFINITY));
         Some(Point { value: statistic.of(&mut times), at_least, base: times.len() as u64 })
+    }
+}
+
+/// Only a call that was given up tells anything: its answer would have come no sooner.
+fn least_us(call: &CallRecord, clock: &Clock) -> u64 {
+    let first_token = call.last_execution.as_ref().and_then(|last| last.first_token_us);
+    match (call.outcome, clock.name) {
+        (Outcome::TimedOut | Outcome::Unfinished, "e2e") => call.age_us(),
+        (Outcome::TimedOut | Outcome::Unfinished, "ttft" | "first_answer") => {
+            first_token.map_or(call.age_us(), |at| at.saturating_sub(call.planned_us))
+        }
+        _ => 0,
     }
 }
 

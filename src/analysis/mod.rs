@@ -1,10 +1,13 @@
 //! From a run's records to its summary. No server is needed.
 
+mod clients;
+mod demand;
 mod distribution;
 mod evidence;
 mod figure;
 mod measure;
 mod paired;
+mod parts;
 mod quality;
 mod recovery;
 mod samples;
@@ -23,10 +26,12 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
+pub use clients::Client;
 pub use distribution::{Curve, Distribution, Latency};
 pub use figure::{Figure, Unit, Way};
 pub use measure::{Among, Measure, Measured, Point, Value};
 pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
+pub use parts::Part;
 pub use quality::{Grade, Rulings};
 pub use recovery::doubts as recovery_doubts;
 pub use samples::GpuFigures;
@@ -39,10 +44,13 @@ pub use verdict::sentence;
 
 use crate::error::Result;
 use crate::record::{self, Capacity, ColdMethod, Run, RunEnd, Warning};
+use crate::schedule::State;
 use crate::sim::Work;
 use crate::units::millis;
 use crate::workload::Kind;
+use demand::Demand;
 use evidence::Evidence;
+use parts::{Tasks, Turn};
 use recovery::Recovery;
 use samples::GpuSummary;
 use series::Series;
@@ -68,6 +76,14 @@ pub struct Summary {
     #[serde(serialize_with = "in_order")]
     #[schemars(with = "BTreeMap<String, Stats>")]
     pub classes: Vec<(String, Stats)>,
+    /// Empty unless there are conversations. Turn 20 stands for all later ones too.
+    pub turns: Vec<Turn>,
+    /// Of a fan-out.
+    pub tasks: Option<Tasks>,
+    /// The calls that had been retried in the recording that this run replays.
+    pub marked: Option<Part>,
+    /// Empty unless it is a gateway's recording.
+    pub clients: Vec<Client>,
     pub recovery: Option<Recovery>,
     /// The heaviest phase, if a lighter one follows, with or without a deadline.
     #[serde(skip)]
@@ -77,6 +93,11 @@ pub struct Summary {
     pub simulated_work: Option<Work>,
     pub gpu: Option<GpuSummary>,
     pub tested: Tested,
+    #[serde(skip)]
+    pub demand: Demand,
+    /// The most that any call allowed. `None` in a recording, whose clients may set no limit.
+    #[serde(skip)]
+    pub max_tokens: Option<u64>,
     pub sources: BTreeMap<&'static str, String>,
     pub warnings: Vec<Warning>,
 }
@@ -100,9 +121,8 @@ impl Summary {
         let recovery = evidence.recovery();
         let timeline = evidence.take_series();
         let (tallies, workload) = (&evidence.tallies, &run.workload);
-        let stats = |tally: &stats::Tally| {
-            tally.stats(workload.has_deadline(), workload.classes.iter().all(|class| class.streams))
-        };
+        let are_streamed = workload.classes.iter().all(|class| class.streams);
+        let stats = |tally: &stats::Tally| tally.stats(workload.has_deadline(), are_streamed);
         let classes = workload.classes.iter().zip(&tallies.classes).filter_map(|(class, tally)| {
             Some((class.name.clone()?, tally.stats(class.deadline.is_some(), class.streams)))
         });
@@ -120,6 +140,10 @@ impl Summary {
             repeats: tallies.repeats.values().map(stats).collect(),
             phases: names.zip(tallies.phases.iter().map(stats)).collect(),
             classes: classes.collect(),
+            turns: evidence.parts.turns(are_streamed),
+            tasks: evidence.parts.tasks(),
+            marked: evidence.parts.marked(are_streamed),
+            clients: std::mem::take(&mut evidence.clients).finish(),
             recovery,
             surge: recovery::surge(&run.schedule.phases)
                 .map(|phase| workload.phases[phase].name.clone()),
@@ -127,6 +151,12 @@ impl Summary {
             simulated_work: evidence.simulated_work,
             gpu: evidence.gpu.summary(&run.header.machine.gpus),
             tested: evidence.tested.clone(),
+            demand: evidence.demand.finish(Tested::planned(run).calls_per_s),
+            max_tokens: evidence
+                .oddities
+                .max_tokens
+                .filter(|_| !run.header.recorded)
+                .map(|(_, most)| most),
             sources: BTreeMap::new(),
             warnings: Vec::new(),
         };
@@ -148,6 +178,17 @@ impl Summary {
     pub fn states(&self) -> Vec<(&'static str, &Stats)> {
         let both = self.cold.iter().map(|cold| ("cold", cold)).chain([("warm", &self.warm)]);
         both.filter(|(_, stats)| stats.calls > 0).collect()
+    }
+
+    /// The narrowest group of the summary that holds the slice.
+    pub fn nearest(&self, slice: Slice) -> Option<&Stats> {
+        let (groups, place) = match (slice.state, slice.class, slice.phase) {
+            (State::Cold, ..) => return self.cold.as_ref(),
+            (_, Some(class), _) => (&self.classes, class),
+            (_, _, Some(phase)) => (&self.phases, phase),
+            _ => return Some(&self.warm),
+        };
+        groups.get(place).map(|(_, stats)| stats)
     }
 
     pub fn warning(&self, code: &str) -> Option<&Warning> {

@@ -202,7 +202,11 @@ impl Tally {
             with_deadline: self.with_deadline,
             timely,
             storm: self.storm.clone(),
-            amplification: (calls > 0).then(|| self.storm.executions as f64 / calls as f64),
+            amplification: self
+                .storm
+                .executions
+                .filter(|_| calls > 0)
+                .map(|all| all as f64 / calls as f64),
             output_tokens: self.output_tokens.total(),
             prompt_tokens: self.prompt_tokens.total(),
             cached_tokens: self.cached_tokens.total(),

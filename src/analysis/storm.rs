@@ -5,21 +5,28 @@ use std::collections::{BTreeMap, HashMap};
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::clients::name_within;
 use crate::policy::{Outcome, Shed};
-use crate::record::{AttemptRecord, CallRecord, ExecutionRecord};
+use crate::record::{AttemptRecord, CallRecord, ExecutionRecord, Relayed, Way};
 use crate::schedule::Repeat;
+use crate::units::share;
 
-#[derive(Clone, Debug, Default, Serialize, JsonSchema)]
+/// The layer that a proxy's own retries are counted under.
+pub const VIA: &str = "via";
+
+#[derive(Clone, Debug, Serialize, JsonSchema)]
 pub struct Storm {
     pub attempts: u64,
-    pub executions: u64,
+    /// Null behind the user's proxy, unless a recording counted them in front of the server.
+    pub executions: Option<u64>,
     /// By the layer that made them. The gateway's are executions, and all others attempts.
     pub retries: BTreeMap<String, u64>,
     /// Attempts that joined work which was there already.
     pub attached: u64,
     /// Attempts that the gateway refused.
     pub shed: BTreeMap<Shed, u64>,
-    pub wasted: Waste,
+    /// Null behind the user's proxy.
+    pub wasted: Option<Waste>,
 }
 
 /// Counted on the client's side, because the servers' counters miss aborted work.
@@ -60,10 +67,24 @@ impl Delivered {
     }
 }
 
+impl Default for Storm {
+    fn default() -> Self {
+        let (retries, shed) = (BTreeMap::new(), BTreeMap::new());
+        Self {
+            attempts: 0,
+            executions: Some(0),
+            retries,
+            attached: 0,
+            shed,
+            wasted: Some(Waste::default()),
+        }
+    }
+}
+
 impl Storm {
     pub fn add_attempt(&mut self, attempt: &AttemptRecord) {
         self.attempts += 1;
-        self.add_retry(attempt.retried_by.as_deref());
+        self.add_retries(attempt.retried_by.as_deref(), 1);
         self.attached += u64::from(attempt.attached);
         if let Some(why) = attempt.shed {
             *self.shed.entry(why).or_default() += 1;
@@ -71,12 +92,10 @@ impl Storm {
     }
 
     pub fn add_execution(&mut self, execution: &ExecutionRecord, is_waste: bool) {
-        self.executions += 1;
-        self.add_retry(execution.gateway_retry.then_some("gateway"));
-        if !is_waste {
-            return;
-        }
-        let (seen, wasted) = (&execution.observed, &mut self.wasted);
+        self.count_execution();
+        self.add_retries(execution.gateway_retry.then_some("gateway"), 1);
+        let Some(wasted) = self.wasted.as_mut().filter(|_| is_waste) else { return };
+        let seen = &execution.observed;
         let prompt = seen.prompt_tokens.unwrap_or(execution.estimated_prompt_tokens);
         let prompt = prompt.saturating_sub(seen.cached_tokens.unwrap_or(0));
         let was_prefilled = seen.answer_sha256.is_some() || seen.prompt_tokens.is_some();
@@ -91,9 +110,30 @@ impl Storm {
         wasted.executions += 1;
     }
 
-    fn add_retry(&mut self, layer: Option<&str>) {
-        if let Some(layer) = layer {
-            *self.retries.entry(layer.to_owned()).or_default() += 1;
+    pub fn wasted_share(&self) -> Option<String> {
+        Some(share(self.wasted?.executions, self.executions?))
+    }
+
+    pub fn add_relayed(&mut self, relayed: &Relayed) {
+        match relayed.way {
+            Way::Forwarded => self.count_execution(),
+            Way::Received => self.add_retries(relayed.is_hidden_retry.then_some(VIA), 1),
         }
+    }
+
+    /// What the run sent went to a proxy, and says nothing of the server's work.
+    pub fn forget_executions(&mut self, are_counted_behind: bool) {
+        (self.executions, self.wasted) = (are_counted_behind.then_some(0), None);
+    }
+
+    pub fn add_retries(&mut self, layer: Option<&str>, retries: u64) {
+        if let Some(layer) = layer.filter(|_| retries > 0) {
+            let sum = self.retries.entry(name_within(&self.retries, layer).to_owned()).or_default();
+            *sum = sum.saturating_add(retries);
+        }
+    }
+
+    fn count_execution(&mut self) {
+        self.executions = self.executions.map(|executions| executions + 1);
     }
 }

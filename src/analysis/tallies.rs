@@ -75,6 +75,13 @@ impl Tallies {
         class.into_iter().for_each(|class| add(&mut self.classes[class]));
     }
 
+    pub fn all(&mut self) -> impl Iterator<Item = &mut Tally> {
+        let sliced = self.slices.values_mut().flat_map(BTreeMap::values_mut);
+        let groups =
+            self.phases.iter_mut().chain(&mut self.classes).chain(self.repeats.values_mut());
+        [&mut self.cold, &mut self.warm].into_iter().chain(groups).chain(sliced)
+    }
+
     pub fn add_spans(&mut self, repeat: Repeat, timeline: &RepeatSpans, plans: &[PlannedPhase]) {
         let whole = timeline.spans(plans);
         let of_phase = |phase: usize| timeline.phase_spans(phase, &plans[phase]);

@@ -1,8 +1,8 @@
 //! The answer, in one sentence.
 
-use super::Summary;
 use super::distribution::Latency;
 use super::evidence::Evidence;
+use super::{Client, Summary};
 use crate::input::written;
 use crate::record::RunEnd;
 use crate::units::{counted, figure, seconds, share};
@@ -19,6 +19,10 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> String {
         }
         _ => figures,
     };
+    let figures = match &summary.clients[..] {
+        [] => figures,
+        clients => format!("{}; {figures}", retrying(clients)),
+    };
     let words = match (death(evidence), recovery) {
         (Some(death), _) => format!("{death}; {figures}"),
         _ if !summary.complete => format!("incomplete, as {}: {figures}", why_incomplete(evidence)),
@@ -26,6 +30,21 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> String {
         (_, None) => figures,
     };
     sentence(&words, summary.simulated)
+}
+
+/// `clients` has those that retry most first.
+fn retrying(clients: &[Client]) -> String {
+    let retries = |client: &Client| client.attempts.saturating_sub(client.calls);
+    let all = counted(clients.len() as u64, "client");
+    match clients.iter().filter(|client| retries(client) > 0).count() {
+        0 => format!("no retry was seen from {all}"),
+        some => format!(
+            "{some} of {all} retried, most of all {}, with {} for {}",
+            clients[0].name,
+            counted(clients[0].attempts, "attempt"),
+            counted(clients[0].calls, "call")
+        ),
+    }
 }
 
 /// With a capital and a full stop, and marked if it speaks of a simulation.
@@ -40,7 +59,9 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     if stats.calls == 0 {
         return "no call was recorded".to_owned();
     }
-    let calls = |calls| counted(calls, &format!("{state} call"));
+    let noun =
+        if evidence.run.header.recorded { "call".to_owned() } else { format!("{state} call") };
+    let calls = |calls| counted(calls, &noun);
     let classes = &evidence.run.workload.classes;
     let shared = classes[0]
         .deadline

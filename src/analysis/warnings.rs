@@ -1,6 +1,7 @@
 //! Doubts about a run's figures: what was seen, the likely cause, and what to try.
 
 use super::evidence::Evidence;
+use super::storm::VIA;
 use super::{Stats, Summary, verdict};
 use crate::record::{ColdMethod, RunEnd, Warning};
 use crate::units::{count, counted, figure, millis, share, time_ms};
@@ -8,10 +9,12 @@ use crate::workload::Reuse;
 
 type Check = fn(&Summary, &Evidence) -> Option<String>;
 
-const CHECKS: [(&str, Check); 15] = [
+const CHECKS: [(&str, Check); 18] = [
     ("server_died", |_, evidence| verdict::death(evidence)),
     ("incomplete", incomplete),
     ("generator_lag", generator_lag),
+    ("hidden_retries", hidden_retries),
+    ("joined_by_time", joined_by_time),
     ("policy_idle", blind_policy),
     ("policy_signal", other_signal),
     ("unfinished", unfinished),
@@ -19,6 +22,7 @@ const CHECKS: [(&str, Check); 15] = [
     ("prompt_truncated", prompt_truncated),
     ("short_output", short_output),
     ("unjudged", unjudged),
+    ("judge_passed_none", judge_passed_none),
     ("broken_answers", broken_answers),
     ("hidden_reasoning", hidden_reasoning),
     ("no_usage", no_usage),
@@ -26,7 +30,7 @@ const CHECKS: [(&str, Check); 15] = [
     ("below_capacity", below_capacity),
 ];
 
-pub const MISLEADING: [&str; 10] = [
+pub const MISLEADING: [&str; 13] = [
     "server_died",
     "generator_lag",
     "pin_drift",
@@ -36,12 +40,19 @@ pub const MISLEADING: [&str; 10] = [
     "prompt_truncated",
     "broken_answers",
     "unjudged",
+    "judge_passed_none",
     "policy_idle",
+    "hidden_retries",
+    "joined_by_time",
 ];
+
+/// These speak of a workload's settings, which a recording's clients know nothing of.
+const NOT_OF_RECORDINGS: [&str; 3] = ["prompt_cache", "short_output", "policy_idle"];
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> Vec<Warning> {
     let found = CHECKS
         .iter()
+        .filter(|(code, _)| !(evidence.run.header.recorded && NOT_OF_RECORDINGS.contains(code)))
         .filter_map(|(code, check)| Some(Warning::new(code, check(summary, evidence)?)));
     found.chain(evidence.warnings.iter().cloned()).collect()
 }
@@ -79,6 +90,25 @@ fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
         })
     };
     summary.states().iter().rev().find_map(lagging)
+}
+
+fn hidden_retries(summary: &Summary, evidence: &Evidence) -> Option<String> {
+    evidence.run.workload.server.via.as_ref()?;
+    let (state, stats) = summary.headline();
+    Some(format!(
+        "the proxy is a retry layer of its own: it added {} to the {} that the clients made for {}",
+        counted(*stats.storm.retries.get(VIA)?, "request"),
+        count(stats.storm.attempts),
+        counted(stats.calls, &format!("{state} call"))
+    ))
+}
+
+fn joined_by_time(_: &Summary, evidence: &Evidence) -> Option<String> {
+    evidence.joined.values().any(Option::is_some).then(|| {
+        "the proxy does not pass X-Request-Id on, so all that the recording saw during a repeat is \
+         counted, other clients' requests too"
+            .to_owned()
+    })
 }
 
 fn blind_policy(summary: &Summary, evidence: &Evidence) -> Option<String> {
@@ -171,7 +201,7 @@ fn prompt_truncated(_: &Summary, evidence: &Evidence) -> Option<String> {
 fn short_output(summary: &Summary, evidence: &Evidence) -> Option<String> {
     let ((_, stats), sampling) = (summary.headline(), &evidence.run.workload.sampling);
     let mean = stats.output_tokens.filter(|_| stats.completed > 0)? as f64 / stats.completed as f64;
-    let least_allowed = evidence.run.workload.classes.iter().map(|class| class.max_tokens).min()?;
+    let least_allowed = evidence.oddities.max_tokens?.0;
     let cause = match sampling.ignore_eos {
         true if evidence.oddities.shorter_than_asked > 0 => "the server did not keep to ignore_eos",
         false if mean < least_allowed as f64 / 4.0 => {
@@ -197,6 +227,14 @@ fn unjudged(summary: &Summary, evidence: &Evidence) -> Option<String> {
             "the judge gave no verdict on {}: {why}; it must exit 0 for a pass and 1 for a fail",
             counted(answers, "answer")
         )
+    })
+}
+
+fn judge_passed_none(summary: &Summary, _: &Evidence) -> Option<String> {
+    let quality = summary.headline().1.quality.as_ref()?;
+    (quality.passed == 0 && quality.missed.contains_key("judge")).then(|| {
+        "the judge passed no answer; a script that crashes often exits 1 too, so try it by hand"
+            .into()
     })
 }
 

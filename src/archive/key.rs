@@ -17,10 +17,11 @@ pub enum KeySource<'a> {
 /// An encrypted key's passphrase comes from the variable, or else from the terminal.
 pub fn load_key(source: &KeySource, passphrase_variable: Option<&str>) -> Result<PrivateKey> {
     let (text, place) = match *source {
-        KeySource::File(path) if path.to_string_lossy().contains("PRIVATE KEY") => {
-            return Err(Error::input("this is a key, and not the path of one")
+        // Not repeated in the message, as it may be the key itself in some encoding.
+        KeySource::File(path) if !path.exists() => {
+            return Err(Error::input("there is no such file")
                 .at("--key")
-                .help("name its variable with --key-env"));
+                .help("give the key's path, or name its variable with --key-env"));
         }
         KeySource::File(path) => (read_text(path, 1)?, path.display().to_string()),
         KeySource::Variable(name) => (variable(name, "--key-env")?, format!("${name}")),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use chrono::{DateTime, Utc};
+use chrono::{DateTime, TimeDelta, Utc};
 use serde::Serialize;
 
 use crate::analysis::{Summary, Tested};
@@ -29,6 +29,8 @@ const PINNED: [(&str, &[&str]); 8] = [
     ("driver", &["hardware.driver"]),
 ];
 
+const BY_ESTIMATE: &str = "tokens by estimate";
+
 /// What is known of today.
 pub struct Present<'a> {
     pub time: DateTime<Utc>,
@@ -46,6 +48,8 @@ pub struct Demand {
     /// Where it is known from.
     pub source: &'static str,
     pub context_tokens: Option<f64>,
+    /// For calls that no server has counted.
+    pub estimated_context_tokens: Option<f64>,
     pub concurrent_calls: Option<f64>,
     pub calls_per_s: Option<f64>,
 }
@@ -75,15 +79,28 @@ impl Present<'_> {
     pub fn unknown(time: DateTime<Utc>) -> Self {
         Self { time, pin: Pin::default(), job: None, demands: &[], policy: None, max_age: None }
     }
+
+    /// The flag's, or else the stricter of the run's and today's workload's.
+    fn age_limit(&self, run: &Run) -> Duration {
+        let own = run.workload.max_age;
+        self.max_age.unwrap_or(self.job.map_or(own, |job| job.workload.max_age.min(own)))
+    }
+
+    pub fn retest_by(&self, run: &Run) -> DateTime<Utc> {
+        let limit = TimeDelta::from_std(self.age_limit(run)).unwrap_or_default();
+        run.header.started_at.checked_add_signed(limit).unwrap_or(run.header.started_at)
+    }
 }
 
 impl Demand {
-    pub fn recorded(tested: &Tested) -> Self {
+    /// All that was asked for, served or not.
+    pub fn recorded(Summary { tested, demand, .. }: &Summary) -> Self {
         Self {
             source: "the traffic",
             context_tokens: tested.context_tokens.map(|tokens| tokens as f64),
-            concurrent_calls: tested.concurrent_calls.map(|calls| calls as f64),
-            calls_per_s: tested.calls_per_s,
+            estimated_context_tokens: demand.uncounted_context_tokens.map(|tokens| tokens as f64),
+            concurrent_calls: demand.concurrent_calls.map(|calls| calls as f64),
+            calls_per_s: demand.calls_per_s,
         }
     }
 }
@@ -129,8 +146,8 @@ pub fn triggers(run: &Run, summary: &Summary, now: &Present) -> Result<Vec<Trigg
         .map(|&(name, fields)| pinned(name, fields, &run.header.pin, &now.pin))
         .collect();
     all.extend([
-        context(run, &summary.tested, now),
-        concurrency(run, &summary.tested, now),
+        context(run, summary, now),
+        concurrency(run, summary, now),
         rate(run, &summary.tested, now),
     ]);
     all.extend([policy(run, now.policy)?, age(run, now)]);
@@ -179,11 +196,13 @@ fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigge
     trigger
 }
 
-fn context(run: &Run, tested: &Tested, now: &Present) -> Trigger {
+fn context(run: &Run, Summary { tested, demand: asked, .. }: &Summary, now: &Present) -> Trigger {
     let words = tested.context_tokens.map_or("unknown".to_owned(), |tokens| {
         format!("up to {} tokens, prompt and answer", count(tokens))
     });
     let mut trigger = Trigger::new("context", words);
+    // An estimate is set against an estimate, so that its bias cancels.
+    let estimated = tested.estimated_context_tokens.map(|tokens| tokens as f64);
     for demand in now.demands {
         trigger.check_size(
             tested.context_tokens.map(|tokens| tokens as f64),
@@ -191,32 +210,29 @@ fn context(run: &Run, tested: &Tested, now: &Present) -> Trigger {
             demand.source,
             "tokens",
         );
+        trigger.check_size(estimated, demand.estimated_context_tokens, demand.source, BY_ESTIMATE);
     }
     if let Some(job) = now.job {
         let longest =
             job.prompts.by_class().zip(&job.workload.classes).flat_map(|(prompts, class)| {
                 prompts.iter().map(|prompt| (prompt.estimated_tokens + class.max_tokens) as f64)
             });
+        let longest = longest.reduce(f64::max);
         let mut classes = job.workload.classes.iter().zip(&run.workload.classes);
-        // Its own prompts hold nothing new, even where the run was too short to reach the longest.
-        if job.prompts.sha256 == run.header.prompts.sha256
-            && classes.all(|(now, then)| now.max_tokens <= then.max_tokens)
-        {
-            trigger.check(None);
+        let is_unchanged = job.prompts.sha256 == run.header.prompts.sha256
+            && classes.all(|(now, then)| now.max_tokens <= then.max_tokens);
+        let failed = asked.uncounted_context_tokens.map(|tokens| tokens as f64);
+        // Running it again would cure nothing, so this is told, and does not fire.
+        if is_unchanged && longest > estimated && failed <= estimated {
+            trigger.skip("the run was too short to send the workload's longest prompt".to_owned());
         } else {
-            let tried = tested.estimated_context_tokens.map(|tokens| tokens as f64);
-            trigger.check_size(
-                tried,
-                longest.reduce(f64::max),
-                "the workload",
-                "tokens by estimate",
-            );
+            trigger.check_size(estimated, longest, "the workload", BY_ESTIMATE);
         }
     }
     trigger.or_needs("--workload, --traffic or --context")
 }
 
-fn concurrency(run: &Run, tested: &Tested, now: &Present) -> Trigger {
+fn concurrency(run: &Run, Summary { tested, complete, .. }: &Summary, now: &Present) -> Trigger {
     let tried = tested.concurrent_calls.map(|calls| calls as f64);
     let words = tested
         .concurrent_calls
@@ -226,7 +242,7 @@ fn concurrency(run: &Run, tested: &Tested, now: &Present) -> Trigger {
         trigger.check_size(tried, demand.concurrent_calls, demand.source, "calls at once");
     }
     match now.job.map(|job| &job.workload.phases) {
-        Some(phases) if *phases == run.workload.phases => trigger.check(None),
+        Some(phases) if *complete && *phases == run.workload.phases => trigger.check(None),
         Some(phases) => {
             let at_once = phases.iter().filter_map(|phase| phase.calls_at_once()).max();
             trigger.check_size(
@@ -269,7 +285,7 @@ fn rate(run: &Run, tested: &Tested, now: &Present) -> Trigger {
 fn policy(run: &Run, now: Option<&Policy>) -> Result<Trigger> {
     let mut trigger = Trigger::new("policy", run.policy.name.clone());
     if let Some(now) = now {
-        let changes = policy_differences(&run.policy, &now.for_workload(&run.workload)?);
+        let changes = policy_differences(run, &now.for_workload(&run.workload)?);
         trigger.check(None);
         for change in changes {
             trigger.check(Some(format!(
@@ -278,19 +294,14 @@ fn policy(run: &Run, now: Option<&Policy>) -> Result<Trigger> {
             )));
         }
     }
-    Ok(trigger.or_needs("--policy"))
+    Ok(trigger.or_needs("--policy, or a --workload that names one"))
 }
 
 fn age(run: &Run, now: &Present) -> Trigger {
-    let started = run.header.started_at;
-    let mut trigger = Trigger::new(
-        "age",
-        format!("run on {}, good until {}", started.date_naive(), run.retest_by().date_naive()),
-    );
-    let (age, limit) = (
-        (now.time - started).to_std().unwrap_or_default(),
-        now.max_age.unwrap_or(run.workload.max_age),
-    );
+    let (started, limit) = (run.header.started_at, now.age_limit(run));
+    let dates = [started, now.retest_by(run)].map(|time| time.date_naive());
+    let mut trigger = Trigger::new("age", format!("run on {}, good until {}", dates[0], dates[1]));
+    let age = (now.time - started).to_std().unwrap_or_default();
     let shown = Duration::from_secs(if age.as_secs() > 86_400 {
         age.as_secs() / 86_400 * 86_400
     } else {

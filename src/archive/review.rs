@@ -60,6 +60,10 @@ impl Review {
         };
         let lost = (!unreadable.is_empty())
             .then(|| format!("; {} could not be read", counted(unreadable.len() as u64, "folder")));
+        let words = match &runs[..] {
+            [only] if !only.complete => format!("{words}; the run is incomplete"),
+            _ => words,
+        };
         let is_simulated = !runs.is_empty() && runs.iter().all(|run| run.simulated);
         let verdict = sentence(&(words + &lost.unwrap_or_default()), is_simulated);
         Self { format: record::FORMAT, due: due > 0, verdict, runs, unreadable }
@@ -72,7 +76,7 @@ impl Reviewed {
         Ok(Self {
             run: run.folder.display().to_string(),
             started_at: run.header.started_at,
-            retest_by: run.retest_by(),
+            retest_by: now.retest_by(run),
             model: run.header.pin.text("model.name").unwrap_or_default(),
             policy: run.policy.name.clone(),
             verdict: summary.verdict.clone(),

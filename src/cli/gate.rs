@@ -112,6 +112,7 @@ impl Args {
         }
         match limits
             .iter()
+            .filter(|limit| !limit.is_implied)
             .find(|limit| limit.is_relative() && baseline.is_none() && !flagged.is_empty())
         {
             Some(limit) => {

@@ -5,6 +5,7 @@ mod compare;
 mod demo;
 mod flags;
 mod gate;
+mod gateway;
 mod init;
 mod pin;
 mod report;
@@ -67,16 +68,27 @@ enum Command {
     Verify(verify::Args),
     /// Tell whether a run, or each in an archive, must be made again
     Retest(Box<retest::Args>),
+    /// Enforce a policy in front of real servers, or record their clients' retries
+    Gateway(Box<gateway::Args>),
     /// Print the JSON Schema of workloads, policies or the summary
     Schema(schema::Args),
 }
 
 pub fn main() -> ExitCode {
-    let exit = execute(Cli::parse().command).unwrap_or_else(|error| {
+    let exit = parse().and_then(execute).unwrap_or_else(|error| {
         console::progress(format_args!("error: {error}"));
         error.exit
     });
     ExitCode::from(exit as u8)
+}
+
+fn parse() -> Result<Command> {
+    // clap would repeat it in its complaint.
+    if std::env::args_os().any(|argument| argument.to_string_lossy().contains("PRIVATE KEY-----")) {
+        return Err(Error::input("a private key is on the command line")
+            .help("give its path with --key, or the name of its variable with --key-env"));
+    }
+    Ok(Cli::parse().command)
 }
 
 fn execute(command: Command) -> Result<Exit> {
@@ -88,6 +100,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Run(args) => run::execute(&args),
         Command::Report(args) => report::execute(&args),
         Command::Sign(args) => sign::execute(&args),
+        Command::Gateway(args) => gateway::execute(&args),
         Command::Schema(args) => schema::execute(&args),
         // These answer a question, and the answer may be no.
         Command::Compare(args) => return compare::execute(&args),

@@ -1,11 +1,11 @@
 //! `stormgauge report`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use crate::analysis::Summary;
 use crate::error::Result;
-use crate::record::Run;
-use crate::{console, render};
+use crate::record::{REPORT, Run, SUMMARY};
+use crate::{console, files, render};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,6 +39,16 @@ pub fn execute(args: &Args) -> Result<()> {
         Format::Html => console::result(&render::html::report(&run, &summary)?),
         Format::Csv => console::stream(|out| render::csv::calls(&run, out)),
     }
+}
+
+/// Saves the summary and the page of a run that has ended. The last part tells whether that worked.
+pub fn conclude(folder: &Path) -> Result<(Run, Summary, Result<()>)> {
+    let run = Run::open(folder)?;
+    let summary = Summary::of(&run)?;
+    let saved = files::replace(&folder.join(SUMMARY), &render::json(&summary)).and_then(|()| {
+        files::replace(&folder.join(REPORT), &render::html::report(&run, &summary)?)
+    });
+    Ok((run, summary, saved))
 }
 
 pub fn print_table(run: &Run, summary: &Summary) -> Result<()> {

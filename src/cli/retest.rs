@@ -128,16 +128,13 @@ impl Args {
         let flagged = Demand {
             source: "the command line",
             context_tokens: self.context.map(f64::from),
+            estimated_context_tokens: None,
             concurrent_calls: self.users.map(f64::from),
             calls_per_s: rate.transpose()?,
         };
         let recorded =
             self.traffic.as_deref().map(|folder| Summary::of(&Run::open(folder)?)).transpose()?;
-        Ok(recorded
-            .iter()
-            .map(|summary| Demand::recorded(&summary.tested))
-            .chain([flagged])
-            .collect())
+        Ok(recorded.iter().map(Demand::recorded).chain([flagged]).collect())
     }
 
     /// `known` spares the server the same questions for every run of an archive.
@@ -145,13 +142,15 @@ impl Args {
         let mut tree = match &self.workload {
             Some(path) => load_tree(path)?,
             None => {
-                // A stored run starts no program, and its declarations say nothing of today.
+                // A stored run's declarations say nothing of today.
                 let mut stored = run.header.workload.clone();
                 stored["server"] = json!({ "model": run.header.pin.text("model.name"), "api_key_env": run.workload.server.api_key_env });
                 stored["declared"].take();
                 Node::from_json("", &stored, &Origin::flag("--url"))
             }
         };
+        // It asks a server that is running, and starts none.
+        tree.take("server.command");
         set(&mut tree, "server.url", "--url", Some(url.into()));
         self.server.apply(&mut tree)?;
         let workload = Workload::read(tree)?;

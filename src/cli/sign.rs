@@ -20,15 +20,10 @@ pub struct Args {
     #[arg(value_name = "RUN", required = true)]
     runs: Vec<PathBuf>,
     /// The private key's file
-    #[arg(
-        long,
-        value_name = "SSH_KEY",
-        allow_hyphen_values = true,
-        required_unless_present = "key_env"
-    )]
+    #[arg(long, value_name = "SSH_KEY", required_unless_present = "key_env")]
     key: Option<PathBuf>,
     /// The environment variable that holds the private key
-    #[arg(long, value_name = "VARIABLE", allow_hyphen_values = true, conflicts_with = "key")]
+    #[arg(long, value_name = "VARIABLE", conflicts_with = "key")]
     key_env: Option<String>,
     /// The environment variable that holds its passphrase [default: ask on the terminal]
     #[arg(long, value_name = "VARIABLE")]

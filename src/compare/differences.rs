@@ -1,13 +1,13 @@
 //! What differs between two runs, and which of it rules out comparing them.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
 
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::analysis::Measured;
+use crate::analysis::{Figure, Measure, Measured, Slice, Stats};
 use crate::console::excerpt;
+use crate::input::scale_times;
 use crate::pin::Field;
 use crate::policy::{GatewayRule, Policy, RetryRule};
 use crate::record::Run;
@@ -69,16 +69,23 @@ pub fn differences(baseline: &Run, candidate: &Run) -> Vec<Difference> {
         (Kind::Machine, machine_settings),
         (Kind::Simulation, |run| flattened("simulation", &json!(run.header.simulation))),
     ];
-    let of_kind = |(kind, settings): Part| differing(kind, settings(baseline), settings(candidate));
+    let of_kind = |(kind, settings): Part| {
+        differing(kind, settings(baseline), settings(candidate), candidate.header.time_scale)
+    };
     parts.into_iter().flat_map(of_kind).collect()
 }
 
 /// Neither its name nor its reason changes what a policy does.
-pub fn policy_differences(before: &Policy, after: &Policy) -> Vec<Difference> {
-    differing(Kind::Policy, policy_settings(before), policy_settings(after))
+pub fn policy_differences(run: &Run, now: &Policy) -> Vec<Difference> {
+    differing(
+        Kind::Policy,
+        policy_settings(&run.policy),
+        policy_settings(now),
+        run.header.time_scale,
+    )
 }
 
-fn differing(kind: Kind, before: Settings, after: Settings) -> Vec<Difference> {
+fn differing(kind: Kind, before: Settings, after: Settings, time_scale: f64) -> Vec<Difference> {
     let maps = [&before, &after].map(|side| side.iter().cloned().collect::<BTreeMap<_, _>>());
     let names = before.iter().chain(after.iter().filter(|(name, _)| !maps[0].contains_key(name)));
     let mut found: Vec<Difference> = Vec::new();
@@ -91,7 +98,7 @@ fn differing(kind: Kind, before: Settings, after: Settings) -> Vec<Difference> {
         if values[0] == values[1] || is_told {
             continue;
         }
-        let contents = [&before, &after].map(|side| content(name, side));
+        let contents = [&before, &after].map(|side| content(name, side, time_scale));
         for (value, content) in values.iter_mut().zip(&contents).filter(|pair| !pair.1.is_empty()) {
             *value = content;
         }
@@ -102,15 +109,15 @@ fn differing(kind: Kind, before: Settings, after: Settings) -> Vec<Difference> {
 }
 
 /// The settings within a table, without those that every layer or gateway starts with.
-fn content(table: &str, settings: &Settings) -> String {
-    static DEFAULTS: LazyLock<Settings> = LazyLock::new(|| {
-        let tables = [json!(RetryRule::default()), json!(GatewayRule::default())];
-        tables.iter().flat_map(|table| flattened("", table)).collect()
-    });
+fn content(table: &str, settings: &Settings, time_scale: f64) -> String {
+    let tables = [json!(RetryRule::default()), json!(GatewayRule::default())];
+    let defaults = tables.map(|table| flattened("", &scale_times(table, time_scale))).concat();
     let within = settings.iter().filter_map(|(name, value)| {
         Some((name.strip_prefix(table)?.strip_prefix('.')?.to_owned(), value.clone()))
     });
-    let chosen = within.filter(|one| one.0 != "name" && one.1 != SET && !DEFAULTS.contains(one));
+    let chosen = within.filter(|one| {
+        one.0 != "name" && one.1 != SET && one.1 != "false" && !defaults.contains(one)
+    });
     chosen.map(|(key, value)| format!("{key} = {value}")).collect::<Vec<_>>().join(", ")
 }
 
@@ -163,7 +170,8 @@ fn workload_settings(run: &Run) -> Settings {
     resolved["time_scale"] = header.time_scale.into();
     // Where a file lies changes nothing: its content is in the hashes above, or in the pin.
     let is_path = |name: &str| {
-        let paths = ["pin", "server.ca_file", "server.directory", "server.weights"];
+        let paths =
+            ["pin", "server.ca_file", "server.directory", "server.recording", "server.weights"];
         paths.contains(&name) || name.ends_with("prompts.file") || name == "quality.judge_directory"
     };
     flattened("", &resolved).into_iter().filter(|(name, _)| !is_path(name)).collect()
@@ -228,26 +236,54 @@ pub fn ran_apart(baseline: &Run, candidate: &Run) -> bool {
     baseline.header.started_at != candidate.header.started_at && !candidate.header.simulated
 }
 
-/// In words, if the candidate says markedly less in each answer, or may only say less.
-pub fn shorter_answers(baseline: &Measured, candidate: &Measured) -> Option<String> {
-    let mean = |side: &Measured| {
-        let warm = &side.summary.warm;
-        warm.output_tokens
-            .filter(|_| warm.completed >= FEWEST_ANSWERS)
-            .map(|tokens| tokens as f64 / warm.completed as f64)
+/// Whether a time to the first token would be of other classes on the two sides.
+pub fn streams_differ(baseline: &Run, candidate: &Run, measure: Measure) -> bool {
+    let classes = baseline.workload.classes.iter().zip(&candidate.workload.classes).enumerate();
+    let mut classes =
+        classes.filter(|&(index, _)| measure.slice.class.is_none_or(|own| own == index));
+    matches!(measure.figure, Figure::Time(clock, _) if clock.needs_stream())
+        && classes.any(|(_, (before, after))| before.streams != after.streams)
+}
+
+/// In words, if the candidate says markedly less in each answer of the slice, or of a class in it.
+pub fn shorter_answers(baseline: &Measured, candidate: &Measured, slice: Slice) -> Option<String> {
+    let mean = |stats: Option<&Stats>| {
+        let stats = stats.filter(|stats| stats.completed >= FEWEST_ANSWERS)?;
+        Some(stats.output_tokens? as f64 / stats.completed as f64)
     };
-    if let Some((before, after)) = mean(baseline).zip(mean(candidate)) {
-        return (after < before * SHORTER).then(|| {
-            format!(
-                "its answers average {} tokens against the baseline's {}",
-                figure(after),
-                figure(before)
-            )
-        });
-    }
-    let classes = baseline.run.workload.classes.iter().zip(&candidate.run.workload.classes);
-    let (before, after) = classes
-        .map(|(a, b)| (a.max_tokens, b.max_tokens))
-        .find(|(before, after)| after < before)?;
-    Some(format!("its max_tokens is {after} against the baseline's {before}"))
+    let measured =
+        |slice| mean(baseline.summary.nearest(slice)).zip(mean(candidate.summary.nearest(slice)));
+    let fell = |(before, after): (f64, f64), whose: &str| {
+        let [long, short] = [before, after].map(figure);
+        (after < before * SHORTER).then(|| {
+            format!("its {whose}answers average {short} tokens against the baseline's {long}")
+        })
+    };
+    let classes =
+        baseline.run.workload.classes.iter().zip(&candidate.run.workload.classes).enumerate();
+    let mut classes = classes.filter(|&(index, _)| slice.class.is_none_or(|own| own == index));
+    let of_class = classes.find_map(|(index, (before, after))| {
+        let whose = after.name.as_ref().map(|name| format!("{name} ")).unwrap_or_default();
+        match measured(Slice { class: after.name.is_some().then_some(index), ..slice }) {
+            Some(means) => fell(means, &whose),
+            None => (after.max_tokens < before.max_tokens).then(|| {
+                format!(
+                    "its {whose}max_tokens is {} against the baseline's {}",
+                    after.max_tokens, before.max_tokens
+                )
+            }),
+        }
+    });
+    of_class.or_else(|| fell(measured(slice)?, ""))
+}
+
+/// The parts of the set-up that could differ unseen, as neither run knows them.
+pub fn unknown_in_both(baseline: &Run, candidate: &Run) -> Vec<String> {
+    let telling = ["model.weights", "tokenizer.fingerprint", "template.text", "runtime.build"];
+    let is_unknown = |name: &&str| {
+        [baseline, candidate]
+            .iter()
+            .all(|run| !run.header.simulated && run.header.pin.value(name).is_none())
+    };
+    telling.into_iter().filter(is_unknown).map(str::to_owned).collect()
 }

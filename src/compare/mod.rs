@@ -6,7 +6,7 @@ mod verdict;
 use serde::Serialize;
 
 pub use differences::{APART, Difference, Kind, Mismatch, differences, mismatches};
-pub use differences::{policy_differences, ran_apart, shorter_answers};
+pub use differences::{policy_differences, ran_apart, shorter_answers, streams_differ};
 
 use crate::analysis::{Among, Change, Figure, Finding, Measure, Measured, Paired, Point};
 use crate::analysis::{Slice, Unit, Value, Way, sentence};
@@ -63,6 +63,8 @@ pub struct Candidate {
     /// Why no change is worked out. Empty if the two can be compared.
     pub incomparable: Vec<String>,
     pub differences: Vec<Difference>,
+    /// Fields of the pin that neither run knows, and that could differ too.
+    pub unknown: Vec<String>,
     pub figures: Vec<Row>,
     pub callouts: Vec<Warning>,
 }
@@ -192,13 +194,15 @@ impl Candidate {
         let rows = lines.iter().zip(&candidate.values).filter_map(|(line, after)| {
             let place = base_lines.iter().position(|other| other.figure == line.figure);
             let before = place.and_then(|place| baseline.values[place].as_deref().ok());
-            let is_paired =
-                incomparable.is_empty() && (has_same_checks || !line.measure.figure.needs_checks());
+            let is_paired = incomparable.is_empty()
+                && (has_same_checks || !line.measure.figure.needs_checks())
+                && !streams_differ(baseline.run, candidate.run, line.measure);
             Row::of(line, before, after.as_deref().ok(), is_paired)
         });
         let mut compared = Self {
             name: name.to_owned(),
             differences: differences(baseline.run, candidate.run),
+            unknown: differences::unknown_in_both(baseline.run, candidate.run),
             figures: rows.collect(),
             incomparable,
             callouts: Vec::new(),

@@ -1,21 +1,24 @@
 //! A comparison in words, and the ways in which it could mislead.
 
 use super::{APART, Candidate, Direction, Kind, Row, ran_apart, shorter_answers};
-use crate::analysis::{FEWEST_PAIRS, Measured};
+use crate::analysis::{FEWEST_PAIRS, Measured, Slice};
 use crate::record::Warning;
 use crate::units::counted;
 
 /// The figures that a verdict rests on, the weightiest first.
-const HEADLINES: [&str; 9] = [
+const HEADLINES: [&str; 12] = [
     "recovered",
     "timely",
     "failed",
     "quality",
+    "looping",
+    "empty",
     "ttft.p95",
     "e2e.p95",
     "completed_per_hour",
     "e2e.p50",
     "amplification",
+    "cut_off",
 ];
 const MOST_NAMED: usize = 2;
 /// A time has improved at under this share of the baseline's.
@@ -29,7 +32,14 @@ pub fn of(candidate: &Candidate, baseline: &str) -> String {
     }
     let rows = || HEADLINES.iter().filter_map(|figure| candidate.row(figure));
     let [better, worse] = [Direction::Better, Direction::Worse].map(|direction| {
-        let named = rows().filter(|row| row.direction == Some(direction)).take(MOST_NAMED);
+        // No loss may hide behind the headlines, but a mean of the survivors is no gain to claim.
+        let is_settled = rows().any(|row| row.direction.is_some());
+        let parts = candidate.figures.iter().filter(|row| match direction {
+            Direction::Worse => !is_settled || row.figure.ends_with('}'),
+            Direction::Better => !is_settled && !row.figure.ends_with(".mean"),
+        });
+        let named = rows().chain(parts).filter(|row| row.direction == Some(direction));
+        let named = named.take(MOST_NAMED);
         named.map(|row| phrase(row, baseline)).collect::<Vec<_>>().join(", and ")
     });
     let has = |code| candidate.callouts.iter().any(|callout| callout.code == code);
@@ -61,8 +71,8 @@ fn phrase(row: &Row, baseline: &str) -> String {
         _ => {
             let [before, after] = [row.baseline, row.candidate]
                 .map(|value| value.map_or("unknown".to_owned(), |value| row.unit.show(value.0)));
-            let noun =
-                if matches!(row.figure.as_str(), "timely" | "failed") { " calls" } else { "" };
+            let is_of_calls = ["timely", "failed"].iter().any(|word| row.label.ends_with(word));
+            let noun = if is_of_calls { " calls" } else { "" };
             match before == after {
                 true => format!("{}{noun} stayed at {after}", row.label),
                 false => format!("{}{noun} went from {before} to {after}", row.label),
@@ -161,7 +171,7 @@ fn faster_but_worse(
             .is_some_and(|change| change.interval.is_none() && change.size() / points >= 1.0);
         (row.direction == Some(Direction::Worse) || is_large).then(|| phrase(row, ""))
     });
-    let losses: Vec<_> = losses.chain(shorter_answers(baseline, candidate)).collect();
+    let losses: Vec<_> = losses.chain(shorter_answers(baseline, candidate, Slice::WARM)).collect();
     (!losses.is_empty()).then(|| {
         format!(
             "it may be faster because it answers less or worse: {}, but {}",

@@ -2,10 +2,9 @@
 
 use super::limit::{Bound, Limit};
 use super::ruling::Ruling;
-use crate::analysis::{Figure, Measured, Point, Summary};
+use crate::analysis::{Figure, Measured, Point, Slice, Summary, Unit, Way};
 use crate::compare::{self, Kind, Mismatch};
-use crate::schedule::State;
-use crate::units::time_ms;
+use crate::units::{share, time_ms};
 
 const TOLERATED_LAG_MS: f64 = 5.0;
 /// With more, some latency will fail by chance too often.
@@ -47,6 +46,8 @@ impl Case<'_> {
             doubts.extend(points.and_then(|points| lag(name, &side.summary, limit, points)));
         }
         doubts.extend(self.other_checks(limit));
+        doubts.extend(self.other_streams(limit));
+        doubts.extend(baseline.and_then(|points| unfailable(limit, points)));
         doubts.extend(self.shorter_answers(limit));
         doubts.extend(baseline.zip(candidate).and_then(|sides| self.outwaited(limit, sides)));
         doubts.into_iter().for_each(|why| ruling.doubt(why));
@@ -82,7 +83,8 @@ impl Case<'_> {
                 self.baseline.is_none().then(|| "it is relative: give --baseline".to_owned()),
             );
             voids.extend(self.mismatches.iter().map(|mismatch| mismatch.words.clone()));
-            voids.extend(self.other_checks(limit).filter(|_| voids.is_empty()));
+            let unlike = self.other_checks(limit).or(self.other_streams(limit));
+            voids.extend(unlike.filter(|_| voids.is_empty()));
         }
         voids
     }
@@ -97,22 +99,32 @@ impl Case<'_> {
         })
     }
 
+    fn other_streams(&self, limit: &Limit) -> Option<String> {
+        compare::streams_differ(self.baseline.as_ref()?.run, self.candidate.run, limit.measure)
+            .then(|| {
+                "other calls are streamed than in the baseline, and only those have a TTFT".into()
+            })
+    }
+
     /// Saying less is the easiest way to be fast. A limit on the answers shows that it was meant.
     fn shorter_answers(&self, limit: &Limit) -> Option<String> {
-        let is_on_answers = |limit: &Limit| {
-            matches!(
-                limit.measure.figure.name(),
-                "output_tokens" | "answer_tokens" | "quality" | "correct_per_hour"
-            )
+        let slice = limit.measure.slice;
+        let is_on_answers = |other: &Limit| {
+            let names = ["output_tokens", "answer_tokens", "quality", "correct_per_hour"];
+            names.contains(&other.measure.figure.name())
+                && other.way == Way::Up
+                && other.measure.slice.covers(slice)
         };
         if limit.is_implied || self.limits.iter().any(is_on_answers) {
             return None;
         }
-        let words = compare::shorter_answers(self.baseline.as_ref()?, &self.candidate)?;
-        Some(format!("{words}; if that is meant, add a limit on `quality` or `answer_tokens`"))
+        let words = compare::shorter_answers(self.baseline.as_ref()?, &self.candidate, slice)?;
+        Some(format!(
+            "{words}; if that is meant, add a lower limit on `quality` or `answer_tokens`"
+        ))
     }
 
-    /// A baseline that timed out loses to any answer, so a longer timeout alone would pass.
+    /// A baseline that went unanswered loses to any answer, however slow.
     fn outwaited(
         &self,
         limit: &Limit,
@@ -124,6 +136,7 @@ impl Case<'_> {
         };
         let has_ceiling = self.limits.iter().any(|other| {
             !other.is_relative()
+                && other.way == Way::Down
                 && other.measure.figure.name() == clock.name
                 && other.measure.slice == limit.measure.slice
         });
@@ -134,12 +147,18 @@ impl Case<'_> {
                 && after.value > before.at_least * (1.0 + tolerance)
         })?;
         Some(format!(
-            "the baseline gave up after {} where the candidate took {}, which a longer timeout alone would do; \
-             add an absolute limit on `{}`",
+            "the baseline's figure lies among its unanswered calls and may be as low as {}, so the \
+             candidate's {} beats it as a longer timeout alone would do; add an absolute limit on `{}`",
             time_ms(before.at_least),
             time_ms(after.value),
             clock.name
         ))
+    }
+
+    fn sees_failures(&self) -> bool {
+        let is_judged = |limit: &&Limit| !limit.is_implied || self.baseline.is_some();
+        let mut judged = self.limits.iter().filter(is_judged);
+        judged.any(|limit| matches!(limit.measure.figure.name(), "failed" | "completed"))
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -180,6 +199,11 @@ impl Case<'_> {
                 format!("these differ from the baseline, beside any policy: {}", names.join(", "))
             }));
         }
+        let warm = &self.candidate.summary.warm;
+        if warm.completed < warm.calls && !self.sees_failures() {
+            let failed = share(warm.calls - warm.completed, warm.calls);
+            notes.push(format!("{failed} of calls failed, and no limit is on `failed`"));
+        }
         for (name, side) in [("run", Some(&self.candidate)), ("baseline", self.baseline.as_ref())] {
             let warnings = side.into_iter().flat_map(|side| side.summary.misleading_warnings());
             notes.extend(warnings.map(|warning| {
@@ -190,14 +214,21 @@ impl Case<'_> {
     }
 }
 
+/// A judge that fails every answer, as one that crashes does, would otherwise pass any candidate.
+fn unfailable(limit: &Limit, baseline: &[Point]) -> Option<String> {
+    let (Bound::Points(points), "quality") = (limit.bound, limit.measure.figure.name()) else {
+        return None;
+    };
+    let passed = limit.measure.typical(baseline);
+    (passed + points <= 0.0).then(|| {
+        let passed = Unit::Percent.show(passed);
+        format!("{passed} of the baseline's answers passed, so this cannot fail; mend the checks or the judge")
+    })
+}
+
 /// A late generator adds to every latency, and gives the server a gentler load than was planned.
 fn lag(name: &str, summary: &Summary, limit: &Limit, points: &[Point]) -> Option<String> {
-    let slice = limit.measure.slice;
-    let stats = match (slice.state, slice.phase) {
-        (State::Cold, _) => summary.cold.as_ref()?,
-        (State::Warm, Some(phase)) => &summary.phases.get(phase)?.1,
-        (State::Warm, None) => &summary.warm,
-    };
+    let stats = summary.nearest(Slice { class: None, ..limit.measure.slice })?;
     let gated_ms = match limit.measure.figure {
         Figure::Time(clock, _) if clock.name == "send_lag" => return None,
         Figure::Time(..) => limit.measure.typical(points),

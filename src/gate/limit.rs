@@ -70,10 +70,7 @@ impl Limit {
                 let words = "refused=skip needs an absolute limit on `failed` for the same calls";
                 return Err(refuse(one, (words.to_owned(), cure)));
             }
-            let could_hide_failures = matches!(limit.measure.figure, Figure::Time(..))
-                || limit.measure.figure.is_of_answers();
-            if limit.is_relative()
-                && could_hide_failures
+            if limit.could_hide_failures()
                 && !limits.iter().any(|other| other.bounds_failures_of(&limit))
             {
                 let text = format!("failed{} < +{IMPLIED_POINTS}pt", limit.selector);
@@ -86,6 +83,15 @@ impl Limit {
 
     pub fn is_relative(&self) -> bool {
         !matches!(self.bound, Bound::Absolute { .. })
+    }
+
+    /// Whether a run could meet it by losing calls, or in spite of that.
+    fn could_hide_failures(&self) -> bool {
+        match self.measure.figure {
+            // An absolute one is a promise of its own, and ranks the lost calls last.
+            Figure::Time(..) => self.is_relative(),
+            figure => !figure.counts_lost_calls(),
+        }
     }
 
     fn bounds_failures_of(&self, other: &Self) -> bool {

@@ -11,7 +11,9 @@ use crate::workload::Workload;
 /// `capacity` is `None` while it has not been measured.
 pub fn shortfalls(job: &Job, capacity: Option<f64>) -> Vec<Warning> {
     let mut by_cause: Vec<(String, Vec<String>)> = Vec::new();
-    for limit in &job.limits {
+    // With only absolute limits there may be no baseline, and then none is added.
+    let has_baseline = job.limits.iter().any(|limit| limit.is_relative() && !limit.is_implied);
+    for limit in job.limits.iter().filter(|limit| has_baseline || !limit.is_implied) {
         let cause =
             missing_figure(limit, job).or_else(|| too_small(limit, &job.workload, capacity));
         let Some(cause) = cause else { continue };

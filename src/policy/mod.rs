@@ -10,6 +10,8 @@ pub mod tests;
 
 pub use engine::{Action, Engine, Event, Traffic};
 pub use file::Policy;
-pub use gateway::{GatewayRule, Gauges, Priority, Report, Served, Shed};
+pub use gateway::{
+    Demand, Gateway, GatewayRule, Gauges, Out, Priority, Report, Request, Served, Shed,
+};
 pub use outcome::{Ending, Hint, Outcome, Progress};
 pub use retry::{RetryRule, preset_names, read_layers};

@@ -61,9 +61,13 @@ impl Answer {
 
     /// Trimmed, and without the reasoning that a server with no parser for it leaves in front.
     pub fn text(&self) -> &str {
-        match self.text.trim().strip_prefix("<think>") {
-            Some(rest) => rest.split_once("</think>").map_or("", |(_, answer)| answer.trim()),
-            None => self.text.trim(),
+        let text = self.text.trim();
+        // Some templates put the opening tag into the prompt.
+        let is_reasoning = |front: &str| front.starts_with("<think>") || !front.contains("<think>");
+        match text.split_once("</think>") {
+            Some((front, answer)) if is_reasoning(front) => answer.trim(),
+            _ if text.starts_with("<think>") => "",
+            _ => text,
         }
     }
 
@@ -127,6 +131,7 @@ mod tests {
     #[test]
     fn reasoning_is_not_the_answer() {
         assert_eq!(Answer::from("<think>Lyon?</think>\n Paris ").text(), "Paris");
+        assert_eq!(Answer::from("Paris? No.</think>Lyon").text(), "Lyon");
         assert!(
             Answer::from("<think>It is Paris, so").is_empty() && Answer::from(" \n").is_empty()
         );

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::policy::{Outcome, Shed};
+use crate::policy::{Outcome, Served, Shed};
 use crate::schedule::Repeat;
 
 /// Which call a record belongs to.
@@ -159,6 +159,14 @@ impl AttemptRecord {
             attached: false,
             shed: None,
         }
+    }
+
+    /// `seen` is what it saw of its execution.
+    pub fn settle(&mut self, outcome: Outcome, served: Served, seen: Option<&Observed>) {
+        self.status = served.shed.map(|_| 503).or(seen.and_then(|seen| seen.status));
+        (self.outcome, self.abandoned) = (outcome, false);
+        (self.execution, self.attached, self.shed) =
+            (served.execution, served.attached, served.shed);
     }
 }
 

@@ -52,6 +52,13 @@ pub enum RunEvent {
         #[serde(flatten)]
         work: Work,
     },
+    /// A recording behind the user's proxy has counted this repeat's requests.
+    Joined {
+        #[serde(flatten)]
+        repeat: Repeat,
+        /// Where they bore none of our ids: how many more it received than were sent.
+        unplaced_retries: Option<u64>,
+    },
     /// Why a sampled figure is missing.
     Unavailable {
         figure: String,

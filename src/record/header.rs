@@ -20,6 +20,9 @@ pub struct Header {
     pub simulated: bool,
     /// The settings of the simulated server.
     pub simulation: Option<Value>,
+    /// A gateway wrote it. Of `workload`, only the server, the classes and their deadlines are real.
+    #[serde(default)]
+    pub recorded: bool,
     /// The times in `workload` and `policy` have been multiplied by this.
     pub time_scale: f64,
     /// From the run folder to where the workload's relative paths start.

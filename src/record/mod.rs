@@ -8,6 +8,7 @@ mod events;
 mod figures;
 mod header;
 mod reader;
+mod relay;
 mod samples;
 mod writer;
 
@@ -17,6 +18,7 @@ pub use events::{ColdMethod, RunEnd, RunEvent, Warning};
 pub use figures::Figures;
 pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo};
 pub use reader::Run;
+pub use relay::{Join, Passage, Relayed, Way};
 pub use samples::{GpuReading, Reading, Sample, ServerReading, Total, Totals};
 pub use writer::{Claim, Record, Recorder, Writer};
 
@@ -27,6 +29,8 @@ const CALLS: &str = "calls.jsonl";
 const EXECUTIONS: &str = "executions.jsonl";
 const STRAGGLERS: &str = "stragglers.jsonl";
 const VERDICTS: &str = "verdicts.jsonl";
+const PASSAGES: &str = "passages.jsonl";
+const RELAYED: &str = "relayed.jsonl";
 const SAMPLES: &str = "samples.jsonl";
 const EVENTS: &str = "events.jsonl";
 pub const SUMMARY: &str = "summary.json";

@@ -1,15 +1,15 @@
 //! Opens a run folder, whole or cut short.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
-use chrono::{DateTime, TimeDelta, Utc};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::{CALLS, EVENTS, EXECUTIONS, FORMAT, HEADER, SAMPLES, STRAGGLERS, VERDICTS};
 use super::{CallRecord, ExecutionRecord, Header, Place, RunEvent, Sample, Straggler, Verdict};
+use super::{PASSAGES, Passage, RELAYED, Relayed};
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin, read_text};
 use crate::policy::Policy;
@@ -17,6 +17,7 @@ use crate::schedule::Schedule;
 use crate::workload::Workload;
 
 const LONGEST_LINE: u64 = 1 << 30;
+const TAIL: u64 = 16 << 10;
 const RESTORE: &str = "restore the folder from a copy; its files are not meant to be edited";
 
 pub struct Run {
@@ -67,12 +68,6 @@ impl Run {
         folder.file_name().unwrap_or_default().display().to_string()
     }
 
-    /// When the workload's `retest.max_age` runs out.
-    pub fn retest_by(&self) -> DateTime<Utc> {
-        let max_age = TimeDelta::from_std(self.workload.max_age).unwrap_or_default();
-        self.header.started_at.checked_add_signed(max_age).unwrap_or(self.header.started_at)
-    }
-
     pub fn header_path(&self) -> PathBuf {
         self.folder.join(HEADER)
     }
@@ -114,15 +109,48 @@ impl Run {
         self.lines(SAMPLES, each)
     }
 
+    pub fn relayed(&self, each: impl FnMut(Relayed) -> Result<(), String>) -> Result<()> {
+        self.lines(RELAYED, each)
+    }
+
+    pub(super) fn passages(
+        &self,
+        from_byte: u64,
+        each: impl FnMut(Passage) -> Result<(), String>,
+    ) -> Result<()> {
+        let is_begun = self.folder.join(PASSAGES).exists();
+        if is_begun { self.lines_from((PASSAGES, from_byte), each) } else { Ok(()) }
+    }
+
+    /// Of a file that another process is writing, and whose lines are short.
+    pub(super) fn whole_lines_end(&self, name: &str) -> u64 {
+        let find = || -> io::Result<u64> {
+            let (mut file, mut tail) = (File::open(self.folder.join(name))?, Vec::new());
+            let start = file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(TAIL)))?;
+            file.take(TAIL).read_to_end(&mut tail)?;
+            Ok(start + tail.iter().rposition(|&byte| byte == b'\n').map_or(0, |end| end as u64 + 1))
+        };
+        find().unwrap_or(0)
+    }
+
     fn lines<T: DeserializeOwned>(
         &self,
         name: &str,
+        each: impl FnMut(T) -> Result<(), String>,
+    ) -> Result<()> {
+        self.lines_from((name, 0), each)
+    }
+
+    fn lines_from<T: DeserializeOwned>(
+        &self,
+        (name, from_byte): (&str, u64),
         mut each: impl FnMut(T) -> Result<(), String>,
     ) -> Result<()> {
         let path = self.folder.join(name);
         let unreadable =
             |cause| Error::input(format!("cannot read {}: {cause}", path.display())).help(RESTORE);
         let mut reader = BufReader::new(File::open(&path).map_err(unreadable)?);
+        reader.seek(SeekFrom::Start(from_byte)).map_err(unreadable)?;
         let mut line = Vec::new();
         for number in 1u64.. {
             line.clear();

@@ -9,9 +9,11 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use serde::Serialize;
+use serde_json::json;
 
 use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES, STRAGGLERS, VERDICTS};
 use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample, Straggler, Verdict};
+use super::{PASSAGES, Passage, RELAYED, Relayed};
 use crate::error::{Error, Result};
 use crate::files;
 
@@ -28,6 +30,8 @@ pub enum Record {
     Event(Box<RunEvent>),
     Straggler(Box<Straggler>),
     Verdict(Box<Verdict>),
+    Passage(Box<Passage>),
+    Relayed(Box<Relayed>),
 }
 
 /// A folder that is ours to write a run into. Unless the run starts, dropping it leaves no trace.
@@ -87,9 +91,9 @@ impl Claim {
         let (sender, receiver) = sync_channel(BACKLOG);
         let recorder =
             Recorder { sender, folder: self.folder.as_path().into(), failure: Arc::default() };
-        let failure = recorder.failure.clone();
+        let (failure, folder) = (recorder.failure.clone(), self.folder.clone());
         let thread = thread::spawn(move || {
-            if let Err(cause) = write_all(&receiver, files) {
+            if let Err(cause) = write_all(&receiver, files, &folder) {
                 let _ = failure.set(cause);
             }
         });
@@ -139,7 +143,15 @@ impl Writer {
 fn write_all(
     receiver: &Receiver<Option<Record>>,
     mut files: Vec<BufWriter<File>>,
+    folder: &Path,
 ) -> io::Result<()> {
+    // Few runs have either of these two, and none has both.
+    let write_rare = |files: &mut Vec<_>, name, line: serde_json::Value| {
+        if files.len() == LINE_FILES.len() {
+            files.push(BufWriter::new(File::create(folder.join(name))?));
+        }
+        write_line(&mut files[LINE_FILES.len()], &line)
+    };
     let mut flushed = Instant::now();
     let mut next = receiver.recv().ok();
     while let Some(Some(record)) = next {
@@ -152,6 +164,8 @@ fn write_all(
             Record::Event(event) => write_line(&mut files[3], &event),
             Record::Straggler(straggler) => write_line(&mut files[4], &straggler),
             Record::Verdict(verdict) => write_line(&mut files[5], &verdict),
+            Record::Passage(passage) => write_rare(&mut files, PASSAGES, json!(passage)),
+            Record::Relayed(relayed) => write_rare(&mut files, RELAYED, json!(relayed)),
         }?;
         next = receiver.try_recv().ok();
         if next.is_none() || flushed.elapsed() > FLUSH_INTERVAL {

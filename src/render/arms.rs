@@ -44,7 +44,7 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
             of(after, completed),
             of(after, timely),
             warm.amplification.map_or("-".to_owned(), figure),
-            share(warm.storm.wasted.executions, warm.storm.executions),
+            warm.storm.wasted_share().unwrap_or("-".to_owned()),
         ]);
     }
     text(&[Block::Verdict(sentence), Block::Table(Grid::new("", &head, rows))])

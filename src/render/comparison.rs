@@ -31,6 +31,10 @@ pub fn differences(candidate: &Candidate) -> Facts {
         let mut lines: Facts = found
             .map(|one| ("", format!("{}: {} -> {}", one.name, one.baseline, one.candidate)))
             .collect();
+        if kind == Kind::Pin && !candidate.unknown.is_empty() {
+            let same = if lines.is_empty() { "the same where known; " } else { "" };
+            lines.push(("", format!("{same}neither run knows {}", candidate.unknown.join(", "))));
+        }
         match lines.first_mut() {
             Some(first) => first.0 = label,
             None => {

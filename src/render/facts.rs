@@ -17,10 +17,17 @@ fn joined(parts: impl IntoIterator<Item = Option<String>>, between: &str) -> Str
 
 pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     let (pin, header) = (&run.header.pin, &run.header);
+    if header.recorded {
+        let source = format!("real clients' calls to {}", masked_url(&run.workload.server.url));
+        let enforced = super::policy(&run.policy, &run.workload).into_iter();
+        let enforced = enforced.filter(|&(label, _)| label == "Gateway");
+        return [("Recorded", source)].into_iter().chain(enforced).collect();
+    }
     let kind = pin.server_kind().unwrap_or(Kind::OpenAi).title().to_owned();
     let server = [
         Some(joined([Some(kind), pin.text("runtime.build")], " ")),
         (!summary.simulated).then(|| masked_url(&run.workload.server.url)),
+        run.workload.server.via.as_ref().map(|via| format!("via {}", masked_url(via))),
         pin.text("runtime.slots").map(|slots| format!("slots {slots}")),
         pin.text("runtime.context_length").map(|length| format!("context {length}")),
     ];
@@ -68,7 +75,7 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     facts
 }
 
-pub fn findings(run: &Run, summary: &Summary) -> Facts {
+pub fn findings(summary: &Summary) -> Facts {
     let (_, stats) = summary.headline();
     let unknown = |figure: &str| summary.sources.get(figure).cloned().unwrap_or_default();
     let mut facts = Facts::new();
@@ -79,6 +86,7 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
         facts.extend(failures(state, stats));
     }
     facts.extend(storm(stats));
+    facts.extend(stats.storm.executions.is_none().then(|| ("Executions", unknown("executions"))));
     facts.extend(quality(summary));
     if let Some(work) = summary.simulated_work.filter(|work| work.aborted_prompt_tokens > 0) {
         let aborted = share(work.aborted_prompt_tokens, work.prompt_tokens);
@@ -88,8 +96,7 @@ pub fn findings(run: &Run, summary: &Summary) -> Facts {
         ));
     }
     if stats.completed > 0 {
-        let max_tokens = run.workload.classes.iter().map(|class| class.max_tokens).max();
-        facts.push(("Tokens", tokens(stats, max_tokens.unwrap_or(0))));
+        facts.push(("Tokens", tokens(stats, summary.max_tokens)));
         facts.push((
             "Queue wait",
             match stats.queue_wait_ms {
@@ -151,14 +158,15 @@ pub fn quality(summary: &Summary) -> Facts {
 }
 
 pub fn storm(stats: &Stats) -> Facts {
-    let (storm, wasted) = (&stats.storm, stats.storm.wasted);
+    let (storm, wasted) = (&stats.storm, stats.storm.wasted.unwrap_or_default());
     let mut layers: Vec<_> = storm.retries.iter().collect();
     layers.sort_by_key(|&(_, &retries)| std::cmp::Reverse(retries));
     let layers = joined(
         layers.iter().map(|&(layer, &retries)| Some(format!("{} by {layer}", count(retries)))),
         ", ",
     );
-    let amplification = stats.amplification.map(figure).unwrap_or_default();
+    let amplification =
+        stats.amplification.map(|each| format!("; {} executions a call", figure(each)));
     let attached = (storm.attached > 0).then(|| {
         format!("{} joined work that was under way or done", counted(storm.attached, "attempt"))
     });
@@ -175,14 +183,14 @@ pub fn storm(stats: &Stats) -> Facts {
     let waste = format!(
         "{} ({}) went to answers that nobody got: {} prompt tokens, at least {} output tokens{}",
         counted(wasted.executions, "execution"),
-        share(wasted.executions, storm.executions),
+        storm.wasted_share().unwrap_or_default(),
         count(wasted.prompt_tokens),
         count(wasted.output_tokens),
         unseen.unwrap_or_default()
     );
     let facts = [
         (!layers.is_empty())
-            .then(|| ("Retries", format!("{layers}; {amplification} executions a call"))),
+            .then(|| ("Retries", format!("{layers}{}", amplification.unwrap_or_default()))),
         (!gateway.is_empty()).then_some(("Admission", gateway)),
         (wasted.executions > 0).then_some(("Waste", waste)),
     ];
@@ -208,18 +216,18 @@ fn failures(state: &str, stats: &Stats) -> Facts {
     [total].into_iter().filter(|_| !counts.is_empty()).chain(errors).collect()
 }
 
-fn tokens(stats: &Stats, max_tokens: u64) -> String {
+fn tokens(stats: &Stats, max_tokens: Option<u64>) -> String {
     let mean = |tokens: Option<u64>| {
         tokens.map_or("unknown".to_owned(), |all| figure(all as f64 / stats.completed as f64))
     };
     let cached =
         stats.cached_tokens.zip(stats.prompt_tokens).map(|(cached, all)| share(cached, all));
     format!(
-        "a call: {} in, {} of them cached; {} out, of at most {}",
+        "a call: {} in, {} of them cached; {} out{}",
         mean(stats.prompt_tokens),
         cached.as_deref().unwrap_or("an unknown share"),
         mean(stats.output_tokens),
-        count(max_tokens)
+        max_tokens.map(|most| format!(", of at most {}", count(most))).unwrap_or_default()
     )
 }
 

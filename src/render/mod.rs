@@ -13,6 +13,7 @@ mod policy;
 pub mod retest;
 mod tables;
 mod timeline;
+mod traffic;
 
 use serde::Serialize;
 
@@ -30,13 +31,15 @@ pub fn report(run: &Run, summary: &Summary) -> Vec<Block> {
     vec![
         Block::Verdict(summary.verdict.clone()),
         Block::Facts(facts::set_up(run, summary)),
-        tables::calls(summary, run.policy.gateway.is_some()),
+        traffic::clients(summary),
+        tables::calls(run, summary),
+        traffic::parts(summary),
         Block::Drawing(timeline::draw(summary)),
         tables::time_spent(summary),
         tables::server_means(summary),
         tables::percentiles(summary),
         tables::quality(summary),
-        Block::Facts(facts::findings(run, summary)),
+        Block::Facts(facts::findings(summary)),
     ]
 }
 

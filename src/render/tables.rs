@@ -3,6 +3,7 @@
 use super::mark;
 use super::page::{Block, Grid, cell};
 use crate::analysis::{Distribution, PER_REQUEST_FLAG, Stats, Summary};
+use crate::record::Run;
 use crate::units::{count, figure, share, time_ms};
 
 /// Cold, warm, and under warm its phases and its classes where there are several.
@@ -10,11 +11,12 @@ fn groups(summary: &Summary) -> Vec<(String, &Stats)> {
     let states = summary.states().into_iter().map(|(state, stats)| (state.to_owned(), stats));
     let phases =
         summary.phases.iter().filter(|(_, stats)| summary.phases.len() > 1 && stats.calls > 0);
-    let classes = summary.classes.iter().filter(|(_, stats)| stats.calls > 0);
+    let is_a_part = |stats: &Stats| (1..summary.warm.calls).contains(&stats.calls);
+    let classes = summary.classes.iter().filter(|(_, stats)| is_a_part(stats));
     states.chain(phases.chain(classes).map(|(name, stats)| (format!("  {name}"), stats))).collect()
 }
 
-fn titled(
+pub fn titled(
     summary: &Summary,
     title: &str,
     head: &[impl AsRef<str>],
@@ -23,7 +25,8 @@ fn titled(
     Block::Table(Grid::new(format!("{title}{}", mark(summary.simulated)), head, rows))
 }
 
-pub fn calls(summary: &Summary, has_gateway: bool) -> Block {
+pub fn calls(run: &Run, summary: &Summary) -> Block {
+    let differ_from_attempts = run.policy.gateway.is_some() || run.workload.server.via.is_some();
     let head = [
         "",
         "calls",
@@ -45,7 +48,7 @@ pub fn calls(summary: &Summary, has_gateway: bool) -> Block {
             label,
             count(stats.calls),
             count(stats.storm.attempts),
-            cell(has_gateway.then_some(stats.storm.executions), count),
+            cell(stats.storm.executions.filter(|_| differ_from_attempts), count),
             share(stats.completed, stats.calls),
             cell(stats.timely, |timely| share(timely, stats.with_deadline)),
             cell(stats.completed_per_hour, figure),

@@ -23,8 +23,8 @@ pub fn draw(summary: &Summary) -> String {
     let counts: [(&str, Pick); 4] = [
         ("calls", |step| Some(step.calls as f64)),
         ("attempts", |step| Some(step.storm.attempts as f64)),
-        ("executions", |step| Some(step.storm.executions as f64)),
-        ("wasted", |step| Some(step.storm.wasted.executions as f64)),
+        ("executions", |step| Some(step.storm.executions? as f64)),
+        ("wasted", |step| Some(step.storm.wasted?.executions as f64)),
     ];
     // One scale for the four, so that amplification shows as height.
     let top = counts.iter().filter_map(|&(_, pick)| peak(pick)).fold(1.0, f64::max);
@@ -40,7 +40,9 @@ pub fn draw(summary: &Summary) -> String {
         let bars: String = steps.iter().map(|step| bar(pick(step), top)).collect();
         rows.push(format!("{label:LABEL$}{bars}  {note}"));
     };
-    for (label, pick) in counts {
+    for (label, pick) in
+        counts.into_iter().filter(|&(_, pick)| steps.first().and_then(pick).is_some())
+    {
         row(label, pick, top, per_second(peak(pick).unwrap_or(0.0)));
     }
     let queue: Pick = |step| step.peak_server_queue;

@@ -13,7 +13,7 @@ use super::sampling::Samplers;
 use super::{Host, Interrupt};
 use crate::error::{Error, Result};
 use crate::policy::{Gauges, Outcome};
-use crate::record::{ExecutionRecord, Record, Recorder, RunEvent, Sample};
+use crate::record::{ExecutionRecord, Join, Record, Recorder, RunEvent, Sample};
 use crate::server::Server;
 use crate::units::micros;
 
@@ -143,6 +143,8 @@ impl Measured<'_> {
     ) -> Result<Aftermath> {
         let Self { pass, label, host, recorder, interrupt, .. } = self;
         let (repeat, clock, began) = (pass.repeat, pass.clock, Instant::now());
+        let mut join =
+            pass.target.job.workload.server.recording.as_deref().map(Join::begin).transpose()?;
         let (read, gauges) = mpsc::channel(4);
         let starting = Samplers::start(host, server, recorder, (repeat, clock), read);
         let samplers = interrupt.or(async { Ok(starting.await) }).await?;
@@ -153,7 +155,10 @@ impl Measured<'_> {
         let load = self.load(reception, Some(gauges), |happening| match happening {
             Happening::Call(call, _) => live.call_ended(call),
             Happening::Execution(execution) => {
-                abandoned |= matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
+                join.iter_mut().for_each(|join| join.count_sent(&execution.place));
+                // A proxy may have given up on requests of its own.
+                abandoned |= matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished)
+                    || pass.target.job.workload.server.via.is_some();
                 if matches!(execution.outcome, Outcome::Error | Outcome::BrokenStream) {
                     last_failure_us = Some(execution.observed.ended_us);
                     let _ = suspect.try_send(execution.observed.ended_us);
@@ -191,9 +196,13 @@ impl Measured<'_> {
         let last_look = interrupt.or(async {
             verdict?;
             samplers.finish().await;
-            if last_failure_us.is_some() {
-                // A dying server drops its calls a moment before it stops listening.
+            if last_failure_us.is_some() || join.is_some() {
+                // A dying server drops its calls a moment before it stops listening, and a
+                // recording takes a moment to reach the disk.
                 tokio::time::sleep(HEALTH_CHECK_GAP).await;
+            }
+            if let Some(join) = join {
+                join.finish((repeat, &pass.id), clock.elapsed(), recorder)?;
             }
             Ok(server.sign_of_death().await)
         });

@@ -159,6 +159,7 @@ impl<'a> Session<'a> {
             started_at,
             simulated: simulation.is_some(),
             simulation,
+            recorded: false,
             time_scale: job.workload.time_scale,
             directory: files::route(folder, Path::new("."))
                 .unwrap_or_default()

@@ -74,6 +74,8 @@ fn server() -> Value {
         &[],
         [
             ("url", text(), "Such as http://127.0.0.1:8080"),
+            ("via", text(), "Your own proxy, which the load goes through"),
+            ("recording", text(), "The folder of a gateway that records behind that proxy"),
             ("kind", choice("auto vllm llamacpp ollama openai"), "Default auto"),
             ("model", text(), "Default: the only one served"),
             ("api_key_env", text(), "The environment variable that holds the API key"),

@@ -5,7 +5,7 @@ use std::io;
 use std::time::Duration;
 
 use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Certificate, Client, RequestBuilder};
+use reqwest::{Certificate, Client, Method, RequestBuilder};
 use rustix::io::Errno;
 use serde_json::Value;
 use url::Url;
@@ -28,11 +28,18 @@ pub struct Endpoint {
     /// Safe to print.
     pub shown: String,
     pub secrets: Secrets,
-    root: String,
-    openai_base: String,
+    own: Base,
+    /// The user's proxy, which gets the load in place of the server.
+    via: Option<Base>,
     load: Client,
     /// Apart from `load`, so that a slow scrape never holds up a call.
     side: Client,
+}
+
+struct Base {
+    url: Url,
+    root: String,
+    openai: String,
 }
 
 pub struct Reply {
@@ -43,6 +50,8 @@ pub struct Reply {
 pub struct TransportFailure {
     pub words: String,
     pub refused: bool,
+    /// No connection was made, so the server has seen nothing.
+    pub never_sent: bool,
     /// This machine ran out of files or ports, which is not the server's doing.
     pub is_ours: bool,
 }
@@ -52,36 +61,32 @@ impl Endpoint {
         let url = workload.server.url.clone();
         let mut secrets = Secrets::default();
         let headers = headers(workload, &mut secrets)?;
-        let in_settings =
-            secrets::in_url(&url).into_iter().chain(workload.server.command_secrets());
+        let urls = || [&url].into_iter().chain(&workload.server.via);
+        let in_settings = urls().flat_map(secrets::in_url).chain(workload.server.command_secrets());
         in_settings.for_each(|secret| secrets.add(secret));
 
         let load = client(workload, &headers, usize::MAX)?;
         // reqwest turns the URL's credentials into a Basic header, which can be echoed too.
-        if let Ok(request) = load.get(url.clone()).build()
-            && let Some(Ok(basic)) = request.headers().get(AUTHORIZATION).map(HeaderValue::to_str)
-        {
-            secrets.add(basic);
+        for request in urls().filter_map(|url| load.get(url.clone()).build().ok()) {
+            let basic = request.headers().get(AUTHORIZATION).and_then(|basic| basic.to_str().ok());
+            basic.into_iter().for_each(|basic| secrets.add(basic));
         }
-        let (root, openai_base) = split_path(url.path());
+        let (own, via) = (Base::of(&url), workload.server.via.as_ref().map(Base::of));
         let (shown, side) = (secrets::masked_url(&url), client(workload, &headers, 0)?);
-        Ok(Self { url, shown, secrets, root, openai_base, load, side })
+        Ok(Self { url, shown, secrets, own, via, load, side })
     }
 
-    /// `/v1/...` goes under the OpenAI base that the user gave; any other route under the root.
     pub fn route(&self, route: &str) -> Url {
-        let (path, query) = route.split_once('?').map_or((route, None), |(a, b)| (a, Some(b)));
-        let mut url = self.url.clone();
-        url.set_path(&match path.strip_prefix("/v1/") {
-            Some(rest) => format!("{}/{rest}", self.openai_base),
-            None => format!("{}{path}", self.root),
-        });
-        let queries: Vec<&str> = [self.url.query(), query].into_iter().flatten().collect();
-        url.set_query(Some(queries.join("&").as_str()).filter(|query| !query.is_empty()));
-        url
+        self.own.route(route)
     }
 
-    pub fn load_request(&self, url: Url, request_id: &str, body: Vec<u8>) -> RequestBuilder {
+    /// For a client's request to a gateway. Whatever `route` holds, the host stays the same.
+    pub fn relay(&self, method: Method, route: &str) -> RequestBuilder {
+        self.load.request(method, self.route(route))
+    }
+
+    pub fn load_request(&self, route: &str, request_id: &str, body: Vec<u8>) -> RequestBuilder {
+        let url = self.via.as_ref().unwrap_or(&self.own).route(route);
         let request = self.load.post(url).header(CONTENT_TYPE, "application/json");
         request.header("x-request-id", request_id).body(body)
     }
@@ -140,7 +145,12 @@ impl Endpoint {
         while let Some(bytes) = response.chunk().await.map_err(|e| self.failure(e))? {
             if body.len() + bytes.len() > LARGEST_REPLY {
                 let words = format!("the reply is over {} MiB", LARGEST_REPLY >> 20);
-                return Err(TransportFailure { words, refused: false, is_ours: false });
+                return Err(TransportFailure {
+                    words,
+                    refused: false,
+                    never_sent: false,
+                    is_ours: false,
+                });
             }
             body.extend_from_slice(&bytes);
         }
@@ -159,8 +169,29 @@ impl Endpoint {
         TransportFailure {
             words: self.secrets.quote(&words),
             refused: errno == Some(Errno::CONNREFUSED),
+            never_sent: error.is_connect(),
             is_ours: errno.is_some_and(|errno| exhausted.contains(&errno)),
         }
+    }
+}
+
+impl Base {
+    fn of(url: &Url) -> Self {
+        let (root, openai) = split_path(url.path());
+        Self { url: url.clone(), root, openai }
+    }
+
+    /// `/v1/...` goes under the OpenAI base that the user gave; any other route under the root.
+    fn route(&self, route: &str) -> Url {
+        let (path, query) = route.split_once('?').map_or((route, None), |(a, b)| (a, Some(b)));
+        let mut url = self.url.clone();
+        url.set_path(&match path.strip_prefix("/v1/") {
+            Some(rest) => format!("{}/{rest}", self.openai),
+            None => format!("{}{path}", self.root),
+        });
+        let queries: Vec<&str> = [self.url.query(), query].into_iter().flatten().collect();
+        url.set_query(Some(queries.join("&").as_str()).filter(|query| !query.is_empty()));
+        url
     }
 }
 
@@ -236,7 +267,11 @@ fn client(workload: &Workload, headers: &HeaderMap, idle_connections: usize) -> 
         let pem = read_text(path, 8).map_err(|error| error.at(origin))?;
         let roots = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|all| !all.is_empty());
         builder = builder.tls_certs_only(roots.ok_or_else(|| unusable().help(cure))?);
-    } else if workload.server.url.scheme() == "http" {
+    } else if [&workload.server.url]
+        .into_iter()
+        .chain(&workload.server.via)
+        .all(|url| url.scheme() == "http")
+    {
         // Loading the system's roots is slow, and fails in containers that have none.
         builder = builder.tls_certs_only([]);
     }

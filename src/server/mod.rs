@@ -19,15 +19,20 @@ use reqwest::header::CONNECTION;
 use serde_json::Value;
 
 pub use detect::{Unready, wait_until_ready};
-pub use endpoint::Endpoint;
+pub use endpoint::{Endpoint, TransportFailure};
 pub use exchange::Exchange;
 pub use process::Process;
 pub use request::{Freshness, Requests};
+pub use retry_after::hint;
+pub use stream::LONGEST_REPLAY;
 pub use tap::{Tap, TapSettings};
 
 use crate::pin::Found;
 use crate::prompts::Prompt;
 use crate::workload::{Kind, Sampling, Workload};
+
+/// Tells a stand-alone gateway a request's class.
+pub const CLASS_HEADER: &str = "x-stormgauge-class";
 
 pub struct Server {
     pub endpoint: Endpoint,
@@ -51,7 +56,7 @@ impl Server {
 
     pub fn load_request(&self, requests: &Requests, prompt: &Prompt, id: &str) -> RequestBuilder {
         let body = requests.body(prompt, id).to_string().into_bytes();
-        let request = self.endpoint.load_request(self.endpoint.route(requests.route), id, body);
+        let request = self.endpoint.load_request(requests.route, id, body);
         match self.kind {
             // It closes the connection after a stream although it says Keep-Alive, so a call that
             // reused one would fail. An idle one would also hold one of its HTTP threads.

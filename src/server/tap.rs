@@ -43,6 +43,13 @@ impl Tap {
         })))
     }
 
+    /// For a route whose answers the decoder does not know.
+    pub fn opaque(execution: u64, now: Time, settings: TapSettings) -> Self {
+        let tap = Self::new(execution, now, false, settings);
+        tap.lock().decoder = Decoder::opaque(now);
+        tap
+    }
+
     pub fn sent(&self, at: Time) {
         self.lock().decoder.sent(at);
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::prometheus::values;
 use crate::record::{ServerReading, Total, Totals};
-use crate::server::Server;
+use crate::server::{Endpoint, Server};
 use crate::workload::Kind;
 
 /// The pause after each scrape. llama.cpp looks for closed connections only after a whole second
@@ -17,14 +17,20 @@ pub async fn scrape(server: &Server) -> Result<ServerReading, String> {
     if server.kind == Kind::Ollama {
         return Err("Ollama does not report it".to_owned());
     }
-    let reply = server.endpoint.get("/metrics").await;
+    scrape_endpoint(&server.endpoint).await
+}
+
+pub async fn scrape_endpoint(endpoint: &Endpoint) -> Result<ServerReading, String> {
+    let reply = endpoint.get("/metrics").await;
     let reply = reply.map_err(|failure| format!("/metrics did not answer: {}", failure.words))?;
-    match (reply.status, server.kind) {
-        (200, _) => {
+    match reply.status {
+        200 => {
             read(&String::from_utf8_lossy(&reply.body)).ok_or("/metrics does not report it".into())
         }
-        (501, Kind::LlamaCpp) => Err("start llama-server with --metrics".to_owned()),
-        (status, _) => Err(format!("/metrics answered {status}")),
+        501 if String::from_utf8_lossy(&reply.body).contains("--metrics") => {
+            Err("start llama-server with --metrics".to_owned())
+        }
+        status => Err(format!("/metrics answered {status}")),
     }
 }
 

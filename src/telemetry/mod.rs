@@ -5,4 +5,4 @@ mod metrics;
 mod prometheus;
 
 pub use gpu::Gpus;
-pub use metrics::{scrape, scrape_gap};
+pub use metrics::{scrape, scrape_endpoint, scrape_gap};

@@ -36,6 +36,10 @@ impl Kind {
 /// No `Debug`: the URL, headers, command and environment can all hold credentials.
 pub struct ServerSettings {
     pub url: Url,
+    /// The user's own proxy, which the load goes through.
+    pub via: Option<Url>,
+    /// Where a gateway between that proxy and the server records.
+    pub recording: Option<PathBuf>,
     /// `None` asks for detection.
     pub kind: Option<Kind>,
     pub model: Option<String>,
@@ -58,6 +62,8 @@ impl ServerSettings {
             node,
             &[
                 "url",
+                "via",
+                "recording",
                 "kind",
                 "model",
                 "api_key_env",
@@ -74,7 +80,12 @@ impl ServerSettings {
         let headers = |key, value: fn(&Node) -> Result<String>| {
             table.get(key, |node| read_map(node, header_name, value)).map(Option::unwrap_or_default)
         };
+        if table.node("recording").is_some() {
+            table.require("via", "the `via` proxy that the recording gateway stands behind")?;
+        }
         Ok(Self {
+            via: table.get("via", read_url)?,
+            recording: table.get("recording", Node::path)?,
             url: read_url(table.require("url", r#"url = "http://127.0.0.1:8080""#)?)?,
             kind: table.get("kind", read_kind)?.flatten(),
             model: table.get("model", Node::text)?,
@@ -123,6 +134,8 @@ impl ServerSettings {
         let env = self.env.iter().map(|(name, value)| (name, self.mask(value)));
         json!({
             "url": secrets::masked_url(&self.url),
+            "via": self.via.as_ref().map(secrets::masked_url),
+            "recording": self.recording.as_ref().map(|path| path.to_string_lossy()),
             "kind": self.kind.map_or(json!("auto"), |kind| json!(kind)),
             "model": self.model,
             "api_key_env": self.api_key_env,
@@ -201,5 +214,5 @@ pub fn variable_name(node: &Node) -> Result<String> {
     }
     Err(node
         .must_be("the upper-case name of an environment variable, not the secret itself")
-        .help("export LLM_API_KEY=..., and write LLM_API_KEY here"))
+        .help("export MY_SECRET=..., and write MY_SECRET here"))
 }

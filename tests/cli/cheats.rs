@@ -54,6 +54,9 @@ fn refusing_most_calls() {
     candidate(&sandbox, "run", "server", "policy = 'door.toml'");
     assert!(number(&sandbox.report("run")["warm"]["outcomes"]["refused"]) > 500.0);
     sandbox.expect(1, "gate run --baseline base");
+    sandbox.expect(1, "gate run --baseline base --limit 'amplification < 1.2'");
+    let blind = sandbox.expect(0, "gate run --limit 'send_lag.p95 < 1s'");
+    blind.prints(&["of calls failed, and no limit is on `failed`"]);
 
     let skipping = "gate run --baseline base --limit 'e2e.p50{refused=skip} < +10%'";
     sandbox.expect(2, skipping).complains(&["needs an absolute limit on `failed`"]);
@@ -68,6 +71,45 @@ fn a_longer_timeout() {
     candidate(&sandbox, "before", "server", timing_out_at(&sandbox, "p90"));
     candidate(&sandbox, "run", "slow", "");
     sandbox.expect(3, "gate run --baseline before").prints(&["a longer timeout alone would do"]);
+}
+
+#[test]
+fn a_baseline_that_lost_calls_after_their_first_token_or_to_errors() {
+    let sandbox = baseline();
+    candidate(&sandbox, "cut", "server", timing_out_at(&sandbox, "p50"));
+    let fault = "[[fault]]\nkind = 'errors'\nat = '1s'\nduration = '1s'\nshare = '100%'";
+    sandbox.write("faulty.toml", format!("{}\n{fault}", sandbox.read("server.toml")));
+    candidate(&sandbox, "erring", "faulty", "");
+    sandbox.write("slower.toml", "kind = 'vllm'\nslots = 4\nstep = '10ms'");
+    candidate(&sandbox, "run", "slower", "");
+    for (before, figure) in [("cut", "tpot.p95"), ("cut", "decode.p95"), ("erring", "e2e.mean")] {
+        let gate = format!("gate run --baseline {before} --limit '{figure} < +10%'");
+        sandbox.expect(3, &gate).prints(&["lies among its unanswered calls"]);
+    }
+}
+
+#[test]
+fn hiding_a_class_by_not_streaming_it_or_cutting_its_answers() {
+    let sandbox = Sandbox::new();
+    let run = |out: &str, chat: &str, rag: &str| {
+        let classes = format!(
+            "class = [{{ name = 'chat', share = '50%', {chat} }}, {{ name = 'rag', share = '50%', {rag} }}]"
+        );
+        let load = "phase = [{ rate = 2, calls = 200 }]\nrepeats = { cold = 0, warm = 5 }";
+        sandbox.workload("http://127.0.0.1:1", &format!("{classes}\n{load}"));
+        sandbox.expect(0, &format!("run w.toml --simulate vllm --out {out}"));
+    };
+    run("base", "max_tokens = 20", "stream = true");
+    run("unstreamed", "max_tokens = 20", "stream = false");
+    run("curt", "max_tokens = 1", "stream = true");
+    let gate = |run: &str, limits: &str| {
+        sandbox.expect(3, &format!("gate {run} --baseline base --limit {limits}"))
+    };
+    gate("unstreamed", "'ttft.p95 < +10%'").prints(&["other calls are streamed"]);
+    for beside in ["output_tokens < +10%", "answer_tokens{class=rag} > -10%"] {
+        gate("curt", &format!("'e2e.p50 < +10%' --limit '{beside}'"))
+            .prints(&["its chat answers average 1"]);
+    }
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod connecting;
 mod cures;
 mod extend;
 mod gate;
+mod gateway;
 mod gpu;
 mod harness;
 mod layers;

@@ -90,6 +90,12 @@ fn a_judge_rules_after_all_load_and_a_changed_judge_cannot_pass() {
     sandbox.expect(0, "run w.toml --out lenient");
     let gate = sandbox.expect(3, "gate lenient --baseline run --limit 'quality > 90%'");
     gate.prints(&["the judge differs"]);
+
+    // As Python does on a missing import.
+    sandbox.write("judge.sh", "exit 1");
+    sandbox.expect(0, "run w.toml --out crashed").complains(&["the judge passed no answer"]);
+    let gate = sandbox.expect(3, "gate crashed --baseline crashed --limit 'quality > -50pt'");
+    gate.prints(&["so this cannot fail"]);
 }
 
 #[test]

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use crate::harness::{Mock, ONCE, Sandbox, Setup, capture, captured_routes};
+use rustix::process::Signal;
+
+use crate::harness::{Mock, ONCE, Sandbox, Setup, capture, captured_routes, wait_until};
 use crate::pins::upgradable;
 
 /// The triggers of the first run that are in this state.
@@ -126,4 +128,36 @@ fn an_archive_lists_every_run_and_which_are_too_old() {
     sandbox.expect(0, "retest reports --max-age 30000d");
     sandbox.write("reports/broken/run.json", "{");
     sandbox.expect(2, "retest --max-age 30000d").prints(&["Unreadable", "reports/broken"]);
+}
+
+#[test]
+fn what_was_planned_but_never_served_does_not_count_as_tested() {
+    let server = Mock::start(|request, reply| match request.last_message().len() {
+        1000.. => reply.whole("400 Too Long", ""),
+        _ => reply.answer(),
+    });
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "p.jsonl",
+        format!("{{\"prompt\": \"Hi\"}}\n{{\"prompt\": \"{}\"}}", "word ".repeat(900)),
+    );
+    let phases = "phase = [{ rate = 20, calls = 4 }, { rate = 900, duration = '1h' }]";
+    let top = format!("server = {{ url = '{}', command = ['false'] }}", server.url);
+    sandbox.write("today.toml", format!("extend = 'w.toml'\n{top}\nretest.max_age = '1ms'"));
+    sandbox.write(
+        "w.toml",
+        format!("server.url = '{}'\nprompts.file = 'p.jsonl'\n{phases}", server.url),
+    );
+    let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
+    wait_until("the second phase has begun", || server.attempts().len() > 4);
+    running.signal(Signal::INT);
+    running.expect(130);
+
+    sandbox.expect(0, "retest run --rate 20").prints(&["the run is incomplete"]);
+    assert_eq!(fired(&sandbox, "--rate 21"), "rate");
+    assert_eq!(fired(&sandbox, "--traffic run"), "context rate");
+    assert_eq!(
+        fired(&sandbox, &format!("--workload today.toml --url {}", server.url)),
+        "context rate age"
+    );
 }

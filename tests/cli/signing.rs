@@ -53,6 +53,8 @@ fn a_key_and_its_passphrase_come_from_the_environment_and_reach_no_output() {
         (2, "--key-env KEY --passphrase-env BAD", "does not open this key"),
         (2, "--key \"$KEY\"", "--key-env"),
         (2, "--key-env \"$KEY\"", "--key-env"),
+        (2, "\"$KEY\"", "--key-env"),
+        (2, "--key \"$(tail -n +2 key | head -n -1 | tr '\\n' ' ')\"", "no such file"),
         (2, "--key key.pub", "the public half"),
         (0, "--key-env KEY --passphrase-env GOOD", ""),
     ];

@@ -42,8 +42,9 @@ fn the_example_reports_give_every_figure_that_they_were_signed_with() {
         let then = sandbox.json(&format!("{example}/{arm}/summary.json"));
         assert_holds_all_of(&sandbox.report(&format!("'{example}/{arm}'")), &then, arm);
     }
-    sandbox.expect(0, &format!("gate '{example}/after' --baseline '{example}/before'"));
-    sandbox.expect(1, &format!("gate '{example}/before' --baseline '{example}/after'"));
+    sandbox.expect(0, &format!("gate '{example}/after' --limit recovered --limit 'quality > 80%'"));
+    let gate = sandbox.expect(3, &format!("gate '{example}/after' --baseline '{example}/before'"));
+    gate.prints(&["about 5 more repeats"]);
 }
 
 #[test]

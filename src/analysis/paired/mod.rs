@@ -126,7 +126,10 @@ impl Paired {
 
     pub fn change(&self) -> Change {
         let centre = self.allowed + self.sign * self.mean();
-        let shown = |value: f64| if self.scale == Scale::Ratio { value.exp() } else { value };
+        let shown = |value: f64| match self.scale {
+            Scale::Ratio => value.exp(),
+            Scale::Points => value.clamp(-100.0, 100.0),
+        };
         let half = self.half_width(self.excesses.len());
         Change {
             kind: self.scale,

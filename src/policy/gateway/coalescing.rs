@@ -40,6 +40,23 @@ impl<T: Clone> Gateway<T> {
         self.rearm(id);
     }
 
+    /// No request with this identity will come any more.
+    pub fn forget_call(&mut self, now: Time, identity: u64) {
+        let Some(id) = self.by_identity.remove(&identity) else { return };
+        let Some(job) = self.jobs.get_mut(&id) else { return };
+        job.calls.retain(|&call| call != identity);
+        if job.calls.is_empty() && matches!(job.stage, Stage::Kept { .. }) {
+            self.remove(id, now);
+        }
+    }
+
+    /// False if no answer is kept.
+    pub fn drop_oldest_answer(&mut self, now: Time) -> bool {
+        let mut jobs = self.timers.iter().map(|&(_, id)| id);
+        let oldest = jobs.find(|id| matches!(self.jobs[id].stage, Stage::Kept { .. }));
+        oldest.map(|id| self.remove(id, now)).is_some()
+    }
+
     pub(super) fn close_to_joiners(&mut self, id: u64) {
         let Some(job) = self.jobs.get(&id) else { return };
         let forget = |index: &mut HashMap<u64, u64>, key: &u64| {

@@ -19,7 +19,7 @@ pub use messages::{Gauges, Out, Report, Request, Served, Shed};
 pub use rule::{GatewayRule, Priority};
 
 use super::retry::{Stacks, Task};
-use super::{Ending, Hint, Outcome};
+use super::{Ending, Event, Hint, Outcome};
 use crate::schedule::Dice;
 use crate::units::Time;
 use breaker::Breaker;
@@ -115,7 +115,27 @@ impl<T: Clone> Gateway<T> {
 
     /// Whether any work waits or runs. Kept answers are not work.
     pub fn is_busy(&self) -> bool {
-        self.limits.running() + self.queue.depth(Priority::BestEffort) > 0
+        self.load() != (0, 0)
+    }
+
+    /// The jobs that run, and those that wait.
+    pub fn load(&self) -> (u64, u64) {
+        (self.limits.running(), self.queue.depth(Priority::BestEffort))
+    }
+
+    /// Takes in news of the server. Time and stopping are the driver's.
+    pub fn hear(&mut self, now: Time, event: Event) {
+        match event {
+            Event::Progress { execution, at, progress } => {
+                self.progress(now, execution, at, progress)
+            }
+            Event::Overflowed { execution } => self.overflowed(execution),
+            Event::Answered { execution, at, ending, report } => {
+                self.answered(now, execution, at, ending, report)
+            }
+            Event::Read(gauges) => self.read(now, gauges),
+            Event::Wake | Event::Stop => {}
+        }
     }
 
     pub fn next_wake(&self) -> Option<Time> {

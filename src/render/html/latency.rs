@@ -10,7 +10,7 @@ use crate::units::{counted, share, time_ms};
 
 const PARTS: [&str; 7] =
     ["in client", "retries", "gateway", "queue", "prefill", "not told apart", "decode"];
-const COLOURS: usize = 4;
+const COLOURS: usize = 8;
 
 /// Cold beside warm for every arm, each with its arm's number.
 fn groups<'a>(arms: &'a [Arm]) -> Vec<(usize, String, &'a Stats)> {

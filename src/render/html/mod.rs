@@ -8,7 +8,7 @@ mod timelines;
 use maud::{Markup, html};
 
 use super::page::Facts;
-use super::{comparison, facts, mark, tables};
+use super::{comparison, facts, mark, tables, traffic};
 use crate::analysis::Summary;
 use crate::archive::retest::{Present, triggers};
 use crate::compare::{Candidate, Comparison, Row};
@@ -29,18 +29,19 @@ pub fn report(run: &Run, summary: &Summary) -> Result<String> {
     let name = format!("{} under {}", run.header.workload_name, run.policy.name);
     let arms = [Arm { name: &name, run, summary }];
     let cautions = summary.warning("incomplete").into_iter().chain(summary.misleading_warnings());
-    let mut findings = facts::findings(run, summary);
+    let mut findings = facts::findings(summary);
     findings.retain(|&(label, _)| label != "Warnings");
     let body = html! {
         (header(&name, &arms, &summary.verdict))
         (parts::tiles(&tiles(run, summary)))
         (parts::cautions(&cautions.map(|warning| warning.message.clone()).collect::<Vec<_>>()))
+        (section("Clients", &block(&traffic::clients(summary))))
         (section("Over time", &timelines::draw(&arms)))
         (section("Where the time went", &html! {
             (latency::bars(&arms)) (block(&tables::time_spent(summary))) (block(&tables::server_means(summary)))
         }))
         (section("The tail", &html! { (latency::curves(&arms)) (block(&tables::percentiles(summary))) }))
-        (section("Calls", &html! { (block(&tables::calls(summary, run.policy.gateway.is_some()))) (parts::facts(&findings)) }))
+        (section("Calls", &html! { (block(&tables::calls(run, summary))) (block(&traffic::parts(summary))) (parts::facts(&findings)) }))
         (records(&arms)?)
     };
     Ok(parts::page(&format!("{name}{}", mark(summary.simulated)), &body))
@@ -102,7 +103,10 @@ fn tiles(run: &Run, summary: &Summary) -> Vec<Tile> {
         let note = recovery.after_s.map(|after| format!("{} s after the surge", figure(after)));
         Tile { tone, ..tile("recovered", value.to_owned(), note.unwrap_or_default()) }
     });
-    let deadline = run.workload.deadline.filter(|_| summary.classes.is_empty());
+    let deadline = run
+        .workload
+        .deadline
+        .filter(|&all| run.workload.deadlines().iter().all(|&own| own == Some(all)));
     let completed = share(stats.completed, stats.calls);
     let tail = stats
         .ttft_all_ms
@@ -124,7 +128,11 @@ fn tiles(run: &Run, summary: &Summary) -> Vec<Tile> {
             tile(
                 "executions a call",
                 figure(each),
-                format!("{} wasted", share(stats.storm.wasted.executions, stats.storm.executions)),
+                stats
+                    .storm
+                    .wasted_share()
+                    .map(|share| format!("{share} wasted"))
+                    .unwrap_or_default(),
             )
         }),
         stats.quality.as_ref().map(|all| {

@@ -121,13 +121,14 @@ pub fn facts(facts: &Facts) -> Markup {
 
 pub fn table(grid: &Grid) -> Markup {
     let tone = |cell: &str| ["better", "worse"].into_iter().find(|&tone| tone == cell);
+    let head = grid.unbroken_head();
     html! { figure {
         figcaption { b { (grid.title) } }
         div.scroll { table {
-            thead { tr { @for title in grid.unbroken_head() { th scope="col" { (title) } } } }
+            thead { tr { @for title in &head { th scope="col" { (title) } } } }
             tbody { @for row in &grid.rows { tr {
                 th.within[row[0].starts_with(' ')] scope="row" { (row[0].trim_start()) }
-                @for cell in &row[1..] { td class=[tone(cell)] { (cell) } }
+                @for (cell, title) in row.iter().zip(&head).skip(1) { td class=[tone(cell)] data-head=(title) { (cell) } }
             } } }
         } }
     } }

@@ -27,7 +27,9 @@ const PANELS: [Panel; 5] = [
         lines: &[
             ("calls", "c0", |step, seconds| Some(step.calls as f64 / seconds)),
             ("attempts", "c1 dashed", |step, seconds| Some(step.storm.attempts as f64 / seconds)),
-            ("executions", "c2 wide", |step, seconds| Some(step.storm.executions as f64 / seconds)),
+            ("executions", "c2 wide", |step, seconds| {
+                Some(step.storm.executions? as f64 / seconds)
+            }),
         ],
         show: figure,
         is_log: false,
@@ -152,6 +154,9 @@ impl Panel {
         html! { figure {
             figcaption {
                 b { (self.title) (mark(arms.iter().any(|arm| arm.summary.simulated))) }
+                @if self.title == PANELS[0].title && let Some(surge) = &arms[0].summary.surge {
+                    span.legend { span { i.shade {} "phase " (surge) } }
+                }
                 @if self.lines.len() > 1 { (legend(lines.iter().map(|&&(name, class, _)| (class.to_owned(), name.to_owned())))) }
             }
             div.arms { @for arm in arms { div {
@@ -164,10 +169,10 @@ impl Panel {
 
 fn phases(summary: &Summary, length_s: f64, are_named: bool) -> Vec<Band> {
     let surge = summary.surge.as_ref();
-    // Some 66 letters go across a chart that stands beside another.
+    // Some 40 letters go across a chart on a phone. The legend names the shaded phase.
     let fits = |name: &str, steps: &[Step]| {
         name.chars().count() as f64
-            <= steps.len() as f64 * summary.timeline.step_s / length_s * 66.0
+            <= steps.len() as f64 * summary.timeline.step_s / length_s * 40.0
     };
     let band = |steps: &[Step]| Band {
         from: steps[0].at_s / length_s,

@@ -12,7 +12,7 @@ use serde_json::Value;
 use sha2::{Digest, Sha256};
 
 pub use chunk::error_text;
-pub use replay::Replay;
+pub use replay::{LONGEST_REPLAY, Replay};
 
 use crate::digest;
 use crate::policy::{Ending, Hint};
@@ -33,6 +33,8 @@ pub struct Decoder {
     error_body: Vec<u8>,
     answer: Answer,
     keep_text: bool,
+    /// Of its body only the first byte and the end are known.
+    is_opaque: bool,
     answer_hash: Sha256,
     has_output: bool,
     has_payload: bool,
@@ -44,6 +46,10 @@ impl Decoder {
     pub fn new(now: Time, streamed: bool, keep_text: bool) -> Self {
         let observed = Observed { sent_us: micros(now), streamed, ..Observed::default() };
         Self { observed, keep_text, ..Self::default() }
+    }
+
+    pub fn opaque(now: Time) -> Self {
+        Self { is_opaque: true, ..Self::new(now, false, false) }
     }
 
     pub fn sent(&mut self, at: Time) {
@@ -72,6 +78,11 @@ impl Decoder {
             let room = LARGEST_ERROR_BODY - self.error_body.len();
             self.error_body.extend_from_slice(&bytes[..bytes.len().min(room)]);
             return (bytes.len() >= room).then(|| self.finish(at, None));
+        }
+        if self.is_opaque {
+            self.has_output = true;
+            self.answer_hash.update(bytes);
+            return None;
         }
         let mut frames = Vec::new();
         self.frames.feed(bytes, &mut frames);
@@ -107,6 +118,9 @@ impl Decoder {
         }
         if self.observed.status.is_none() {
             return self.fail(Ending::ConnectionFailed, cut.unwrap_or_default());
+        }
+        if self.is_opaque && self.has_output && cut.is_none() {
+            return Ending::Completed;
         }
         let is_cut_short = |frame: &Frame| match frame {
             Frame::Data(data) => {

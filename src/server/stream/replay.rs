@@ -1,6 +1,6 @@
 //! The bytes of an answer so far, for a request that attaches after they came.
 
-const LONGEST_REPLAY: usize = 16 << 20;
+pub const LONGEST_REPLAY: usize = 16 << 20;
 
 #[derive(Default)]
 pub struct Replay {

@@ -10,12 +10,15 @@ use crate::stopping::is_alive;
 const FLAGS: &str = "--alias smol -t 2 -np 2 -c 4096 --metrics";
 const Q8: &str = "gguf/smol-q8_0.gguf";
 
-fn start() -> Real {
-    Real::start(|port| {
-        let mut command = Command::new(installed("llamacpp/bin/llama-server"));
-        command.args(["-m", &installed(Q8), "--port", &port.to_string()]).args(FLAGS.split(' '));
-        command
-    })
+pub fn command(port: u16, flags: &str) -> Command {
+    let mut command = Command::new(installed("llamacpp/bin/llama-server"));
+    command.args(["-m", &installed(Q8), "--port", &port.to_string()]);
+    command.args(FLAGS.split(' ').chain(flags.split_whitespace()));
+    command
+}
+
+pub fn start() -> Real {
+    Real::start(|port| command(port, ""))
 }
 
 /// Writes a workload that starts the server itself. Each start adds its process id to `pids`.

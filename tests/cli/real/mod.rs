@@ -1,5 +1,6 @@
 //! Real servers, one at a time. A test fails if its server is not installed.
 
+mod gateway;
 mod llamacpp;
 mod ollama;
 mod openai_sdk;
@@ -54,6 +55,10 @@ impl Real {
             is_ready(port).unwrap_or(false)
         });
         server
+    }
+
+    fn signal(&self, signal: Signal) {
+        kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 }
 

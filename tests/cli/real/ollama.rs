@@ -5,7 +5,7 @@ use crate::harness::{ONCE, warning};
 
 const MODEL: &str = "--model smol:q8_0";
 
-fn start() -> Real {
+pub fn start() -> Real {
     Real::start(|port| {
         let mut command = Command::new(installed("ollama/bin/ollama"));
         command.arg("serve").env("OLLAMA_HOST", format!("127.0.0.1:{port}"));

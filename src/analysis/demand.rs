@@ -1,0 +1,51 @@
+//! What a run's calls asked of the server, served or not: today's traffic, for `retest`.
+
+use std::collections::HashMap;
+
+use crate::record::{CallRecord, ExecutionRecord};
+
+/// Long enough that chance alone makes no peak.
+const WINDOW_S: u64 = 10;
+
+#[derive(Debug)]
+pub struct Demand {
+    /// The longest prompt that the server gave no count for, by estimate.
+    pub uncounted_context_tokens: Option<u64>,
+    pub concurrent_calls: Option<u64>,
+    pub calls_per_s: Option<f64>,
+}
+
+#[derive(Default)]
+pub struct DemandTally {
+    uncounted_context_tokens: Option<u64>,
+    pub peak_open: Option<u64>,
+    arrivals: HashMap<u64, u64>,
+}
+
+impl DemandTally {
+    pub fn add_call(&mut self, call: &CallRecord) {
+        *self.arrivals.entry(call.planned_us / 1_000_000 / WINDOW_S).or_default() += 1;
+        // One that the gateway refused has no execution.
+        let unsent = call.context.caller.as_ref().filter(|_| call.last_execution.is_none());
+        self.add_uncounted(unsent.map(|caller| caller.estimated_prompt_tokens));
+    }
+
+    pub fn add_execution(&mut self, execution: &ExecutionRecord) {
+        let is_uncounted = execution.observed.prompt_tokens.is_none();
+        self.add_uncounted(is_uncounted.then_some(execution.estimated_prompt_tokens));
+    }
+
+    fn add_uncounted(&mut self, tokens: Option<u64>) {
+        self.uncounted_context_tokens = self.uncounted_context_tokens.max(tokens);
+    }
+
+    /// With no planned rate, that of the busiest window.
+    pub fn finish(&self, planned_rate: Option<f64>) -> Demand {
+        let busiest = self.arrivals.values().max().map(|&calls| calls as f64 / WINDOW_S as f64);
+        Demand {
+            uncounted_context_tokens: self.uncounted_context_tokens,
+            concurrent_calls: self.peak_open,
+            calls_per_s: planned_rate.or(busiest),
+        }
+    }
+}

@@ -1,0 +1,271 @@
+//! `stormgauge gateway`
+
+use std::net::{Ipv4Addr, SocketAddr};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use super::flags::set;
+use super::{online, report};
+use crate::console;
+use crate::error::{Error, Result};
+use crate::input::{Node, Origin, scale_time, written};
+use crate::policy::{Policy, Priority};
+use crate::proxy::{self, PoolRule, Settings, Upstream};
+use crate::runner::unique_id;
+use crate::server::Endpoint;
+use crate::workload::{Workload, load_tree};
+
+/// Files beside the two that each connection takes: refusals, probes and records.
+const OWN_FILES: u64 = 400;
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    /// A model server; repeat it for several
+    #[arg(long, value_name = "URL", required = true, num_args = 1..)]
+    upstream: Vec<String>,
+    /// A port on loopback, or an address and a port; port 0 takes any that is free
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8100")]
+    listen: String,
+    /// A policy file or a built-in name; its [gateway] is enforced [default: the workload's, or none]
+    #[arg(long, value_name = "POLICY")]
+    policy: Option<PathBuf>,
+    /// The workload that the policy was tested with, for its classes and deadlines
+    #[arg(long, value_name = "FILE")]
+    workload: Option<PathBuf>,
+    /// The promise to users, for drop_late and for a recording's timely share
+    #[arg(long, value_name = "TIME")]
+    deadline: Option<String>,
+    /// Multiply the policy's times and the deadlines, to test beside a run that does
+    #[arg(long, value_name = "X", default_value_t = 1.0)]
+    time_scale: f64,
+    /// Write the traffic to this folder, as a run
+    #[arg(long, value_name = "DIR")]
+    record: Option<PathBuf>,
+    /// Keep prompts and answers in the recording
+    #[arg(long, requires = "record")]
+    store_text: bool,
+    /// PEM file of the authority that signed the upstreams' certificates
+    #[arg(long, value_name = "FILE")]
+    ca_file: Option<String>,
+    #[command(flatten)]
+    pool: PoolFlags,
+    #[command(flatten)]
+    limits: LimitFlags,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Several upstreams")]
+struct PoolFlags {
+    /// A server that is kept warm, and gets calls only under load; repeat it for several
+    #[arg(long, value_name = "URL", requires = "spare_at")]
+    spare: Vec<String>,
+    /// Bring in a spare above this many open calls for each serving upstream
+    #[arg(long, value_name = "N", requires = "spare")]
+    spare_at: Option<u32>,
+    /// How long a newcomer's share takes to grow to full
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    slow_start: String,
+    /// The least time between two newcomers
+    #[arg(long, value_name = "TIME", default_value = "5s")]
+    stagger: String,
+    /// The model for warm-up calls [default: the only one served]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// The variable that holds the key for warm-up calls; clients still bring their own
+    #[arg(long, value_name = "VARIABLE")]
+    api_key_env: Option<String>,
+}
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Limits")]
+struct LimitFlags {
+    /// Further connections get a 503
+    #[arg(long, value_name = "N", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
+    max_connections: u32,
+    /// A larger request gets a 413
+    #[arg(long, value_name = "MIB", default_value_t = 32, value_parser = clap::value_parser!(u32).range(1..=1024))]
+    max_body_mib: u32,
+    /// How long a connection may take to bring a request's headers, or stay idle
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    header_timeout: String,
+    /// How long open requests may take to finish after SIGTERM or Ctrl-C
+    #[arg(long, value_name = "TIME", default_value = "60s")]
+    drain: String,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge gateway --upstream http://127.0.0.1:8080 --record reports/monday
+  stormgauge gateway --upstream http://127.0.0.1:8080 --listen 8100 --policy one-owner --deadline 2m";
+
+pub fn execute(args: &Args) -> Result<()> {
+    let settings = args.settings()?;
+    if !settings.listen.ip().is_loopback() {
+        console::warning(
+            "other machines can reach the gateway, and it checks no credentials itself",
+        );
+    }
+    online(async |interrupt| proxy::serve(settings, interrupt).await)?;
+    let Some(folder) = &args.record else { return Ok(()) };
+    let (run, summary, saved) = report::conclude(folder)?;
+    report::print_table(&run, &summary)?;
+    console::progress(format_args!("Saved in {}", folder.display()));
+    saved
+}
+
+impl Args {
+    fn settings(&self) -> Result<Settings> {
+        let time = |flag, text| Node::from_flag(flag, text).duration_or_zero();
+        let scale =
+            Node::from_json("--time-scale", &json!(self.time_scale), &Origin::flag("--time-scale"));
+        let (scale, tested) =
+            (scale.number(0.0001..=100.0)?, self.workload.as_deref().map(unscaled).transpose()?);
+        let mut workload = Workload::read(self.recording_workload(tested.as_ref(), scale)?)?;
+        workload.time_scale = scale;
+        let policy = self.policy(tested.as_ref(), &workload)?;
+        let urls = self
+            .upstream
+            .iter()
+            .map(|url| (url, false))
+            .chain(self.pool.spare.iter().map(|url| (url, true)));
+        let upstreams: Vec<_> =
+            urls.map(|(url, is_spare)| self.upstream(url, is_spare)).collect::<Result<_>>()?;
+        let mut names: Vec<_> = upstreams.iter().map(|upstream| &upstream.endpoint.shown).collect();
+        names.sort();
+        if let Some(pair) = names.windows(2).find(|pair| pair[0] == pair[1]) {
+            return Err(Error::input(format!("{} is named twice", pair[0]))
+                .at("--upstream")
+                .help("name each server once"));
+        }
+        Ok(Settings {
+            listen: read_address(&self.listen)?,
+            upstreams,
+            pool: PoolRule {
+                slow_start: time("--slow-start", &self.pool.slow_start)?,
+                stagger: time("--stagger", &self.pool.stagger)?,
+                spare_at: self.pool.spare_at.unwrap_or(u32::MAX).into(),
+            },
+            policy,
+            workload,
+            record: self.record.clone(),
+            max_connections: affordable(self.limits.max_connections.into())?,
+            max_body: (self.limits.max_body_mib as usize) << 20,
+            header_timeout: Node::from_flag("--header-timeout", &self.limits.header_timeout)
+                .duration()?,
+            drain: time("--drain", &self.limits.drain)?,
+        })
+    }
+
+    fn policy(&self, tested: Option<&Workload>, workload: &Workload) -> Result<Policy> {
+        let own = tested.and_then(|tested| tested.policy.as_ref());
+        let named = self.policy.as_deref().map(Policy::load).or_else(|| own.map(Policy::named_by));
+        let Some(policy) = named.transpose()? else { return Ok(Policy::default()) };
+        let Some(rule) = &policy.gateway else {
+            return Err(Error::input(format!(
+                "the policy {} has no [gateway], so there is nothing to enforce",
+                policy.name
+            ))
+            .at("--policy")
+            .help(
+                "its [[retry]] layers belong in the clients; add a [gateway], or give no policy",
+            ));
+        };
+        if rule.drop_late && !workload.has_deadline() {
+            console::warning(
+                "drop_late cannot act with no deadline; give --deadline or --workload",
+            );
+        }
+        policy.for_workload(workload)
+    }
+
+    fn server(&self, url: &str) -> Node {
+        let shape = json!({
+            "prompts": { "builtin": true, "reuse": "cached" },
+            "repeats": { "cold": 0, "warm": 1 },
+            // Real clients decide the load, much as the workers of a closed loop do.
+            "phase": [{ "name": "recorded", "concurrency": self.limits.max_connections, "duration": "7d" }],
+        });
+        let mut tree = Node::from_json("", &shape, &Origin::flag("the command line"));
+        set(&mut tree, "server.url", "--upstream", Some(url.into()));
+        set(&mut tree, "server.ca_file", "--ca-file", self.ca_file.as_deref().map(Value::from));
+        tree
+    }
+
+    fn upstream(&self, url: &str, is_spare: bool) -> Result<Upstream> {
+        let mut keyed = self.server(url);
+        set(
+            &mut keyed,
+            "server.api_key_env",
+            "--api-key-env",
+            self.pool.api_key_env.as_deref().map(Value::from),
+        );
+        let endpoint = |tree| Endpoint::new(&Workload::read(tree)?);
+        Ok(Upstream::new(
+            endpoint(self.server(url))?,
+            endpoint(keyed)?,
+            self.pool.model.clone(),
+            is_spare,
+        ))
+    }
+
+    /// The tested workload's classes, and one for each priority under the priority's name.
+    fn recording_workload(&self, tested: Option<&Workload>, scale: f64) -> Result<Node> {
+        let flagged =
+            self.deadline.as_deref().map(|time| Node::from_flag("--deadline", time).duration());
+        let deadline = flagged.transpose()?.or(tested.and_then(|tested| tested.deadline));
+        let scaled = |time: Option<Duration>| time.map(|time| written(scale_time(time, scale)));
+        let named =
+            tested.iter().flat_map(|tested| &tested.classes).filter(|class| class.name.is_some());
+        let mut classes: Vec<_> = named
+            .map(|class| json!({ "name": class.name, "priority": class.priority, "deadline": scaled(class.deadline) }))
+            .collect();
+        for priority in Priority::ALL {
+            if classes.iter().all(|class| class["name"] != json!(priority)) {
+                classes.push(json!({ "name": priority, "priority": priority }));
+            }
+        }
+        let share = format!("{}%", 100.0 / classes.len() as f64);
+        classes.iter_mut().for_each(|class| class["share"] = share.as_str().into());
+        let mut tree = self.server(&self.upstream[0]);
+        set(&mut tree, "class", "--workload", Some(classes.into()));
+        set(&mut tree, "deadline", "--deadline", scaled(deadline).map(Value::from));
+        set(&mut tree, "store_text", "--store-text", Some(self.store_text.into()));
+        // Two gateways must not jitter alike.
+        set(&mut tree, "seed", "", u64::from_str_radix(&unique_id(), 16).ok().map(Value::from));
+        Ok(tree)
+    }
+}
+
+/// A test may be run short, but the promise to users is not.
+fn unscaled(path: &Path) -> Result<Workload> {
+    let mut tree = load_tree(path)?;
+    tree.take("time_scale");
+    Workload::read(tree)
+}
+
+fn read_address(text: &str) -> Result<SocketAddr> {
+    let port = text.strip_prefix("localhost:").unwrap_or(text).trim_start_matches(':').parse();
+    port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()).map_err(|_| {
+        Error::input("this is no address to listen on")
+            .at("--listen")
+            .help("write it like 8100, 127.0.0.1:8100 or [::1]:8100")
+    })
+}
+
+fn affordable(connections: u64) -> Result<usize> {
+    let files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+    let most = files.saturating_sub(OWN_FILES) / 2;
+    if most == 0 {
+        return Err(Error::failed(format!("{files} open files are too few for a gateway"))
+            .help("raise the hard limit (ulimit -Hn)"));
+    }
+    if most < connections {
+        console::warning(format_args!(
+            "{files} open files allow only {most} connections; raise the hard limit (ulimit -Hn)"
+        ));
+    }
+    Ok(most.min(connections) as usize)
+}

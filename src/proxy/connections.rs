@@ -1,0 +1,143 @@
+//! Accepts connections up to a limit, and drains them at the end.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use std::{io, pin};
+
+use axum::Router;
+use hyper::server::conn::http1;
+use hyper::service::{Service, service_fn};
+use hyper_util::rt::{TokioIo, TokioTimer};
+use hyper_util::service::TowerToHyperService;
+use socket2::{SockRef, TcpKeepalive};
+use tokio::io::AsyncWriteExt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+use tokio::sync::Semaphore;
+use tokio::time::{sleep, timeout};
+
+use super::{Proxy, routes};
+use crate::error::{Error, Result};
+use crate::runner::Interrupt;
+use crate::{console, units};
+
+/// The default of 128 would turn a surge into seconds of waiting to connect.
+const BACKLOG: u32 = 65_535;
+/// A client that takes no bytes, or has vanished, loses its connection after this.
+const STALL_TIMEOUT: Duration = Duration::from_secs(60);
+const LARGEST_HEAD: usize = 64 << 10;
+/// Refusals under way. Further connections wait in the kernel's backlog.
+const MOST_REFUSALS: usize = 256;
+const REFUSAL_PATIENCE: Duration = Duration::from_millis(250);
+const REFUSAL_BODY: &str = r#"{"error":{"message":"stormgauge gateway: too many connections","type":"gateway_error","code":503}}"#;
+
+pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    let bind = || {
+        let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+        socket.set_reuseaddr(true)?;
+        socket.bind(address)?;
+        socket.listen(BACKLOG)
+    };
+    bind().map_err(|cause| {
+        Error::failed(format!("cannot listen on {address}: {cause}"))
+            .at("--listen")
+            .help("choose a free port, or 0 for any")
+    })
+}
+
+/// Returns once it has been interrupted, and the open requests have ended or had their time.
+pub async fn serve(listener: TcpListener, proxy: &Arc<Proxy>, interrupt: &Interrupt) {
+    let (most, router) = (proxy.settings.max_connections, routes::router(proxy.clone()));
+    let [places, refusals] = [most, MOST_REFUSALS].map(|size| Arc::new(Semaphore::new(size)));
+    let accept = async {
+        loop {
+            let Ok((stream, peer)) = listener.accept().await else {
+                // Most likely out of files, which ending connections will cure.
+                sleep(Duration::from_millis(50)).await;
+                continue;
+            };
+            if let Ok(place) = places.clone().try_acquire_owned() {
+                let (router, proxy, interrupt) = (router.clone(), proxy.clone(), interrupt.clone());
+                tokio::spawn(async move {
+                    converse((stream, peer.ip().to_canonical()), router, &proxy, &interrupt).await;
+                    drop(place);
+                });
+            } else if let Ok(turn) = refusals.clone().acquire_owned().await {
+                proxy.metrics.turned_away(axum::http::StatusCode::SERVICE_UNAVAILABLE);
+                // Varied, or all who are refused would come back together.
+                let wait_s = 1 + peer.port() % 4;
+                tokio::spawn(async move {
+                    let _ = timeout(REFUSAL_PATIENCE, refuse(stream, wait_s)).await;
+                    drop(turn);
+                });
+            }
+        }
+    };
+    let _: Result<()> = interrupt.or(accept).await;
+    drop(listener);
+    proxy.is_draining.store(true, Ordering::Relaxed);
+    let drain = proxy.settings.drain;
+    console::progress(format_args!(
+        "Letting open requests finish, for up to {}",
+        units::time(drain)
+    ));
+    if timeout(drain, places.acquire_many(most as u32)).await.is_err() {
+        let open = units::counted((most - places.available_permits()) as u64, "connection");
+        console::warning(format_args!("the drain ran out, and {open} had to be cut"));
+    }
+}
+
+async fn converse(
+    (stream, peer): (TcpStream, IpAddr),
+    router: Router,
+    proxy: &Proxy,
+    interrupt: &Interrupt,
+) {
+    let _ = tune(&stream);
+    let router = TowerToHyperService::new(router);
+    let service = service_fn(move |mut request: hyper::Request<_>| {
+        request.extensions_mut().insert(peer);
+        router.call(request)
+    });
+    let mut builder = http1::Builder::new();
+    builder
+        .timer(TokioTimer::new())
+        .header_read_timeout(proxy.settings.header_timeout)
+        .max_buf_size(LARGEST_HEAD);
+    let mut connection = pin::pin!(builder.serve_connection(TokioIo::new(stream), service));
+    proxy.metrics.connections.inc();
+    tokio::select! {
+        _ = connection.as_mut() => {}
+        _ = interrupt.raised() => {
+            connection.as_mut().graceful_shutdown();
+            let _ = connection.await;
+        }
+    }
+    proxy.metrics.connections.dec();
+}
+
+fn tune(stream: &TcpStream) -> io::Result<()> {
+    // Or tokens would wait for each other.
+    stream.set_nodelay(true)?;
+    let socket = SockRef::from(stream);
+    #[cfg(target_os = "linux")]
+    socket.set_tcp_user_timeout(Some(STALL_TIMEOUT))?;
+    socket.set_tcp_keepalive(
+        &TcpKeepalive::new().with_time(STALL_TIMEOUT / 2).with_interval(STALL_TIMEOUT / 6),
+    )
+}
+
+async fn refuse(mut stream: TcpStream, wait_s: u16) -> io::Result<()> {
+    let head = format!(
+        "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: {wait_s}\r\n\
+         content-type: application/json\r\ncontent-length: {}\r\n\r\n",
+        REFUSAL_BODY.len()
+    );
+    // A client takes a reply that comes before its request for a fault.
+    stream.readable().await?;
+    stream.write_all((head + REFUSAL_BODY).as_bytes()).await?;
+    stream.shutdown().await?;
+    // Closing with the request unread would reset the connection, and lose the reply.
+    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
+}

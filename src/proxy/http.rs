@@ -1,0 +1,74 @@
+//! The headers that a proxy passes on, and the replies that it makes itself.
+
+use std::net::IpAddr;
+
+use axum::body::Body;
+use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
+use axum::http::{HeaderMap, HeaderValue, Response, StatusCode};
+use serde_json::json;
+
+use crate::policy::Hint;
+
+const OF_ONE_HOP: [&str; 9] = [
+    "connection",
+    "keep-alive",
+    "proxy-authenticate",
+    "proxy-authorization",
+    "proxy-connection",
+    "te",
+    "trailer",
+    "transfer-encoding",
+    "upgrade",
+];
+
+/// Copied, as each value would otherwise keep its connection's whole read buffer alive.
+pub fn end_to_end(headers: &HeaderMap) -> HeaderMap {
+    let named = headers.get_all(CONNECTION).iter().filter_map(|list| list.to_str().ok());
+    let named: Vec<_> = named.flat_map(|list| list.split(',')).map(str::trim).collect();
+    let stays =
+        |name: &str| !OF_ONE_HOP.iter().chain(&named).any(|hop| hop.eq_ignore_ascii_case(name));
+    let kept = headers.iter().filter(|(name, _)| stays(name.as_str()));
+    kept.filter_map(|(name, value)| Some((name.clone(), value.as_bytes().try_into().ok()?)))
+        .collect()
+}
+
+/// The body has been read whole, and the client library frames it anew.
+pub fn for_upstream(headers: &HeaderMap, peer: IpAddr) -> HeaderMap {
+    let mut headers = end_to_end(headers);
+    for name in ["host", "content-length", "expect"] {
+        headers.remove(name);
+    }
+    let hops = headers.get_all("x-forwarded-for").iter().filter_map(|hop| hop.to_str().ok());
+    let hops: Vec<_> = hops.map(str::to_owned).chain([peer.to_string()]).collect();
+    if let Ok(hops) = hops.join(", ").try_into() {
+        headers.insert("x-forwarded-for", hops);
+    }
+    headers
+}
+
+/// In the shape that the route's own clients read.
+pub fn error(path: &str, status: StatusCode, words: &str) -> Response<Body> {
+    let message = format!("stormgauge gateway: {words}");
+    let body = match path.starts_with("/api/") {
+        true => json!({ "error": message }),
+        false => {
+            json!({ "error": { "message": message, "type": "gateway_error", "code": status.as_u16() } })
+        }
+    };
+    let mut response = Response::new(body.to_string().into());
+    *response.status_mut() = status;
+    response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    response
+}
+
+/// A wait that the server has asked for stands.
+pub fn add_hint(headers: &mut HeaderMap, hint: Hint) {
+    if let Some(wait) = hint.retry_after.filter(|_| !headers.contains_key(RETRY_AFTER)) {
+        // Whole seconds are all that some clients read.
+        headers.insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
+        headers.insert("retry-after-ms", (wait.as_millis() as u64).into());
+    }
+    if hint.should_retry == Some(false) {
+        headers.insert("x-should-retry", HeaderValue::from_static("false"));
+    }
+}

@@ -1,0 +1,135 @@
+//! What `/metrics` tells. The names and labels are an interface.
+
+use std::time::Duration;
+
+use axum::http::StatusCode;
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::{Metric, Registry};
+use serde::Serialize;
+
+use super::pool::State;
+use super::{Proxy, lock};
+use crate::policy::{Outcome, Served};
+use crate::workload::Class;
+
+/// No value comes from a client, so their number is bounded.
+type Labels = Vec<(&'static str, String)>;
+type Counters = Family<Labels, Counter>;
+type Gauges = Family<Labels, Gauge>;
+
+pub struct Metrics {
+    registry: Registry,
+    calls: Counters,
+    retries: Counters,
+    attempts: Counters,
+    attached: Counter,
+    shed: Counters,
+    turned_away: Counters,
+    executions: Counters,
+    upstream_requests: Counters,
+    reply_seconds: Histogram,
+    pub connections: Gauge,
+    in_flight: Gauge,
+    queued: Gauge,
+    upstream_serving: Gauges,
+    upstream_in_flight: Gauges,
+}
+
+fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
+    let metric = M::default();
+    registry.register(name, help, metric.clone());
+    metric
+}
+
+fn label(name: &'static str, value: impl Serialize) -> (&'static str, String) {
+    let text = match serde_json::json!(value) {
+        serde_json::Value::String(text) => text,
+        other => other.to_string(),
+    };
+    (name, text.replace(['"', '\\', '\n'], "_"))
+}
+
+impl Metrics {
+    pub fn new() -> Self {
+        let mut all = Registry::with_prefix("stormgauge");
+        let reply_seconds = Histogram::new(exponential_buckets(0.01, 2.0, 17));
+        all.register(
+            "reply_seconds",
+            "From an attempt's arrival until a good reply begins",
+            reply_seconds.clone(),
+        );
+        Self {
+            calls: add(&mut all, "calls", "First attempts"),
+            retries: add(&mut all, "retries", "Later attempts of a call"),
+            attempts: add(&mut all, "attempts", "Attempts that have ended"),
+            attached: add(&mut all, "attached", "Attempts that joined earlier work"),
+            shed: add(&mut all, "shed", "Attempts that the policy refused"),
+            turned_away: add(&mut all, "turned_away", "Requests that failed outside the policy"),
+            executions: add(&mut all, "executions", "Executions that have ended"),
+            upstream_requests: add(
+                &mut all,
+                "upstream_requests",
+                "Executions that reached an upstream",
+            ),
+            connections: add(&mut all, "connections", "Open client connections"),
+            in_flight: add(&mut all, "in_flight", "Slots in use"),
+            queued: add(&mut all, "queued", "Calls that wait for a slot"),
+            upstream_serving: add(&mut all, "upstream_serving", "1 if it gets calls"),
+            upstream_in_flight: add(&mut all, "upstream_in_flight", "Open executions"),
+            reply_seconds,
+            registry: all,
+        }
+    }
+
+    /// `attempt` counts from 0.
+    pub fn arrived(&self, class: &Class, attempt: u64) {
+        let counters = if attempt == 0 { &self.calls } else { &self.retries };
+        counters.get_or_create(&vec![label("class", &class.name)]).inc();
+    }
+
+    pub fn reply_began(&self, after: Duration) {
+        self.reply_seconds.observe(after.as_secs_f64());
+    }
+
+    pub fn attempt_ended(&self, class: &Class, outcome: Outcome, served: Served) {
+        self.attempts
+            .get_or_create(&vec![label("class", &class.name), label("outcome", outcome)])
+            .inc();
+        self.attached.inc_by(served.attached.into());
+        if let Some(why) = served.shed {
+            self.shed.get_or_create(&vec![label("reason", why)]).inc();
+        }
+    }
+
+    pub fn turned_away(&self, status: StatusCode) {
+        self.turned_away.get_or_create(&vec![label("status", status.as_u16())]).inc();
+    }
+
+    pub fn sent_to(&self, upstream: &str) {
+        self.upstream_requests.get_or_create(&vec![label("upstream", upstream)]).inc();
+    }
+
+    pub fn execution_ended(&self, outcome: Outcome) {
+        self.executions.get_or_create(&vec![label("outcome", outcome)]).inc();
+    }
+
+    pub fn scrape(&self, proxy: &Proxy) -> String {
+        let (running, waiting) = lock(&proxy.board).load();
+        self.in_flight.set(running as i64);
+        self.queued.set(waiting as i64);
+        for (member, upstream) in proxy.settings.upstreams.iter().enumerate() {
+            let (pool, labels) =
+                (lock(&proxy.pool), vec![label("upstream", &upstream.endpoint.shown)]);
+            let is_serving = matches!(pool.state(member), State::Serving { .. });
+            self.upstream_serving.get_or_create(&labels).set(is_serving.into());
+            self.upstream_in_flight.get_or_create(&labels).set(pool.in_flight(member) as i64);
+        }
+        let mut text = String::new();
+        let _ = prometheus_text::encode(&mut text, &self.registry);
+        text
+    }
+}

@@ -1,0 +1,132 @@
+//! The stand-alone gateway: the core that a run tests, driven by real clients.
+
+mod asked;
+mod calls;
+mod connections;
+mod flight;
+mod http;
+mod metrics;
+mod pool;
+mod recording;
+mod routes;
+mod switchboard;
+mod tape;
+mod upstream;
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+
+pub use pool::PoolRule;
+pub use upstream::Upstream;
+
+use crate::console;
+use crate::error::Result;
+use crate::policy::Policy;
+use crate::runner::Interrupt;
+use crate::units::Time;
+use crate::workload::Workload;
+use metrics::Metrics;
+use pool::Pool;
+use recording::Recording;
+use switchboard::Switchboard;
+
+/// Each of request bodies, replays and unread answers may take this much memory in all.
+const ALLOWANCE_BYTES: usize = 256 << 20;
+
+pub struct Settings {
+    pub listen: SocketAddr,
+    pub upstreams: Vec<Upstream>,
+    pub pool: PoolRule,
+    pub policy: Policy,
+    /// The classes and their deadlines, in the shape that a recording stores them in.
+    pub workload: Workload,
+    pub record: Option<PathBuf>,
+    pub max_connections: usize,
+    pub max_body: usize,
+    pub header_timeout: Duration,
+    pub drain: Duration,
+}
+
+struct Proxy {
+    settings: Settings,
+    clock: Instant,
+    /// Lock it before a pool, tap or tape, and never after.
+    board: Mutex<Switchboard>,
+    /// Tells the timer that something is now due sooner.
+    rearm: Notify,
+    pool: Mutex<Pool>,
+    bodies: Allowance,
+    replays: Allowance,
+    unread: Allowance,
+    metrics: Metrics,
+    recording: Option<Recording>,
+    is_draining: AtomicBool,
+}
+
+/// Bytes of memory, given back when their lease is dropped.
+#[derive(Clone)]
+struct Allowance(Arc<Semaphore>);
+
+type Lease = OwnedSemaphorePermit;
+
+/// Serves until it is interrupted, then lets the open requests finish.
+pub async fn serve(settings: Settings, interrupt: &Interrupt) -> Result<()> {
+    let listener = connections::listen(settings.listen)?;
+    let (clock, address) = (Instant::now(), listener.local_addr().unwrap_or(settings.listen));
+    let recording = settings.record.as_deref().map(|folder| Recording::start(folder, &settings));
+    let proxy = Arc::new(Proxy {
+        clock,
+        board: Switchboard::new(&settings)?.into(),
+        rearm: Notify::new(),
+        pool: Pool::new(settings.pool, settings.upstreams.iter().map(|one| one.is_spare)).into(),
+        bodies: Allowance::new(ALLOWANCE_BYTES.max(settings.max_body * 2)),
+        replays: Allowance::new(ALLOWANCE_BYTES),
+        unread: Allowance::new(ALLOWANCE_BYTES),
+        metrics: Metrics::new(),
+        recording: recording.transpose()?,
+        is_draining: AtomicBool::new(false),
+        settings,
+    });
+    let mut helpers = upstream::watch_all(&proxy);
+    helpers.spawn(switchboard::keep_time(proxy.clone()));
+    console::result(&format!("Listening on http://{address}"))?;
+
+    connections::serve(listener, &proxy, interrupt).await;
+    helpers.shutdown().await;
+    let peak_open = proxy.switch(Switchboard::stop);
+    proxy.recording.as_ref().map_or(Ok(()), |recording| recording.finish(proxy.now(), peak_open))
+}
+
+impl Proxy {
+    fn now(&self) -> Time {
+        self.clock.elapsed()
+    }
+}
+
+impl Allowance {
+    fn new(bytes: usize) -> Self {
+        Self(Semaphore::new(bytes).into())
+    }
+
+    fn lease(&self, bytes: usize) -> Option<Lease> {
+        self.0.clone().try_acquire_many_owned(bytes.try_into().ok()?).ok()
+    }
+
+    /// False, and the lease is as it was, if there is no room.
+    fn extend(&self, lease: &mut Lease, bytes: usize) -> bool {
+        self.lease(bytes).map(|more| lease.merge(more)).is_some()
+    }
+
+    fn left(&self) -> usize {
+        self.0.available_permits()
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

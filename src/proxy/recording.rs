@@ -1,0 +1,272 @@
+//! Writes the traffic that the gateway sees as a run of one warm repeat.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+use std::path::Path;
+use std::sync::{Mutex, Once};
+
+use axum::http::request::Parts;
+use chrono::Utc;
+use serde_json::Value;
+
+use super::asked;
+use super::calls::Attempt;
+use super::flight::{Flight, Work};
+use super::{Settings, lock};
+use crate::error::Result;
+use crate::policy::{Outcome, Served};
+use crate::record::{self, AttemptRecord, CallContext, CallRecord, Caller, Claim, ExecutionRecord};
+use crate::record::{Header, Machine, Observed, Passage, Place, PromptsInfo, Record, Recorder};
+use crate::record::{RunEnd, RunEvent, Straggler, Way, Writer};
+use crate::runner::unique_id;
+use crate::schedule::{Repeat, State};
+use crate::secrets::Secrets;
+use crate::units::{Time, micros};
+use crate::{console, digest, pin, quality};
+
+const REPEAT: Repeat = Repeat { state: State::Warm, repeat: 1 };
+const LONGEST_NAME: usize = 80;
+
+pub struct Recording {
+    recorder: Recorder,
+    writer: Mutex<Option<Writer>>,
+    phase: String,
+    classes: Vec<Option<String>>,
+    keeps_text: bool,
+    open: Mutex<Open>,
+    warn_of_failure: Once,
+}
+
+#[derive(Default)]
+struct Open {
+    /// Those that have had no answer, and may be tried again.
+    calls: HashMap<u64, CallRecord>,
+    /// Attempts of calls that had been answered, by call and number.
+    stragglers: HashMap<(u64, u64), AttemptRecord>,
+    calls_written: u64,
+}
+
+/// What is worked out before the core is locked.
+pub struct Arrived {
+    client: String,
+    body_sha256: String,
+    messages: Option<Vec<Value>>,
+    pub text_bytes: usize,
+}
+
+impl Recording {
+    pub fn start(folder: &Path, Settings { workload, policy, .. }: &Settings) -> Result<Self> {
+        let id = unique_id();
+        let header = Header {
+            format: record::FORMAT,
+            stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
+            started_at: Utc::now(),
+            simulated: false,
+            simulation: None,
+            recorded: true,
+            time_scale: 1.0,
+            directory: Default::default(),
+            workload_name: "recording".to_owned(),
+            workload: workload.resolved(),
+            policy_name: policy.name.clone(),
+            policy: policy.resolved(),
+            prompts: PromptsInfo {
+                count: 0,
+                per_class: vec![1; workload.classes.len()],
+                sha256: digest::of(&id),
+                shared_messages: 0,
+            },
+            checks_sha256: None,
+            pin: pin::unknown("a recording does not pin its server"),
+            capacity: None,
+            // No other run has had this load.
+            schedule_sha256: digest::of(&id),
+            like: None,
+            machine: Machine::this(Vec::new()),
+            id,
+        };
+        let writer = Claim::new(folder)?.start(&header)?;
+        let recorder = writer.recorder.clone();
+        recorder.event(RunEvent::RepeatStarted { repeat: REPEAT, at_us: 0 });
+        for figure in ["gpu", "server_metrics"] {
+            let why = "a recording takes no samples".to_owned();
+            recorder.event(RunEvent::Unavailable { figure: figure.to_owned(), why });
+        }
+        Ok(Self {
+            recorder,
+            writer: Some(writer).into(),
+            phase: workload.phases[0].name.clone(),
+            classes: workload.classes.iter().map(|class| class.name.clone()).collect(),
+            keeps_text: workload.store_text,
+            open: Mutex::default(),
+            warn_of_failure: Once::new(),
+        })
+    }
+
+    pub fn describe(
+        &self,
+        (head, peer): (&Parts, IpAddr),
+        body: &[u8],
+        secrets: &Secrets,
+    ) -> Arrived {
+        let text = self.keeps_text.then(|| secrets.mask(&String::from_utf8_lossy(body)));
+        Arrived {
+            client: console::excerpt(&secrets.mask(&asked::client_name(head, peer)), LONGEST_NAME),
+            body_sha256: digest::of(body),
+            messages: text.and_then(|text| asked::messages_of(text.as_bytes())),
+            text_bytes: if self.keeps_text { body.len() } else { 0 },
+        }
+    }
+
+    pub fn attempt_began(&self, now: Time, work: &Work, attempt: Attempt, arrived: Arrived) {
+        self.pass(now, work, Way::Received);
+        let (open, at_us) = (&mut *lock(&self.open), micros(now));
+        let record = AttemptRecord::begun(
+            at_us,
+            at_us,
+            (attempt.number > 0).then(|| arrived.client.clone()),
+        );
+        if attempt.number == 0 {
+            open.calls.insert(attempt.call, self.new_call(at_us, work, arrived));
+        }
+        match open.calls.get_mut(&attempt.call) {
+            Some(call) => call.attempts.push(record),
+            None => drop(open.stragglers.insert((attempt.call, attempt.number), record)),
+        }
+    }
+
+    pub fn forwarded(&self, now: Time, work: &Work) {
+        self.pass(now, work, Way::Forwarded);
+    }
+
+    pub fn attempt_ended(
+        &self,
+        (work, attempt): (&Work, Attempt),
+        at: Time,
+        outcome: Outcome,
+        served: Served,
+        flight: Option<&Flight>,
+    ) {
+        let seen = flight.map(|flight| flight.tap.observed(at, &flight.work.secrets));
+        let end = |record: &mut AttemptRecord| {
+            (record.ended_us, record.gateway_us) = (micros(at), Some(micros(served.since)));
+            record.settle(outcome, served, seen.as_ref());
+        };
+        let mut open = lock(&self.open);
+        if let Some(mut record) = open.stragglers.remove(&(attempt.call, attempt.number)) {
+            end(&mut record);
+            return self.write(Record::Straggler(
+                Straggler { place: self.place(work), attempt: record }.into(),
+            ));
+        }
+        let Some(call) = open.calls.get_mut(&attempt.call) else { return };
+        end(&mut call.attempts[attempt.number as usize]);
+        (call.outcome, call.ended_us, call.decided_by) =
+            (outcome, micros(at), Some(attempt.number as usize));
+        call.last_execution = seen;
+        if matches!(outcome, Outcome::Completed | Outcome::Empty) {
+            let reason =
+                call.last_execution.as_ref().and_then(|last| last.finish_reason.as_deref());
+            let answer = flight.filter(|_| !work.asked.is_opaque).map(|flight| flight.tap.answer());
+            call.quality = answer.map(|answer| quality::assess(&answer, reason, None));
+            drop(open);
+            self.call_ended(attempt.call);
+        }
+    }
+
+    /// Writes it, unless its answer has had it written already.
+    pub fn call_ended(&self, id: u64) {
+        let open = &mut *lock(&self.open);
+        let Some(mut call) = open.calls.remove(&id) else { return };
+        for attempt in call.attempts.iter_mut().filter(|attempt| attempt.abandoned) {
+            attempt.ended_us = call.ended_us.max(attempt.sent_us);
+        }
+        open.calls_written += 1;
+        self.write(Record::Call(call.into()));
+    }
+
+    pub fn execution_ended(&self, flight: &Flight, at: Time, outcome: Outcome) {
+        self.write(Record::Execution(Box::new(ExecutionRecord {
+            place: self.place(&flight.work),
+            execution: flight.execution,
+            gateway_retry: flight.is_retry,
+            estimated_prompt_tokens: flight.work.asked.prompt_tokens,
+            outcome,
+            // The call's line has the text.
+            observed: Observed { answer: None, ..flight.tap.observed(at, &flight.work.secrets) },
+        })));
+    }
+
+    pub fn finish(&self, now: Time, peak_open: u64) -> Result<()> {
+        let (repeat, at_us, calls) = (REPEAT, micros(now), lock(&self.open).calls_written);
+        self.recorder.event(RunEvent::PhaseEnded { repeat, phase: self.phase.clone(), at_us });
+        self.recorder.event(RunEvent::RepeatEnded {
+            repeat,
+            at_us,
+            whole: true,
+            calls,
+            peak_open: Some(peak_open),
+        });
+        self.recorder.event(RunEvent::RunEnded { how: RunEnd::Finished, detail: None });
+        lock(&self.writer).take().map_or(Ok(()), Writer::finish)
+    }
+
+    fn new_call(&self, at_us: u64, work: &Work, arrived: Arrived) -> CallRecord {
+        let asked = &work.asked;
+        let caller = Caller {
+            client: arrived.client,
+            route: asked.route.to_owned(),
+            estimated_prompt_tokens: asked.prompt_tokens,
+            streamed: asked.streams,
+            has_id: asked.id.is_some(),
+        };
+        CallRecord {
+            place: self.place(work),
+            request_id: id_of(work).unwrap_or_default(),
+            prompt: 0,
+            prompt_sha256: arrived.body_sha256,
+            least_prompt_tokens: 0,
+            messages: arrived.messages,
+            planned_us: at_us,
+            ended_us: at_us,
+            outcome: Outcome::Unfinished,
+            attempts: Vec::new(),
+            decided_by: None,
+            last_execution: None,
+            quality: None,
+            context: CallContext {
+                max_tokens: asked.max_tokens,
+                caller: Some(caller),
+                ..CallContext::default()
+            },
+        }
+    }
+
+    fn place(&self, work: &Work) -> Place {
+        Place {
+            repeat: REPEAT,
+            call: work.call,
+            phase: self.phase.clone(),
+            class: self.classes[work.class].clone(),
+        }
+    }
+
+    /// Written at once, for a run on the other side of a proxy to count.
+    fn pass(&self, now: Time, work: &Work, way: Way) {
+        let passage = Passage { way, at_us: micros(now), call: work.call, request_id: id_of(work) };
+        self.write(Record::Passage(passage.into()));
+    }
+
+    /// A full disk must not stop the service.
+    fn write(&self, record: Record) {
+        self.recorder.record(record);
+        if let Err(error) = self.recorder.health() {
+            self.warn_of_failure
+                .call_once(|| console::warning(format_args!("the recording has stopped: {error}")));
+        }
+    }
+}
+
+fn id_of(work: &Work) -> Option<String> {
+    work.asked.id.as_deref().map(|id| work.secrets.quote(id))
+}

@@ -1,0 +1,203 @@
+//! What each request gets: the gateway's own answer, the policy, or a plain relay.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use axum::body::{Body, HttpBody};
+use axum::extract::{Request, State};
+use axum::http::header::{ACCEPT_ENCODING, CONNECTION, CONTENT_TYPE};
+use axum::http::request::Parts;
+use axum::http::{HeaderValue, Method, StatusCode};
+use axum::response::{IntoResponse, Response};
+use axum::routing::get;
+use axum::{Extension, Router};
+use bytes::Bytes;
+use futures_util::{StreamExt, stream};
+use serde_json::json;
+use tokio::sync::oneshot;
+use tokio::time::timeout;
+
+use super::asked::{self, Asked};
+use super::flight::Work;
+use super::switchboard::Reply;
+use super::upstream::Outgoing;
+use super::{Lease, Proxy, http, lock};
+use crate::policy::Hint;
+use crate::server::CLASS_HEADER;
+use crate::units::count;
+
+const DEFAULT_CLASS: &str = "normal";
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+/// How long a relayed route, such as a model's download, may stay silent.
+const RELAY_PATIENCE: Duration = Duration::from_secs(3600);
+/// What an open request takes beside its headers and body.
+const REQUEST_BYTES: usize = 4 << 10;
+
+/// A status, and why.
+type Refusal = (StatusCode, String);
+
+/// Tells the core when the client has gone, whether or not its reply had begun.
+struct Line {
+    proxy: Arc<Proxy>,
+    request: u64,
+}
+
+pub fn router(proxy: Arc<Proxy>) -> Router {
+    Router::new()
+        .route("/health", get(health))
+        .route("/metrics", get(metrics))
+        .fallback(any_other)
+        .with_state(proxy)
+}
+
+async fn health(State(proxy): State<Arc<Proxy>>) -> Response {
+    let serving = lock(&proxy.pool).serving().count();
+    let (code, status) = match serving {
+        _ if proxy.is_draining.load(Ordering::Relaxed) => {
+            (StatusCode::SERVICE_UNAVAILABLE, "draining")
+        }
+        0 => (StatusCode::SERVICE_UNAVAILABLE, "no upstream is ready"),
+        _ => (StatusCode::OK, "ok"),
+    };
+    let body = json!({ "status": status, "serving": serving }).to_string();
+    (code, [(CONTENT_TYPE, "application/json")], body).into_response()
+}
+
+async fn metrics(State(proxy): State<Arc<Proxy>>) -> Response {
+    ([(CONTENT_TYPE, "text/plain; version=0.0.4")], proxy.metrics.scrape(&proxy)).into_response()
+}
+
+async fn any_other(
+    State(proxy): State<Arc<Proxy>>,
+    Extension(peer): Extension<IpAddr>,
+    request: Request,
+) -> Response {
+    let (head, body) = request.into_parts();
+    let answer = async {
+        let (body, lease) = read_body(&proxy, &head, body).await?;
+        let headers = http::for_upstream(&head.headers, peer);
+        let target = head.uri.path_and_query().map(ToString::to_string).unwrap_or_default();
+        let request = Outgoing { method: head.method.clone(), target, headers, body };
+        match asked::inference_route(head.uri.path()).filter(|_| head.method == Method::POST) {
+            Some(route) => govern(&proxy, (route, &head, peer), (request, lease)).await,
+            None => relay(&proxy, request).await,
+        }
+    };
+    answer.await.unwrap_or_else(|(status, words)| {
+        proxy.metrics.turned_away(status);
+        let mut response = http::error(head.uri.path(), status, &words);
+        // The rest of its body may still be on the way.
+        response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+        let retry_after =
+            (status == StatusCode::SERVICE_UNAVAILABLE).then_some(Duration::from_secs(1));
+        http::add_hint(response.headers_mut(), Hint { retry_after, should_retry: None });
+        response
+    })
+}
+
+fn no_room() -> Refusal {
+    (StatusCode::SERVICE_UNAVAILABLE, "it has no memory to spare for this request".to_owned())
+}
+
+async fn read_body(proxy: &Proxy, head: &Parts, body: Body) -> Result<(Bytes, Lease), Refusal> {
+    let path = percent_encoding::percent_decode_str(head.uri.path()).decode_utf8_lossy();
+    if !path.starts_with('/') || path.split(['/', '\\']).any(|step| matches!(step, "." | "..")) {
+        return Err((
+            StatusCode::BAD_REQUEST,
+            "the path must start with /, and have no . or .. in it".to_owned(),
+        ));
+    }
+    let most = proxy.settings.max_body;
+    let too_large = || {
+        (StatusCode::PAYLOAD_TOO_LARGE, format!("the body is over {} bytes", count(most as u64)))
+    };
+    if body.size_hint().lower() > most as u64 {
+        return Err(too_large());
+    }
+    let head_bytes: usize = head.headers.values().map(HeaderValue::len).sum();
+    let mut lease =
+        proxy.bodies.lease(REQUEST_BYTES + head_bytes + path.len()).ok_or_else(no_room)?;
+    let (mut chunks, mut whole) = (body.into_data_stream(), Vec::new());
+    let read = async {
+        while let Some(chunk) = chunks.next().await {
+            let chunk =
+                chunk.map_err(|_| (StatusCode::BAD_REQUEST, "the body broke off".to_owned()))?;
+            if whole.len() + chunk.len() > most {
+                return Err(too_large());
+            }
+            proxy.bodies.extend(&mut lease, chunk.len()).then_some(()).ok_or_else(no_room)?;
+            whole.extend_from_slice(&chunk);
+        }
+        Ok(())
+    };
+    let late = |_| (StatusCode::REQUEST_TIMEOUT, "the body took too long to come".to_owned());
+    timeout(BODY_TIMEOUT, read).await.map_err(late)??;
+    Ok((whole.into_boxed_slice().into(), lease))
+}
+
+fn class_of(proxy: &Proxy, head: &Parts) -> Result<usize, Refusal> {
+    let names = || proxy.settings.workload.classes.iter().filter_map(|class| class.name.as_deref());
+    let place = |wanted: &[u8]| names().position(|name| name.as_bytes() == wanted);
+    let default = place(DEFAULT_CLASS.as_bytes()).unwrap_or_default();
+    match head.headers.get(CLASS_HEADER).map(|name| place(name.as_bytes())) {
+        // With no policy, a class changes nothing, and watching must not turn anyone away.
+        Some(None) if proxy.settings.policy.gateway.is_some() => {
+            let known = names().collect::<Vec<_>>().join(", ");
+            Err((StatusCode::BAD_REQUEST, format!("{CLASS_HEADER} must be one of {known}")))
+        }
+        found => Ok(found.flatten().unwrap_or(default)),
+    }
+}
+
+async fn govern(
+    proxy: &Arc<Proxy>,
+    (route, head, peer): (&'static str, &Parts, IpAddr),
+    (mut request, lease): (Outgoing, Lease),
+) -> Result<Response, Refusal> {
+    // A compressed answer would show no first token.
+    request.headers.remove(ACCEPT_ENCODING);
+    let (class, asked, secrets) =
+        (class_of(proxy, head)?, Asked::read(route, head, &request.body), asked::secrets_of(head));
+    let arrived = proxy
+        .recording
+        .as_ref()
+        .map(|recording| recording.describe((head, peer), &request.body, &secrets));
+    let (call_key, (sender, reply)) = (asked.call_key(), oneshot::channel());
+    let work = Work { call: 0, class, asked, secrets, request: Some((request, lease)).into() };
+    let request = proxy
+        .switch(|board, proxy, now| board.request((proxy, now), (work, call_key), arrived, sender));
+    let line = Line { proxy: proxy.clone(), request };
+    Ok(match reply.await.map_err(|_| no_room())? {
+        Reply::Played(response) => response.map(|playback| playback.into_body(line)),
+        Reply::Failed { status, words, hint } => {
+            let mut response = http::error(route, status, &words);
+            http::add_hint(response.headers_mut(), hint);
+            response
+        }
+    })
+}
+
+/// To the first upstream that serves. It takes no slot, and is not recorded.
+async fn relay(proxy: &Proxy, request: Outgoing) -> Result<Response, Refusal> {
+    let member = lock(&proxy.pool).serving().next().unwrap_or(0);
+    let late = || (StatusCode::GATEWAY_TIMEOUT, "the upstream did not answer in time".to_owned());
+    let sent = timeout(RELAY_PATIENCE, proxy.settings.upstreams[member].send(request)).await;
+    let reply =
+        sent.map_err(|_| late())?.map_err(|failure| (StatusCode::BAD_GATEWAY, failure.words))?;
+    let (status, headers) = (reply.status(), http::end_to_end(reply.headers()));
+    let body = stream::try_unfold(reply, async |mut reply| {
+        let chunk = timeout(RELAY_PATIENCE, reply.chunk()).await??;
+        Ok::<_, axum::BoxError>(chunk.map(|chunk| (chunk, reply)))
+    });
+    let mut response = Response::new(Body::from_stream(body));
+    (*response.status_mut(), *response.headers_mut()) = (status, headers);
+    Ok(response)
+}
+
+impl Drop for Line {
+    fn drop(&mut self) {
+        self.proxy.switch(|board, proxy, now| board.hang_up(proxy, now, self.request));
+    }
+}

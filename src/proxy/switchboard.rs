@@ -1,0 +1,336 @@
+//! Drives the core: connects the requests that wait to the executions that answer them.
+
+use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::http::{Response, StatusCode};
+use tokio::sync::oneshot;
+use tokio::task::AbortHandle;
+
+use super::asked::{Asked, Key};
+use super::calls::{Attempt, Calls};
+use super::flight::{Flight, Work};
+use super::recording::Arrived;
+use super::tape::{Playback, Tape};
+use super::{ALLOWANCE_BYTES, Proxy, Settings, http, lock};
+use crate::error::Result;
+use crate::policy::{Demand, Ending, Event, Gateway, Hint, Out, Outcome, Request, Served};
+use crate::schedule::Schedule;
+use crate::server::{Tap, TapSettings};
+use crate::units::Time;
+
+/// Longer than the default backoff of any common client or job queue.
+const LEAST_RETRY_WINDOW: Duration = Duration::from_secs(300);
+
+pub struct Switchboard {
+    core: Gateway<Arc<Work>>,
+    calls: Calls,
+    listeners: HashMap<u64, Listener>,
+    requests: u64,
+    flights: HashMap<u64, (Arc<Flight>, AbortHandle)>,
+    /// Keyed anew for each process, so that nobody can aim for another's 64 bits.
+    hasher: RandomState,
+    tap_settings: TapSettings,
+    /// What the timer sleeps until.
+    armed: Option<Time>,
+}
+
+struct Listener {
+    work: Arc<Work>,
+    attempt: Attempt,
+    /// Gone once its reply has begun.
+    reply: Option<oneshot::Sender<Reply>>,
+    arrived: Time,
+}
+
+pub enum Reply {
+    Played(Response<Playback>),
+    Failed { status: StatusCode, words: String, hint: Hint },
+}
+
+impl Proxy {
+    /// The only way to the core. What is due goes first, and what follows is carried out.
+    pub(super) fn switch<T>(
+        self: &Arc<Self>,
+        act: impl FnOnce(&mut Switchboard, &Arc<Self>, Time) -> T,
+    ) -> T {
+        let board = &mut *lock(&self.board);
+        let now = self.now();
+        board.calls.expire(now);
+        board.relay(self, now);
+        while board.core.next_wake().is_some_and(|due| due <= now) {
+            board.core.wake(now);
+            board.relay(self, now);
+        }
+        let result = act(board, self, now);
+        board.relay(self, now);
+        while self.replays.left() < ALLOWANCE_BYTES / 4 && board.core.drop_oldest_answer(now) {
+            board.relay(self, now);
+        }
+        if board.next_wake().is_some_and(|due| board.armed.is_none_or(|armed| due < armed)) {
+            self.rearm.notify_one();
+        }
+        result
+    }
+
+    pub(super) fn tell(self: &Arc<Self>, events: impl IntoIterator<Item = Event>) {
+        for event in events {
+            self.switch(|board, _, now| board.core.hear(now, event));
+        }
+    }
+
+    pub(super) fn has_choice(&self) -> bool {
+        self.settings.upstreams.len() > 1
+    }
+}
+
+pub async fn keep_time(proxy: Arc<Proxy>) {
+    loop {
+        let due = proxy.switch(|board, _, _| {
+            board.armed = board.next_wake();
+            board.armed
+        });
+        let rearmed = proxy.rearm.notified();
+        match due {
+            Some(due) => drop(tokio::time::timeout_at((proxy.clock + due).into(), rearmed).await),
+            None => rearmed.await,
+        }
+    }
+}
+
+impl Switchboard {
+    pub fn new(Settings { policy, workload, .. }: &Settings) -> Result<Self> {
+        let schedule = Schedule::new(workload, None, &vec![1; workload.classes.len()])?;
+        let (rule, dice) = (policy.gateway.as_ref(), schedule.dice(schedule.repeats[0]));
+        Ok(Self {
+            core: Gateway::new(rule, policy.is_owned_by_gateway(), dice),
+            calls: Calls::new(
+                rule.map(|rule| rule.keep_answer).unwrap_or_default().max(LEAST_RETRY_WINDOW),
+            ),
+            listeners: HashMap::new(),
+            requests: 0,
+            flights: HashMap::new(),
+            hasher: RandomState::new(),
+            tap_settings: TapSettings {
+                keep_text: workload.store_text,
+                keep_replay: false,
+                byte_grain: policy.byte_grain(&[]),
+            },
+            armed: None,
+        })
+    }
+
+    /// The calls that run, and those that wait.
+    pub fn load(&self) -> (u64, u64) {
+        self.core.load()
+    }
+
+    pub fn demand(&self) -> u64 {
+        let (running, waiting) = self.load();
+        running + waiting
+    }
+
+    /// Returns the request's number, for `hang_up`. The work's `call` is filled in here.
+    pub fn request(
+        &mut self,
+        (proxy, now): (&Proxy, Time),
+        (mut work, call_key): (Work, Key),
+        arrived: Option<Arrived>,
+        reply: oneshot::Sender<Reply>,
+    ) -> u64 {
+        let Asked { id, content, streams, is_opaque, prompt_tokens, max_tokens, .. } = &work.asked;
+        let text_bytes = arrived.as_ref().map_or(0, |arrived| arrived.text_bytes);
+        let attempt = self.calls.arrive(now, call_key, id.is_some(), text_bytes);
+        let class = &proxy.settings.workload.classes[work.class];
+        let demand = Demand {
+            priority: class.priority,
+            prompt_tokens: *prompt_tokens,
+            max_tokens: max_tokens.unwrap_or(class.max_tokens),
+        };
+        // Any byte of an opaque answer is passed on, and cannot be taken back for a retry.
+        let (content, streams) = (Some(self.hasher.hash_one(content)), *streams || *is_opaque);
+        work.call = attempt.call;
+        let work = Arc::new(work);
+        proxy.metrics.arrived(class, attempt.number);
+        if let Some((recording, arrived)) = proxy.recording.as_ref().zip(arrived) {
+            recording.attempt_began(now, &work, attempt, arrived);
+        }
+        self.requests += 1;
+        let listener = Listener { work: work.clone(), attempt, reply: Some(reply), arrived: now };
+        self.listeners.insert(self.requests, listener);
+        let deadline = class.deadline.map(|deadline| attempt.call_began + deadline);
+        let request = Request {
+            identity: attempt.call,
+            content,
+            class: work.class,
+            demand,
+            deadline,
+            streams,
+            payload: work,
+        };
+        self.core.request(now, self.requests, request);
+        self.requests
+    }
+
+    /// Does nothing once the request has been answered.
+    pub fn hang_up(&mut self, proxy: &Proxy, now: Time, request: u64) {
+        // A client does not say why it leaves, and mostly its time has run out.
+        let outcome = Outcome::TimedOut;
+        if self.listeners.contains_key(&request) {
+            let served = self.core.hang_up(now, request, now, outcome);
+            self.end_attempt(proxy, now, request, outcome, served);
+        }
+    }
+
+    /// Ends all work, and returns the most calls that were ever open at once.
+    pub fn stop(&mut self, proxy: &Arc<Proxy>, now: Time) -> u64 {
+        for request in self.listeners.keys().copied().collect::<Vec<_>>() {
+            self.end_attempt(proxy, now, request, Outcome::Unfinished, self.core.served(request));
+        }
+        self.core.stop(now, now);
+        self.calls.expire(Time::MAX);
+        self.calls.peak_open
+    }
+
+    fn next_wake(&self) -> Option<Time> {
+        self.core.next_wake().into_iter().chain(self.calls.next_wake()).min()
+    }
+
+    fn relay(&mut self, proxy: &Arc<Proxy>, now: Time) {
+        loop {
+            if let Some(out) = self.core.out.pop_front() {
+                self.follow(proxy, now, out);
+            } else if let Some(call) = self.calls.forgotten.pop() {
+                self.core.forget_call(now, call);
+                proxy.recording.iter().for_each(|recording| recording.call_ended(call));
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn follow(&mut self, proxy: &Arc<Proxy>, now: Time, out: Out<Arc<Work>>) {
+        match out {
+            Out::Execute { execution, payload: work, is_retry } => {
+                let wants_replay = proxy.settings.policy.replays_answers();
+                let (tape, is_kept) = Tape::new(wants_replay, &proxy.replays, &proxy.unread);
+                if !is_kept {
+                    self.core.hear(now, Event::Overflowed { execution });
+                }
+                let tap = match work.asked.is_opaque {
+                    true => Tap::opaque(execution, now, self.tap_settings),
+                    false => Tap::new(execution, now, work.asked.streams, self.tap_settings),
+                };
+                let flight = Arc::new(Flight {
+                    execution,
+                    work,
+                    is_retry,
+                    tap,
+                    tape,
+                    was_sent: Default::default(),
+                });
+                let task = tokio::spawn(flight.clone().run(proxy.clone(), self.demand()));
+                self.flights.insert(execution, (flight, task.abort_handle()));
+            }
+            Out::Close { execution, at, outcome } => {
+                let Some((flight, task)) = self.flights.get(&execution) else { return };
+                if !flight.tap.has_ended() {
+                    task.abort();
+                    flight.tape.end(false);
+                }
+                if outcome == Outcome::Completed {
+                    lock(&flight.work.request).take();
+                }
+                if flight.was_sent.get().is_some() {
+                    proxy.metrics.execution_ended(outcome);
+                    proxy
+                        .recording
+                        .iter()
+                        .for_each(|recording| recording.execution_ended(flight, at, outcome));
+                }
+            }
+            Out::Forget { execution } => drop(self.flights.remove(&execution)),
+            Out::Progress { request, .. } => {
+                // A kept answer has no listeners, and its `Answer` follows at once.
+                let Some(flight) = self.flight(self.core.served(request)) else { return };
+                self.begin_reply(proxy, now, request, || played(&flight));
+            }
+            Out::Answer { request, at, ending, served } => {
+                let flight = self.flight(served);
+                self.begin_reply(proxy, now, request, || {
+                    last_word(flight.as_deref(), ending, served, now)
+                });
+                self.end_attempt(proxy, at, request, ending.as_status().outcome(), served);
+            }
+        }
+    }
+
+    fn flight(&self, served: Served) -> Option<Arc<Flight>> {
+        self.flights.get(&served.execution?).map(|(flight, _)| flight.clone())
+    }
+
+    fn begin_reply(
+        &mut self,
+        proxy: &Proxy,
+        now: Time,
+        request: u64,
+        make: impl FnOnce() -> Option<Reply>,
+    ) {
+        let Some(listener) = self.listeners.get_mut(&request) else { return };
+        let Some(sender) = listener.reply.take() else { return };
+        // With no reply, the client is told that the gateway has no room.
+        let Some(reply) = make() else { return };
+        if matches!(&reply, Reply::Played(response) if response.status().is_success()) {
+            proxy.metrics.reply_began(now.saturating_sub(listener.arrived));
+        }
+        let _ = sender.send(reply);
+    }
+
+    fn end_attempt(
+        &mut self,
+        proxy: &Proxy,
+        at: Time,
+        request: u64,
+        outcome: Outcome,
+        served: Served,
+    ) {
+        let Some(Listener { work, attempt, arrived, .. }) = self.listeners.remove(&request) else {
+            return;
+        };
+        proxy.metrics.attempt_ended(&proxy.settings.workload.classes[work.class], outcome, served);
+        if let Some(recording) = &proxy.recording {
+            recording.attempt_ended(
+                (&work, attempt),
+                at.max(arrived),
+                outcome,
+                served,
+                self.flight(served).as_deref(),
+            );
+        }
+        self.calls.leave(at, attempt.call, matches!(outcome, Outcome::Completed | Outcome::Empty));
+    }
+}
+
+fn played(flight: &Flight) -> Option<Reply> {
+    flight.tape.listen().map(Reply::Played)
+}
+
+/// For a client that has had no byte yet. An upstream's own error goes out as it came.
+fn last_word(flight: Option<&Flight>, ending: Ending, served: Served, now: Time) -> Option<Reply> {
+    let Ending::Status { code, hint } = ending.as_status() else { return played(flight?) };
+    let status = StatusCode::from_u16(code).unwrap_or(StatusCode::BAD_GATEWAY);
+    let flight = flight.filter(|_| served.shed.is_none());
+    if let Some(flight) = flight.filter(|flight| flight.tape.status() == Some(status)) {
+        let mut response = flight.tape.listen()?;
+        http::add_hint(response.headers_mut(), Hint { retry_after: None, ..hint });
+        return Some(Reply::Played(response));
+    }
+    let complaint = flight.and_then(|flight| flight.tap.observed(now, &flight.work.secrets).error);
+    let words = match served.shed {
+        Some(why) => format!("refused, as {}", why.words()),
+        None => complaint.unwrap_or("the upstream did not answer in time".to_owned()),
+    };
+    Some(Reply::Failed { status, words, hint })
+}

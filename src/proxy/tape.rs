@@ -1,0 +1,238 @@
+//! One execution's reply, on its way to every client that listens.
+//!
+//! The server is always read at its own pace. A client that falls too far behind is dropped, so
+//! it holds no slot and slows nobody.
+
+use std::io;
+use std::sync::Mutex;
+
+use axum::body::Body;
+use axum::http::{HeaderMap, Response, StatusCode};
+use bytes::Bytes;
+use futures_util::stream;
+use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
+
+use super::{Allowance, Lease, lock};
+use crate::server::LONGEST_REPLAY;
+
+/// So far behind, a client is not yet charged to the allowance that stalled ones may have used up.
+const FREE_BACKLOG: usize = 32 << 10;
+/// What a piece, or a kept answer, takes beside its bytes.
+const PIECE_BYTES: usize = 128;
+const TAPE_BYTES: usize = 4 << 10;
+
+pub struct Tape(Mutex<State>);
+
+struct State {
+    head: Option<(StatusCode, HeaderMap)>,
+    held: Vec<u8>,
+    /// While it is there, `held` is the whole body so far and is kept for late clients.
+    replay: Option<Lease>,
+    listeners: Vec<Listener>,
+    /// Whether it ended cleanly.
+    end: Option<bool>,
+    replays: Allowance,
+    unread: Allowance,
+}
+
+struct Listener {
+    /// `None` is a clean end. The channel is bounded by `backlog`.
+    pieces: UnboundedSender<Option<Piece>>,
+    /// How much of `held` it has been given.
+    given: usize,
+    backlog: Allowance,
+}
+
+struct Piece {
+    bytes: Bytes,
+    _leases: [Option<Lease>; 2],
+}
+
+#[derive(PartialEq)]
+pub enum Held {
+    Fine,
+    /// From now on, no late client can be given all of it.
+    NoReplay,
+    /// Nobody has been given any of it, and no more fits.
+    Full,
+}
+
+const LONGEST_BACKLOG: usize = LONGEST_REPLAY + (1 << 20);
+
+impl Tape {
+    /// Also says whether it is kept for late clients.
+    pub fn new(wants_replay: bool, replays: &Allowance, unread: &Allowance) -> (Self, bool) {
+        let replay = wants_replay.then(|| replays.lease(TAPE_BYTES)).flatten();
+        let is_kept = replay.is_some();
+        let (replays, unread) = (replays.clone(), unread.clone());
+        let state = State {
+            head: None,
+            held: Vec::new(),
+            replay,
+            listeners: Vec::new(),
+            end: None,
+            replays,
+            unread,
+        };
+        (Self(state.into()), is_kept)
+    }
+
+    pub fn begin(&self, status: StatusCode, headers: HeaderMap) {
+        lock(&self.0).head = Some((status, headers));
+    }
+
+    pub fn status(&self) -> Option<StatusCode> {
+        lock(&self.0).head.as_ref().map(|&(status, _)| status)
+    }
+
+    /// Takes bytes in. They go out on `release`, or to whoever starts to listen before that.
+    pub fn hold(&self, bytes: &[u8]) -> Held {
+        let state = &mut *lock(&self.0);
+        let fits = state.held.len() + bytes.len() <= LONGEST_REPLAY;
+        if !fits && state.replay.is_none() {
+            return Held::Full;
+        }
+        state.held.extend_from_slice(bytes);
+        // Twice over, as a vector grows by doubling.
+        let lost =
+            state.replay.take_if(|lease| !(fits && state.replays.extend(lease, bytes.len() * 2)));
+        if lost.is_some() { Held::NoReplay } else { Held::Fine }
+    }
+
+    /// `is_committed` says that all who will ever listen do so by now, but for late clients.
+    pub fn release(&self, is_committed: bool) {
+        let state = &mut *lock(&self.0);
+        state.listeners.retain_mut(|listener| listener.catch_up(&state.held, &state.unread));
+        if is_committed && state.replay.is_none() {
+            state.held = Vec::new();
+            state.listeners.iter_mut().for_each(|listener| listener.given = 0);
+        }
+    }
+
+    /// Only the first end counts.
+    pub fn end(&self, is_clean: bool) {
+        self.release(false);
+        let state = &mut *lock(&self.0);
+        let is_clean = *state.end.get_or_insert(is_clean);
+        for listener in state.listeners.drain(..).filter(|_| is_clean) {
+            let _ = listener.pieces.send(None);
+        }
+    }
+
+    /// The reply from its start.
+    pub fn listen(&self) -> Option<Response<Playback>> {
+        let state = &mut *lock(&self.0);
+        let (pieces, receiver) = unbounded_channel();
+        let mut response = Response::new(Playback(receiver));
+        (*response.status_mut(), *response.headers_mut()) = state.head.clone()?;
+        let mut listener = Listener { pieces, given: 0, backlog: Allowance::new(LONGEST_BACKLOG) };
+        listener.catch_up(&state.held, &state.unread).then_some(())?;
+        match state.end {
+            None => state.listeners.push(listener),
+            Some(true) => drop(listener.pieces.send(None)),
+            Some(false) => {}
+        }
+        Some(response)
+    }
+}
+
+impl Listener {
+    /// False if it has gone, or is too far behind.
+    fn catch_up(&mut self, held: &[u8], unread: &Allowance) -> bool {
+        let new = &held[std::mem::replace(&mut self.given, held.len())..];
+        if new.is_empty() {
+            return true;
+        }
+        let size = new.len() + PIECE_BYTES;
+        let leases = [self.backlog.lease(size), unread.lease(size)];
+        let is_free = LONGEST_BACKLOG - self.backlog.left() <= FREE_BACKLOG;
+        let has_room = leases[0].is_some() && (leases[1].is_some() || is_free);
+        let piece = || Piece { bytes: Bytes::copy_from_slice(new), _leases: leases };
+        has_room && self.pieces.send(Some(piece())).is_ok()
+    }
+}
+
+pub struct Playback(UnboundedReceiver<Option<Piece>>);
+
+impl Playback {
+    /// `guard` is dropped when the client has it all, or has gone.
+    pub fn into_body(self, guard: impl Send + 'static) -> Body {
+        Body::from_stream(stream::try_unfold((self.0, guard), async |(mut pieces, guard)| {
+            match pieces.recv().await {
+                Some(piece) => Ok(piece.map(|piece| (piece.bytes, (pieces, guard)))),
+                None => {
+                    // What came before the cut is still to be flushed. The error then breaks the
+                    // connection, so that half an answer cannot pass for a whole one.
+                    tokio::task::yield_now().await;
+                    Err(io::Error::from(io::ErrorKind::ConnectionAborted))
+                }
+            }
+        }))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn tape(wants_replay: bool, allowance: usize) -> (Tape, Allowance) {
+        let shared = Allowance::new(allowance);
+        let (tape, _) = Tape::new(wants_replay, &shared, &shared);
+        tape.begin(StatusCode::OK, HeaderMap::new());
+        (tape, shared)
+    }
+
+    fn play(tape: &Tape, bytes: &[u8]) -> Held {
+        let held = tape.hold(bytes);
+        tape.release(true);
+        held
+    }
+
+    /// What has come so far, with a full stop for a clean end.
+    fn heard(response: &mut Response<Playback>) -> Vec<u8> {
+        let pieces = std::iter::from_fn(|| response.body_mut().0.try_recv().ok());
+        pieces.flat_map(|piece| piece.map_or(b".".to_vec(), |piece| piece.bytes.to_vec())).collect()
+    }
+
+    #[test]
+    fn a_client_gets_each_byte_once_whenever_it_starts_to_listen() {
+        let (tape, allowance) = tape(true, 1 << 20);
+        let first = tape.listen();
+        tape.hold(b"a");
+        let between = tape.listen();
+        tape.release(true);
+        play(&tape, b"b");
+        tape.end(true);
+        for mut response in [first, between, tape.listen()].map(Option::unwrap) {
+            assert_eq!(heard(&mut response), b"ab.");
+        }
+        drop(tape);
+        assert_eq!(allowance.left(), 1 << 20);
+    }
+
+    #[test]
+    fn a_client_that_stops_reading_is_dropped_and_one_that_reads_is_not() {
+        let (tape, _) = tape(false, 1 << 20);
+        let (mut stalled, mut reading) = (tape.listen().unwrap(), tape.listen().unwrap());
+        for _ in 0..200 {
+            assert!(play(&tape, &[0; 10_000]) == Held::Fine);
+            assert_eq!(heard(&mut reading).len(), 10_000);
+        }
+        tape.end(true);
+        let heard_late = heard(&mut stalled);
+        assert!(heard_late.len() <= 1 << 20 && !heard_late.ends_with(b"."));
+        assert_eq!(heard(&mut reading), b".");
+    }
+
+    #[test]
+    fn an_answer_past_the_limit_loses_its_replay_once_and_streams_on() {
+        let (tape, _) = tape(true, usize::MAX >> 8);
+        let (mut response, piece) = (tape.listen().unwrap(), vec![0; LONGEST_REPLAY / 2]);
+        let results =
+            [(); 4].map(|()| (play(&tape, &piece), heard(&mut response).len() == piece.len()));
+        assert!(
+            results
+                == [Held::Fine, Held::Fine, Held::NoReplay, Held::Fine].map(|held| (held, true))
+        );
+    }
+}

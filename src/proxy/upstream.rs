@@ -1,0 +1,191 @@
+//! A server behind the gateway: requests to it, and the watch on its health and its gauges.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use axum::http::header::{CONNECTION, SERVER};
+use axum::http::{HeaderMap, HeaderValue, Method};
+use bytes::Bytes;
+use serde_json::json;
+use tokio::task::JoinSet;
+use tokio::time::sleep;
+
+use super::pool::State;
+use super::{Proxy, lock};
+use crate::console;
+use crate::policy::Event;
+use crate::record::Reading;
+use crate::server::local::LocalServer;
+use crate::server::{Endpoint, TransportFailure};
+use crate::telemetry::{Gpus, scrape_endpoint, scrape_gap};
+use crate::workload::Kind;
+
+const PROBE_GAP: Duration = Duration::from_millis(500);
+/// Ollama unloads a model after five idle minutes.
+const KEEP_WARM_GAP: Duration = Duration::from_secs(60);
+/// A warm-up call may have to load the model.
+const WARM_UP_PATIENCE: Duration = Duration::from_secs(600);
+
+pub struct Upstream {
+    /// For clients' requests, which bring their own credentials.
+    pub endpoint: Endpoint,
+    /// For the gateway's own, with its key.
+    probes: Endpoint,
+    model: Option<String>,
+    pub is_spare: bool,
+    /// llama.cpp closes a connection after a stream although it says Keep-Alive.
+    may_be_llamacpp: AtomicBool,
+}
+
+/// A client's request, as it is passed on.
+#[derive(Clone)]
+pub struct Outgoing {
+    pub method: Method,
+    /// The path, with its query.
+    pub target: String,
+    pub headers: HeaderMap,
+    pub body: Bytes,
+}
+
+impl Upstream {
+    pub fn new(
+        endpoint: Endpoint,
+        probes: Endpoint,
+        model: Option<String>,
+        is_spare: bool,
+    ) -> Self {
+        Self { endpoint, probes, model, is_spare, may_be_llamacpp: true.into() }
+    }
+
+    pub(super) async fn send(
+        &self,
+        mut request: Outgoing,
+    ) -> Result<reqwest::Response, TransportFailure> {
+        if self.may_be_llamacpp.load(Ordering::Relaxed) {
+            request.headers.insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        let relayed = self.endpoint.relay(request.method, &request.target);
+        let sent = relayed.headers(request.headers).body(request.body).send().await;
+        let response = sent.map_err(|error| self.endpoint.failure(error))?;
+        let is_llamacpp = response.headers().get(SERVER).is_some_and(|name| name == "llama.cpp");
+        self.may_be_llamacpp.store(is_llamacpp, Ordering::Relaxed);
+        Ok(response)
+    }
+
+    /// Why it is down. One that is merely slow to answer is not, and Ollama has no such route.
+    async fn fault(&self) -> Option<String> {
+        match self.probes.get("/health").await {
+            Ok(reply) => (reply.status >= 500)
+                .then(|| format!("/health answers {}", self.probes.complaint(&reply))),
+            Err(failure) => failure.never_sent.then_some(failure.words),
+        }
+    }
+
+    async fn warm_up(&self) -> Result<(), String> {
+        let model = match &self.model {
+            Some(model) => model.as_str().into(),
+            None => match self.probes.get_json("/v1/models").await?["data"]
+                .as_array()
+                .map(Vec::as_slice)
+            {
+                Some([only]) => only["id"].clone(),
+                _ => {
+                    return Err("it does not list just one model; name one with --model".to_owned());
+                }
+            },
+        };
+        let hello = json!({ "model": model, "max_tokens": 1, "messages": [{ "role": "user", "content": "Hi" }] });
+        let route = "/v1/chat/completions";
+        match self.probes.post(route, &hello, WARM_UP_PATIENCE).await {
+            Ok(reply) if reply.status == 200 => Ok(()),
+            Ok(reply) => Err(self.probes.complaint(&reply)),
+            Err(failure) => Err(failure.words),
+        }
+    }
+}
+
+pub(super) fn watch_all(proxy: &Arc<Proxy>) -> JoinSet<()> {
+    let mut tasks = JoinSet::new();
+    for member in 0..proxy.settings.upstreams.len() {
+        tasks.spawn(watch(proxy.clone(), member));
+    }
+    if !proxy.settings.policy.needed_gauges().is_empty() {
+        tasks.spawn(read_gauges(proxy.clone()));
+    }
+    tasks
+}
+
+async fn watch(proxy: Arc<Proxy>, member: usize) {
+    let upstream = &proxy.settings.upstreams[member];
+    let (mut warmed_at, mut told) = (proxy.now(), String::new());
+    loop {
+        let state = lock(&proxy.pool).state(member);
+        let mut fault = upstream.fault().await;
+        let is_cooling = state == State::Warm && proxy.now() >= warmed_at + KEEP_WARM_GAP;
+        // The only upstream has nobody to spare the first calls for it.
+        if fault.is_none() && (!state.is_up() || is_cooling) && proxy.has_choice() {
+            fault =
+                upstream.warm_up().await.err().map(|why| format!("its warm-up call failed: {why}"));
+            warmed_at = proxy.now();
+        }
+        let demand = lock(&proxy.board).demand();
+        let state = {
+            let mut pool = lock(&proxy.pool);
+            match fault {
+                Some(_) => pool.lost(member),
+                None if !state.is_up() => pool.warmed(member),
+                None => {}
+            }
+            pool.review(proxy.now(), demand);
+            pool.state(member)
+        };
+        let news = match (fault, state) {
+            (Some(why), _) => format!("is not ready: {why}"),
+            (None, State::Unprobed | State::Down) => "is not ready".to_owned(),
+            (None, State::Warm) => "is warm, and stands by".to_owned(),
+            (None, State::Serving { .. }) => "is serving".to_owned(),
+        };
+        if news != told {
+            console::progress(format_args!("{} {news}", upstream.endpoint.shown));
+            told = news;
+        }
+        sleep(PROBE_GAP).await;
+    }
+}
+
+/// The core has one cap for all upstreams, so it is told of the fullest.
+async fn read_gauges(proxy: Arc<Proxy>) {
+    let (gpus, mut has_warned) = (Gpus::open().await.ok(), false);
+    loop {
+        sleep(scrape_gap(Kind::LlamaCpp)).await;
+        let serving: Vec<_> = lock(&proxy.pool).serving().collect();
+        let upstreams = serving.iter().map(|&member| &proxy.settings.upstreams[member].probes);
+        let urls: Vec<_> = upstreams.clone().map(|endpoint| endpoint.url.clone()).collect();
+        let scrapes = futures_util::future::join_all(upstreams.map(scrape_endpoint)).await;
+        let kv_use_pct =
+            scrapes.into_iter().filter_map(|reading| reading.ok()?.kv_use_pct).reduce(f64::max);
+        let gpus = gpus.clone();
+        let of_gpus = tokio::task::spawn_blocking(move || {
+            let (gpus, local) = (gpus?, urls.iter().find_map(|url| LocalServer::find(url).ok())?);
+            Some(Reading::Gpus(gpus.read(&local, &mut BTreeMap::new())).gauges(&gpus.devices))
+        });
+        let mut gauges = of_gpus.await.ok().flatten().unwrap_or_default();
+        gauges.kv_use_pct = kv_use_pct;
+        let is_read = |gauge: &&str| {
+            if *gauge == "kv_use" { gauges.kv_use_pct } else { gauges.gpu_memory_pct }.is_some()
+        };
+        let needed = proxy.settings.policy.needed_gauges();
+        if let Some(missing) = needed.iter().find(|any_of| !any_of.iter().any(is_read))
+            && !serving.is_empty()
+            && !std::mem::replace(&mut has_warned, true)
+        {
+            console::warning(format_args!(
+                "the policy steers by {}, which cannot be read, so that part does not act",
+                missing.join(" or ")
+            ));
+        }
+        proxy.tell([Event::Read(gauges)]);
+    }
+}

@@ -1,0 +1,123 @@
+//! The stand-alone gateway, between raw clients and scripted servers.
+
+mod client;
+mod coalescing;
+mod limits;
+mod pool;
+mod proxying;
+mod recording;
+pub mod via;
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use rustix::process::Signal;
+use serde_json::json;
+
+pub use client::{Connection, Heard};
+
+use crate::harness::{Mock, Reply, Request, Running, Sandbox, Setup, wait_until};
+
+pub const CHAT: &str = "/v1/chat/completions";
+
+pub struct Gateway {
+    pub url: String,
+    pub running: Running,
+}
+
+/// Holds a scripted answer back until the test lets it go.
+#[derive(Clone, Default)]
+pub struct Latch(Arc<AtomicBool>);
+
+impl Gateway {
+    pub fn start(sandbox: &Sandbox, flags: &str) -> Self {
+        let out = format!("gateway-{}", crate::harness::free_port());
+        let running = sandbox.spawn(&format!("gateway --listen 0 {flags} >{out}"));
+        wait_until("the gateway listens", || sandbox.read(&out).ends_with('\n'));
+        Self { url: sandbox.read(&out).trim().replace("Listening on ", ""), running }
+    }
+
+    /// `settings` are the keys of a policy's `[gateway]`.
+    pub fn with(sandbox: &Sandbox, server: &Mock, settings: &str, flags: &str) -> Self {
+        sandbox.write("gateway.toml", format!("owner = 'gateway'\n[gateway]\n{settings}"));
+        Self::start(sandbox, &format!("--upstream {} --policy gateway.toml {flags}", server.url))
+    }
+
+    /// Sends a chat request, and reads nothing yet.
+    pub fn ask(&self, prompt: &str, headers: &[&str]) -> Connection {
+        let body = json!({ "model": "tiny", "stream": true, "messages": [{ "role": "user", "content": prompt }] });
+        Connection::send(&self.url, &format!("POST {CHAT}"), headers, &body.to_string())
+    }
+
+    pub fn get(&self, path: &str) -> Heard {
+        Connection::send(&self.url, &format!("GET {path}"), &[], "").finish()
+    }
+
+    /// The sum of the series whose name and labels start with this.
+    pub fn metric(&self, start: &str) -> f64 {
+        let text = self.get("/metrics").body;
+        let series = text.lines().filter(|line| line.starts_with(&format!("stormgauge_{start}")));
+        series.map(|line| line.rsplit(' ').next().unwrap().parse::<f64>().unwrap()).sum()
+    }
+
+    #[track_caller]
+    pub fn wait_for(&self, metric: &str, value: u32) {
+        wait_until(&format!("{metric} is {value}"), || self.metric(metric) == f64::from(value));
+    }
+
+    #[track_caller]
+    pub fn assert_no_slot_leaked(&self) {
+        ["in_flight", "queued", "upstream_in_flight"]
+            .iter()
+            .for_each(|gauge| self.wait_for(gauge, 0));
+    }
+
+    /// Returns what it wrote to standard error.
+    #[track_caller]
+    pub fn stop(self) -> String {
+        self.running.signal(Signal::TERM);
+        self.running.expect(0).stderr
+    }
+}
+
+impl Latch {
+    pub fn open(&self) {
+        self.0.store(true, Ordering::SeqCst);
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+
+    pub fn wait(&self) {
+        wait_until("the latch opens", || self.is_open());
+    }
+}
+
+/// `script` answers every chat request, with or without an id.
+pub fn upstream(script: impl Fn(&Request, &mut Reply) + Send + Sync + 'static) -> Mock {
+    Setup::routes(move |request, reply| {
+        (request.path() == CHAT).then(|| script(request, reply)).is_some()
+    })
+    .answering()
+}
+
+/// The prompts that it was sent, in order.
+pub fn prompts(server: &Mock) -> Vec<String> {
+    let chats = server.requests().into_iter().filter(|request| request.path() == CHAT);
+    chats.map(|request| request.last_message().to_owned()).collect()
+}
+
+/// Says "one", and "two" once the latch is open. The prompt "now" is not held up.
+pub fn two_tokens(latch: &Latch) -> Mock {
+    let latch = latch.clone();
+    upstream(move |request, reply| {
+        reply.begin();
+        reply.token("one");
+        if request.last_message() != "now" {
+            latch.wait();
+        }
+        reply.token("two");
+        reply.finish(json!({}));
+    })
+}

@@ -1,0 +1,110 @@
+//! Several upstreams.
+
+use super::*;
+use crate::harness::pause;
+
+const WARM_UP: &str = "Hi";
+
+fn start(sandbox: &Sandbox, servers: [&Mock; 2], flags: &str) -> Gateway {
+    Gateway::start(sandbox, &format!("--upstream {} {flags} {}", servers[0].url, servers[1].url))
+}
+
+/// Answers a warm-up at once, and any other call when the latch is open.
+fn holding(latch: &Latch) -> Mock {
+    let latch = latch.clone();
+    upstream(move |request, reply| {
+        if request.last_message() == WARM_UP {
+            return reply.json(json!({}));
+        }
+        reply.begin();
+        reply.token("one");
+        latch.wait();
+        reply.token("two");
+        reply.finish(json!({}));
+    })
+}
+
+#[test]
+fn calls_go_to_the_least_loaded_and_round_one_that_has_died() {
+    let (sandbox, latches) = (Sandbox::new(), [(); 2].map(|()| Latch::default()));
+    let [slow, quick] = latches.each_ref().map(holding);
+    let gateway = start(&sandbox, [&slow, &quick], "--upstream");
+    gateway.wait_for("upstream_serving", 2);
+    latches[1].open();
+    let _stuck = gateway.ask("stuck", &[]).until("one");
+    for _ in 0..5 {
+        gateway.ask("q", &[]).finish();
+        gateway.wait_for("upstream_in_flight", 1);
+    }
+    assert_eq!([prompts(&slow).len(), prompts(&quick).len()], [2, 6]);
+
+    latches[0].open();
+    quick.die();
+    assert!((0..4).all(|_| gateway.ask("q", &[]).finish().is_both_tokens()));
+    slow.die();
+    gateway.wait_for("upstream_serving", 0);
+    let refused = gateway.ask("q", &[]).finish();
+    assert!(refused.status == 503 && refused.headers.contains_key("retry-after"), "{refused:?}");
+    assert_eq!(gateway.get("/health").status, 503);
+}
+
+#[test]
+fn a_newcomer_gets_no_call_until_it_is_healthy_and_has_answered_its_warm_up() {
+    let (sandbox, [open, loaded, warm]) =
+        (Sandbox::new().env("KEY", "s3cret"), [(); 3].map(|()| Latch::default()));
+    open.open();
+    let (is_loaded, is_warm) = (loaded.clone(), warm.clone());
+    let newcomer = Setup::routes(move |request, reply| {
+        match request.path() {
+            "/health" if !is_loaded.is_open() => reply.whole("503 Loading", ""),
+            CHAT => {
+                is_warm.wait();
+                reply.say("hello");
+            }
+            _ => return false,
+        }
+        true
+    })
+    .answering();
+    let first = holding(&open);
+    let gateway =
+        start(&sandbox, [&first, &newcomer], "--api-key-env KEY --slow-start 0s --upstream");
+    gateway.wait_for("upstream_serving", 1);
+    let load = || (0..10).for_each(|_| assert_eq!(gateway.ask("q", &[]).finish().status, 200));
+    load();
+    assert_eq!(prompts(&newcomer), [""; 0]);
+    loaded.open();
+    wait_until("it is being warmed", || !prompts(&newcomer).is_empty());
+    load();
+    assert_eq!(prompts(&newcomer), [WARM_UP]);
+    warm.open();
+    gateway.wait_for("upstream_serving", 2);
+    load();
+    assert!(prompts(&newcomer).len() > 1);
+
+    let chats = newcomer.requests().into_iter().filter(|request| request.path() == CHAT);
+    let keys: Vec<_> = chats.map(|request| request.headers.contains_key("authorization")).collect();
+    assert!(keys[0] && !keys[1..].contains(&true), "the gateway's key is for its own calls only");
+    assert!(!gateway.stop().contains("s3cret"));
+}
+
+#[test]
+fn a_spare_is_warmed_and_gets_calls_only_past_the_threshold() {
+    let (sandbox, latch) = (Sandbox::new(), Latch::default());
+    let [main, spare] = [(); 2].map(|()| holding(&latch));
+    let gateway = start(&sandbox, [&main, &spare], "--spare-at 3 --spare");
+    wait_until("both are warm", || {
+        prompts(&spare).len() == 1
+            && gateway.metric(&format!("upstream_serving{{upstream=\"{}\"", main.url)) == 1.0
+    });
+    pause(700);
+    let _open = ["a", "b", "c", "d", "e"].map(|prompt| gateway.ask(prompt, &[]).until("one"));
+    assert_eq!(
+        (prompts(&main), prompts(&spare)),
+        (
+            [WARM_UP, "a", "b", "c"].map(String::from).into(),
+            [WARM_UP, "d", "e"].map(String::from).into()
+        )
+    );
+    latch.open();
+}

@@ -1,0 +1,115 @@
+//! `gateway --record`
+
+use super::*;
+use crate::harness::{assert_says, number, pause};
+
+/// Refuses "busy", is silent on "slow", echoes the key on "denied", and answers all else.
+fn moody() -> Mock {
+    upstream(|request, reply| match request.last_message() {
+        "busy" => reply.whole("503 Busy", ""),
+        "slow" => reply.hang(),
+        "denied" => reply.whole("401 No", format!("bad key {}", request.headers["authorization"])),
+        _ => reply.say("private answer"),
+    })
+}
+
+#[test]
+fn the_report_shows_which_clients_retry_how_often_and_how_soon() {
+    let (sandbox, server) = (Sandbox::new(), moody());
+    let gateway =
+        Gateway::start(&sandbox, &format!("--upstream {} --record run --deadline 1m", server.url));
+    for hang_ups in 1..=3 {
+        let waiting = gateway.ask("slow", &["user-agent: impatient/1"]);
+        gateway.wait_for("in_flight", 1);
+        pause(200);
+        drop(waiting);
+        gateway.wait_for(r#"attempts_total{class="normal",outcome="timed_out""#, hang_ups);
+    }
+    for _ in 0..2 {
+        gateway.ask("busy", &["x-stormgauge-client: nightly"]).finish();
+        pause(300);
+    }
+    for headers in [
+        &["user-agent: calm"][..],
+        &["user-agent: calm"],
+        &["user-agent: echo", "x-request-id: 1"],
+        &["user-agent: echo", "x-request-id: 1"],
+    ] {
+        gateway.ask("private question", headers).finish();
+    }
+    gateway.stop();
+
+    let summary = sandbox.json("run/summary.json");
+    let counts = ["calls", "attempts", "executions", "completed", "timely"]
+        .map(|name| number(&summary["warm"][name]));
+    assert_eq!((counts, &summary["complete"]), ([5.0, 9.0, 9.0, 3.0, 3.0], &json!(true)));
+    let client = |name: &str| {
+        summary["clients"].as_array().unwrap().iter().find(|one| one["name"] == name).unwrap()
+    };
+    let (impatient, nightly) = (client("impatient/1 at 127.0.0.1"), client("nightly"));
+    assert_eq!([&impatient["most_attempts"], &impatient["retries"]["after_hang_up"]], [3, 2]);
+    assert!(number(&impatient["hung_up_after_ms"]["p50"]) >= 200.0);
+    assert!(
+        nightly["retries"]["after_failure"] == 1
+            && number(&nightly["retry_pause_ms"]["p50"]) >= 300.0
+    );
+    assert_eq!(
+        [&client("calm at 127.0.0.1")["attempts"], &client("calm at 127.0.0.1")["retried_calls"]],
+        [2, 0]
+    );
+    assert_eq!(client("echo at 127.0.0.1")["retries"]["after_answer"], 1);
+
+    for format in ["table", "html"] {
+        let report = sandbox.expect(0, &format!("report run --format {format}"));
+        report.prints(&["3 of 4 clients retried, most of all impatient/1", "nightly"]);
+    }
+    assert!(!sandbox.everything_in("run").contains("private"));
+    sandbox.expect(1, "gate run --limit 'amplification < 1.2'");
+}
+
+#[test]
+fn text_is_kept_on_request_and_credentials_never() {
+    let (sandbox, server) = (Sandbox::new(), moody());
+    let upstream = server.url.replace("//", "//u:s3cret1@");
+    let gateway =
+        Gateway::start(&sandbox, &format!("--upstream {upstream} --record run --store-text"));
+    let key = "authorization: Bearer s3cret2";
+    assert!(gateway.ask("denied", &[key]).finish().body.contains("s3cret2"));
+    gateway.ask("private question with s3cret2 in it", &[key]).finish();
+    Connection::send(
+        &gateway.url,
+        &format!("POST {CHAT}?key=s3cret3"),
+        &["user-agent: s3cret3"],
+        r#"{"messages":[{"content":"q"}]}"#,
+    )
+    .finish();
+    let all = [gateway.get("/metrics").body, gateway.stop(), sandbox.everything_in(".")].concat();
+    assert_says(&all, &["private question with *** in it", "private answer", "bad key"]);
+    assert!(!all.contains("s3cret"));
+}
+
+#[test]
+fn a_recording_can_be_read_while_it_grows_and_after_a_kill() {
+    let (sandbox, server) = (Sandbox::new(), moody());
+    let gateway = Gateway::with(&sandbox, &server, "max_in_flight = 1", "--record run");
+    assert_eq!(sandbox.report("run")["warm"]["calls"], 0);
+    gateway.ask("q", &[]).finish();
+    wait_until("the call is on the disk", || sandbox.report("run")["warm"]["completed"] == 1);
+    drop(gateway);
+    assert_eq!(sandbox.report("run")["ended"], "cut_off");
+    sandbox
+        .expect(2, &format!("gateway --upstream {} --listen 0 --record run", server.url))
+        .complains(&["already holds a run"]);
+}
+
+#[test]
+fn recorded_traffic_that_outgrows_a_run_calls_for_a_retest() {
+    let (sandbox, server) = (Sandbox::new(), moody());
+    sandbox.expect(0, "run --simulate vllm --rate 50 --calls 5 --out tested");
+    let gateway = Gateway::start(&sandbox, &format!("--upstream {} --record today", server.url));
+    let open: Vec<_> = (0..6).map(|_| gateway.ask("slow", &[])).collect();
+    gateway.wait_for("in_flight", 6);
+    drop(open);
+    gateway.stop();
+    sandbox.expect(1, "retest tested --traffic today").prints(&["retest is due: concurrency."]);
+}

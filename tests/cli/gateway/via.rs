@@ -1,0 +1,116 @@
+//! Load that goes through the user's own proxy.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::*;
+use crate::harness::{ONCE, assert_says, shipped, warning};
+
+/// Refuses the first two requests for each of every other prompt.
+pub fn refusing_twice() -> Mock {
+    let seen = Mutex::new(HashMap::<String, (usize, u32)>::new());
+    upstream(move |request, reply| {
+        let mut seen = seen.lock().unwrap();
+        let place = seen.len();
+        let is_load = request.body["max_tokens"] == 77;
+        let (place, times) = match is_load {
+            true => *seen
+                .entry(request.body.to_string())
+                .and_modify(|one| one.1 += 1)
+                .or_insert((place, 1)),
+            false => (1, 1),
+        };
+        drop(seen);
+        if place % 2 == 0 && times <= 2 { reply.whole("503 Busy", "") } else { reply.say("fine") }
+    })
+}
+
+/// Ten calls, none of which a client retries.
+pub fn run_via(sandbox: &Sandbox, server: &Mock, settings: &str, out: &str) -> Value {
+    let load = "sampling.max_tokens = 77\nphase = [{ concurrency = 1, calls = 10 }]\nrepeats = { cold = 0, warm = 2 }";
+    sandbox.workload(&server.url, &format!("{settings}\n{load}"));
+    sandbox.expect(0, &format!("run w.toml --out {out}"));
+    sandbox.report(out)
+}
+
+#[test]
+fn executions_are_unknown_behind_a_proxy_until_a_recording_counts_them() {
+    let (sandbox, server) = (Sandbox::new(), refusing_twice());
+    let recorder = Gateway::start(&sandbox, &format!("--upstream {} --record seen", server.url));
+    sandbox.write("proxy.toml", "gateway.retry.attempts = 3");
+    let proxy =
+        Gateway::start(&sandbox, &format!("--upstream {} --policy proxy.toml", recorder.url));
+    let via = format!("server.via = '{}'", proxy.url);
+
+    let blind = run_via(&sandbox, &server, &via, "blind");
+    assert_eq!((&blind["warm"]["completed"], proxy.metric("calls")), (&json!(20), 20.0));
+    assert!(
+        ["executions", "amplification", "wasted"]
+            .iter()
+            .all(|figure| blind["warm"][figure].is_null())
+    );
+    sandbox.expect(3, "gate blind --limit 'amplification < 1.2'").prints(&["server.recording"]);
+
+    let joined = run_via(&sandbox, &server, &format!("{via}\nserver.recording = 'seen'"), "joined");
+    for (stats, calls) in
+        [(&joined["warm"], 20), (&joined["repeats"][1], 10), (&joined["phases"]["phase-1"], 20)]
+    {
+        assert_eq!(
+            [&stats["attempts"], &stats["executions"], &stats["retries"]["via"]],
+            [calls, 2 * calls, calls]
+        );
+    }
+    assert_says(warning(&joined, "hidden_retries"), &["added 20 requests to the 20"]);
+    recorder.stop();
+    sandbox.expect(2, "run w.toml --out late").complains(&["no gateway is recording to"]);
+    sandbox.shell("rm -r seen");
+    sandbox.expect(1, "gate joined --limit 'amplification < 1.2'");
+}
+
+/// Takes 10 ms for each request, one at a time, and never notices that a client has gone.
+fn one_slot() -> Mock {
+    let free_at = Mutex::new(Instant::now());
+    Mock::start(move |_, reply| {
+        let done = {
+            let mut free_at = free_at.lock().unwrap();
+            *free_at = Instant::now().max(*free_at) + Duration::from_millis(10);
+            *free_at
+        };
+        std::thread::sleep(done.saturating_duration_since(Instant::now()));
+        reply.answer();
+    })
+}
+
+#[test]
+fn a_policy_gives_the_same_verdict_inside_a_run_and_deployed() {
+    let phases = "deadline = '120s'\ndrain = '10s'\ntime_scale = 0.01\nphase = [\n\
+        { rate = 270, duration = '130s' }, { rate = 60, duration = '900s' }]";
+    for (name, recovers) in [("storm-retry", false), ("storm-coalesce", true), ("one-owner", true)]
+    {
+        let (sandbox, servers) = (Sandbox::new(), [one_slot(), one_slot()]);
+        let policy = shipped(&format!("policies/{name}.toml"));
+        sandbox.workload(&servers[0].url, phases);
+        let inside =
+            sandbox.spawn(&format!("run w.toml --policy {policy} --cold 0 --warm 1 --out inside"));
+
+        let flags = format!("--policy {policy} --workload w.toml --time-scale 0.01");
+        let gateway = Gateway::start(&sandbox, &format!("--upstream {} {flags}", servers[1].url));
+        // The run keeps the policy's client layers, and the deployed gateway takes the rest.
+        sandbox.shell(&format!("sed -e '/^owner/d' -e '/^.gateway.$/,$d' {policy} >clients.toml"));
+        sandbox.write(
+            "via.toml",
+            format!(
+                "extend = 'w.toml'\nserver = {{ url = '{}', via = '{}' }}",
+                servers[1].url, gateway.url
+            ),
+        );
+        let deployed = sandbox.summary_of(&format!("run via.toml --policy clients.toml {ONCE}"));
+        inside.expect(0);
+        let verdicts = [&sandbox.report("inside"), &deployed]
+            .map(|summary| summary["recovery"]["recovered"].clone());
+        assert_eq!(verdicts, [recovers; 2], "{name}");
+    }
+}
