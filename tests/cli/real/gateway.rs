@@ -191,11 +191,11 @@ fn a_second_llamacpp_gets_no_call_before_it_is_warm_and_then_a_growing_share() {
     // Whether the second got it.
     let call = || {
         let (before, body) =
-            (of_second("upstream_requests"), r#"{"prompt": "Hi", "n_predict": 1}"#);
+            (of_second("upstream_requests_total"), r#"{"prompt": "Hi", "n_predict": 1}"#);
         let heard =
             crate::gateway::Connection::send(&gateway.url, "POST /completion", &[], body).finish();
         assert_eq!(heard.status, 200, "{heard:?}");
-        of_second("upstream_requests") > before
+        of_second("upstream_requests_total") > before
     };
 
     let second = llamacpp::command(port, "-t 1");
