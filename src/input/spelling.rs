@@ -7,7 +7,9 @@ use serde_json::Value;
 
 pub fn written(duration: Duration) -> String {
     if duration.as_secs() > 0 && duration.subsec_nanos() > 0 {
-        return format!("{}s", duration.as_secs_f64());
+        // Not by way of a float, where 1.14 s is 1.1400000000000001 and cannot be read again.
+        let exact = format!("{}.{:09}", duration.as_secs(), duration.subsec_nanos());
+        return format!("{}s", exact.trim_end_matches('0'));
     }
     humantime::format_duration(duration).to_string()
 }
