@@ -4,8 +4,9 @@ use std::io::{self, Read};
 
 use sha2::{Digest, Sha256};
 
+/// With ring, which is several times as fast as sha2 on a processor with no SHA instructions.
 pub fn of(bytes: impl AsRef<[u8]>) -> String {
-    finish(Sha256::new_with_prefix(bytes))
+    in_hex(ring::digest::digest(&ring::digest::SHA256, bytes.as_ref()).as_ref())
 }
 
 pub fn of_stream(mut stream: impl Read) -> io::Result<String> {
@@ -17,5 +18,15 @@ pub fn of_stream(mut stream: impl Read) -> io::Result<String> {
 }
 
 pub fn finish(hasher: Sha256) -> String {
-    hasher.finalize().iter().map(|byte| format!("{byte:02x}")).collect()
+    in_hex(&hasher.finalize())
+}
+
+fn in_hex(bytes: &[u8]) -> String {
+    let mut hex = String::with_capacity(2 * bytes.len());
+    for byte in bytes {
+        for digit in [byte >> 4, byte & 15] {
+            hex.push(b"0123456789abcdef"[usize::from(digit)].into());
+        }
+    }
+    hex
 }

@@ -5,7 +5,7 @@ use serde::Serialize;
 
 use crate::policy::{Policy, RetryRule};
 use crate::record::{Capacity, Warning};
-use crate::schedule::{Pace, PlannedPhase, Schedule, Spacing};
+use crate::schedule::{PlannedPhase, Schedule};
 use crate::units::{self, figure, seconds};
 use crate::workload::Workload;
 
@@ -40,14 +40,9 @@ pub struct Aftermath {
 /// The heaviest phase, provided that the run ends in a lighter one. A closed loop eases off when
 /// the server slows, so it cannot show a recovery.
 pub fn surge(phases: &[PlannedPhase]) -> Option<usize> {
-    let rates = phases.iter().map(|phase| match phase.pace {
-        // A burst weighs as its calls in one second.
-        Pace::Open { spacing: Spacing::AtOnce, calls, .. } => Some(calls as f64),
-        Pace::Open { spacing: Spacing::Even(rate) | Spacing::Poisson(rate), .. } => Some(rate),
-        Pace::Closed { .. } => None,
-    });
-    let rates: Vec<f64> = rates.collect::<Option<_>>()?;
-    let (heaviest, _) = rates.iter().enumerate().max_by(|a, b| a.1.total_cmp(b.1))?;
+    let rates: Vec<_> = phases.iter().map(PlannedPhase::weight).collect::<Option<_>>()?;
+    let (heaviest, _) = (rates.iter().enumerate())
+        .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
     (heaviest + 1 < rates.len()).then_some(heaviest)
 }
 
@@ -113,7 +108,11 @@ impl Recovery {
     }
 
     pub fn judge(mut repeats: Vec<Aftermath>) -> Self {
-        repeats.iter_mut().for_each(|repeat| repeat.calls.sort_unstable());
+        for Aftermath { calls, last_phase_us: (_, end), .. } in &mut repeats {
+            // The turns that follow the last phase meet a server that nothing else loads.
+            calls.retain(|(planned, _)| planned <= end);
+            calls.sort_unstable();
+        }
         let last_quarters: Vec<_> = repeats.iter().map(Aftermath::last_quarter).collect();
         let calls: usize = last_quarters.iter().map(|&(_, calls)| calls).sum();
         if calls < FEWEST_CALLS {
@@ -186,6 +185,13 @@ mod tests {
             (Some(true), Some(21.0), None)
         );
         assert_eq!(Recovery::judge(vec![repeat(400, |_| true)]).after_s, Some(0.0));
+    }
+
+    #[test]
+    fn timely_turns_after_the_last_phase_are_no_recovery() {
+        let mut storm = repeat(4000, |s| s > 400);
+        storm.last_phase_us.1 = 500_000_000;
+        assert_eq!(Recovery::judge(vec![storm]).recovered, Some(false));
     }
 
     #[test]

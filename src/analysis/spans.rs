@@ -20,6 +20,7 @@ pub struct RepeatSpans {
 #[derive(Clone, Copy, Default)]
 struct PhaseCalls {
     calls: u64,
+    last_planned_us: u64,
     last_send_us: u64,
     last_completion_us: u64,
     last_end_us: u64,
@@ -45,6 +46,7 @@ impl RepeatSpans {
         self.saw(call.ended_us);
         let seen = &mut self.phases[phase];
         seen.calls += 1;
+        seen.last_planned_us = seen.last_planned_us.max(call.planned_us);
         seen.last_end_us = seen.last_end_us.max(call.ended_us);
         seen.last_send_us =
             seen.last_send_us.max(call.attempts.first().map_or(0, |first| first.sent_us));
@@ -92,9 +94,10 @@ impl RepeatSpans {
     }
 
     /// A burst or a closed loop lasts until its last call ends. Cut at its planned end, it would
-    /// be credited with calls that it did not have the time for.
+    /// be credited with calls that it did not have the time for. So would a last phase whose tasks
+    /// go on sending after it.
     fn measured_end_us(&self, index: usize, plan: &PlannedPhase) -> u64 {
-        let (_, end) = self.bounds_us(index);
-        if plan.is_paced() { end } else { end.max(self.phases[index].last_end_us) }
+        let ((_, end), seen) = (self.bounds_us(index), self.phases[index]);
+        end.max(if plan.is_paced() { seen.last_planned_us } else { seen.last_end_us })
     }
 }

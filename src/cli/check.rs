@@ -1,5 +1,6 @@
 //! `stormgauge check`
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -8,11 +9,12 @@ use serde_json::json;
 use crate::error::Result;
 use crate::input::written;
 use crate::policy::Policy;
+use crate::prompts::Part;
 use crate::runner::Job;
 use crate::schedule::PlannedPhase;
 use crate::secrets::masked_url;
 use crate::units::{self, counted};
-use crate::workload::{Arrivals, Length, Load, Phase, Workload, load_tree};
+use crate::workload::{Arrivals, Class, Habit, Length, Load, Phase, Source, Workload, load_tree};
 use crate::{console, files, gate, quality, render};
 
 #[derive(clap::Args)]
@@ -27,10 +29,12 @@ pub struct Args {
 }
 
 pub fn execute(args: &Args) -> Result<()> {
-    let job = Job::load(files::stem(&args.workload), Workload::read(load_tree(&args.workload)?)?)?;
+    let job =
+        Job::survey(files::stem(&args.workload), Workload::read(load_tree(&args.workload)?)?)?;
     let policy =
         job.policy_under(args.policy.as_deref().map(Policy::load).transpose()?.as_ref())?;
     job.prompts.notes.iter().for_each(console::warning);
+    job.prompts.windows.iter().flat_map(|window| &window.changes).for_each(console::warning);
     if let Err(missing) = job.require_pin() {
         console::warning(missing);
     }
@@ -38,8 +42,9 @@ pub fn execute(args: &Args) -> Result<()> {
     shortfalls.iter().for_each(|warning| console::progress(render::warning(warning)));
     if args.json {
         let plan = json!({
-            "prompts": job.prompts.prompts.len(),
-            "calls": calls(workload),
+            "prompts": records(&job),
+            "calls": calls(&job),
+            "traces": job.prompts.windows,
             "max_attempts": policy.most_attempts(&workload.classes),
             "max_executions": policy.most_executions(&workload.classes),
             "duration_s": length(workload).map(|length| length.as_secs_f64()),
@@ -59,10 +64,10 @@ pub fn execute(args: &Args) -> Result<()> {
         .deadline
         .map_or("none, so timeliness and recovery are not judged".to_owned(), written);
     let mut facts = vec![
-        ("Plan", outline(workload)),
+        ("Plan", outline(&job)),
         ("Server", masked_url(&server.url) + &started.unwrap_or_default()),
         ("Pin", workload.pin.as_ref().map_or("none".to_owned(), |path| path.display().to_string())),
-        ("Prompts", units::count(job.prompts.prompts.len() as u64)),
+        ("Prompts", units::count(records(&job))),
         ("Deadline", deadline),
     ];
     facts.retain(|&(label, _)| label != "Deadline" || workload.classes[0].name.is_none());
@@ -78,6 +83,9 @@ pub fn execute(args: &Args) -> Result<()> {
             ),
         ))
     }));
+    facts.extend(
+        workload.classes.iter().filter_map(|class| Some(("Tasks", describe_habit(class)?))),
+    );
     facts.extend(render::policy(&policy, workload));
     facts.extend(
         workload
@@ -107,13 +115,13 @@ pub fn execute(args: &Args) -> Result<()> {
 }
 
 /// The size of a run, in one line.
-pub fn outline(workload: &Workload) -> String {
-    let repeats = workload.repeats;
+pub fn outline(job: &Job) -> String {
+    let (workload, repeats) = (&job.workload, job.workload.repeats);
     let content = match &workload.phases[..] {
         [only] => describe(only),
         phases => {
             counted(phases.len() as u64, "phase")
-                + &calls(workload)
+                + &calls(job)
                     .map(|calls| format!(", {}", counted(calls, "call")))
                     .unwrap_or_default()
         }
@@ -132,34 +140,86 @@ pub fn outline(workload: &Workload) -> String {
 }
 
 fn describe(phase: &Phase) -> String {
-    let arrivals = if phase.arrivals == Arrivals::Even { "even" } else { "Poisson" };
-    let load = match phase.load {
-        Load::Rate(rate) => format!("{rate} calls/s ({arrivals})"),
-        Load::Share(percent) => format!("{percent}% of capacity ({arrivals})"),
-        Load::Burst(calls) => format!("{} at once", counted(calls, "call")),
-        Load::Closed => format!("a closed loop of {}", phase.concurrency.unwrap_or(1)),
+    let arrivals = match (phase.arrivals, phase.burstiness) {
+        (Arrivals::Even, _) => "even".to_owned(),
+        (Arrivals::Poisson, None) => "Poisson".to_owned(),
+        (Arrivals::Poisson, Some(shape)) => format!("burstiness {shape}"),
     };
-    let length = match (phase.length, phase.load) {
-        (Length::Duration(duration), _) => format!(" for {}", written(duration)),
-        (Length::Calls(_), Load::Burst(_)) => String::new(),
-        (Length::Calls(calls), _) => format!(" for {}", counted(calls, "call")),
+    let ramp = |unit| phase.ramp_to.map(|end| format!(" to {end}{unit}")).unwrap_or_default();
+    let task = if phase.calls_per_task == 1.0 { "call" } else { "task" };
+    let load = match phase.load {
+        Load::Rate(rate) => format!("{rate}{} calls/s ({arrivals})", ramp("")),
+        Load::Share(percent) => format!("{percent}%{} of capacity ({arrivals})", ramp("%")),
+        Load::Burst(tasks) => format!("{} at once", counted(tasks, task)),
+        Load::Closed => format!("a closed loop of {}", phase.concurrency.unwrap_or(1)),
+        Load::Trace => String::new(),
+    };
+    let what = match (&phase.trace, phase.length, phase.load) {
+        (Some(trace), ..) => format!(
+            "{} of {} over {}, from {} at speed {}{}",
+            counted(trace.replay.calls, "call"),
+            trace.path.display(),
+            units::time(trace.replay.length),
+            written(trace.from),
+            trace.speed,
+            if load.is_empty() { load } else { format!(", and on top {load}") }
+        ),
+        (_, Length::Duration(duration), _) => format!("{load} for {}", written(duration)),
+        (_, Length::Calls(_), Load::Burst(_)) => load,
+        (_, Length::Calls(calls), _) => format!("{load} for {}", counted(calls, "call")),
     };
     let cap = phase.concurrency.filter(|_| phase.load != Load::Closed);
-    format!(
-        "{load}{length}{}",
-        cap.map(|cap| format!(", at most {cap} in flight")).unwrap_or_default()
-    )
+    what + &cap.map(|cap| format!(", at most {cap} in flight")).unwrap_or_default()
 }
 
-/// In one repeat, where that does not depend on the server.
-fn calls(workload: &Workload) -> Option<u64> {
-    workload.phases.iter().map(|phase| PlannedPhase::calls_of(phase, None)).sum()
+fn describe_habit(class: &Class) -> Option<String> {
+    let range = |[least, most]: [String; 2]| {
+        if least == most { least } else { format!("{least} to {most}") }
+    };
+    let words = match class.habit {
+        Habit::OneCall => return None,
+        Habit::Conversation { think_time, mean_turns, .. } => format!(
+            "conversations of {} turns on average, with {} to think",
+            units::figure(mean_turns),
+            range(think_time.map(written))
+        ),
+        Habit::FanOut { calls, gap } => {
+            format!("fan-outs of {} calls, {} apart", range(calls.map(units::count)), written(gap))
+        }
+    };
+    Some(class.name.as_ref().map(|name| format!("{name}: ")).unwrap_or_default() + &words)
+}
+
+/// Of the prompt files or, where there are none, of the longest trace.
+fn records(job: &Job) -> u64 {
+    match job.workload.classes.iter().all(|class| matches!(class.prompts, Source::Traces)) {
+        true => job.prompts.windows.iter().map(|window| window.rows).max().unwrap_or(0),
+        false => job.prompts.count() as u64,
+    }
+}
+
+/// In one repeat, where that depends neither on the server nor on chance.
+fn calls(job: &Job) -> Option<u64> {
+    let workload = &job.workload;
+    let is_cut = matches!(workload.phases.last()?.length, Length::Duration(_));
+    let size = |(class, part): (&Class, &Part)| match class.habit {
+        Habit::OneCall => Some(1),
+        Habit::FanOut { calls: [least, most], .. } => (least == most).then_some(least),
+        Habit::Conversation { .. } => {
+            (!is_cut && part.turns == part.most_turns * part.size as u64).then_some(part.most_turns)
+        }
+    };
+    let sizes: BTreeSet<_> =
+        workload.classes.iter().zip(&job.prompts.parts).map(size).collect::<Option<_>>()?;
+    let calls = workload.phases.iter().map(|phase| PlannedPhase::calls_of(phase, None));
+    calls.sum::<Option<u64>>().filter(|_| sizes.len() == 1)
 }
 
 fn length(workload: &Workload) -> Option<Duration> {
-    let of = |phase: &Phase| match phase.length {
-        Length::Duration(duration) => Some(duration),
-        Length::Calls(_) => PlannedPhase::new(phase, None)?.length(),
+    let of = |phase: &Phase| match (&phase.trace, phase.length) {
+        (Some(trace), _) => Some(trace.replay.length),
+        (_, Length::Duration(duration)) => Some(duration),
+        (_, Length::Calls(_)) => PlannedPhase::new(phase, None)?.length(),
     };
     workload.phases.iter().map(of).sum()
 }

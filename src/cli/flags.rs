@@ -57,9 +57,15 @@ pub struct TargetFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Traffic")]
 pub struct TrafficFlags {
-    /// JSON Lines with `prompt` or `messages` [default: the built-in set]
+    /// JSON Lines, JSON, CSV or text, plain or gzipped [default: the built-in set]
     #[arg(long, value_name = "FILE", visible_aliases = ["dataset-path", "input-file"])]
     prompts: Option<String>,
+    /// The field or column that holds the prompts [default: recognised by its name]
+    #[arg(long, value_name = "NAME")]
+    column: Option<String>,
+    /// chat, or completions for plain text with no chat template [default: chat]
+    #[arg(long, value_name = "API")]
+    endpoint: Option<String>,
     /// fresh defeats the prompt cache; cached lets it hit [default: fresh]
     #[arg(long, value_name = "HOW")]
     reuse: Option<String>,
@@ -108,6 +114,15 @@ pub struct LoadFlags {
     /// poisson or even [default: poisson]
     #[arg(long, value_name = "HOW", visible_alias = "arrival-pattern")]
     arrivals: Option<String>,
+    /// The shape of gamma-distributed gaps: 1 is Poisson, and less is burstier
+    #[arg(long, value_name = "SHAPE")]
+    burstiness: Option<String>,
+    /// Replay a trace file or a recorded run; another load comes on top of it
+    #[arg(long, value_name = "FILE")]
+    trace: Option<String>,
+    /// How many times faster the trace plays [default: 1]
+    #[arg(long, value_name = "X")]
+    speed: Option<String>,
 }
 
 /// Sets the key at a dotted `path`, if its flag was given.
@@ -176,9 +191,12 @@ impl TrafficFlags {
     pub fn apply(&self, tree: &mut Node) {
         if self.prompts.is_some() {
             tree.take("prompts.synthetic");
+            tree.take("prompts.column");
         }
         set(tree, "time_scale", "--time-scale", number(&self.time_scale));
         set(tree, "prompts.file", "--prompts", text(&self.prompts));
+        set(tree, "prompts.column", "--column", text(&self.column));
+        set(tree, "prompts.endpoint", "--endpoint", text(&self.endpoint));
         set(tree, "prompts.reuse", "--reuse", text(&self.reuse));
         set(tree, "deadline", "--deadline", time(&self.deadline));
         set(tree, "drain", "--drain", time(&self.drain));
@@ -209,18 +227,22 @@ impl LoadFlags {
         set(&mut phase, "concurrency", "--concurrency", number(&self.concurrency));
         set(&mut phase, "duration", "--duration", time(&self.duration));
         set(&mut phase, "arrivals", "--arrivals", arrivals);
-        if [&self.rate, &self.load, &self.burst, &self.concurrency]
+        set(&mut phase, "burstiness", "--burstiness", number(&self.burstiness));
+        set(&mut phase, "trace", "--trace", text(&self.trace));
+        set(&mut phase, "speed", "--speed", number(&self.speed));
+        if [&self.rate, &self.load, &self.burst, &self.concurrency, &self.trace]
             .iter()
             .all(|flag| flag.is_none())
         {
             set(&mut phase, "concurrency", "", Some(1.into()));
         }
-        if [&self.duration, &self.calls, &self.burst].iter().all(|flag| flag.is_none()) {
+        if [&self.duration, &self.calls, &self.burst, &self.trace].iter().all(|flag| flag.is_none())
+        {
             set(&mut phase, "duration", "", Some("30s".into()));
         }
 
         let mut tree = Node::empty_table("", &origin);
-        set(&mut tree, "prompts.builtin", "--prompts", Some(true.into()));
+        set(&mut tree, "prompts.builtin", "--prompts", self.trace.is_none().then_some(true.into()));
         tree.put(&[], Node { key: "phase".to_owned(), item: Item::List(vec![phase]), origin });
         tree
     }

@@ -75,7 +75,7 @@ pub fn execute(args: &Args) -> Result<()> {
     }
     for job in &jobs {
         job.prompts.notes.iter().for_each(console::warning);
-        console::progress(format_args!("Plan: {}", check::outline(&job.workload)));
+        console::progress(format_args!("Plan: {}", check::outline(job)));
     }
     let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
     carry_out(Plan { jobs, arms, allow_drift: args.allow_drift, simulation }, |run, summary| {
@@ -174,7 +174,8 @@ impl Args {
 fn stored_workload(earlier: &Run) -> Node {
     let then = files::route(Path::new("."), &earlier.folder.join(&earlier.header.directory)).ok();
     let files = earlier.workload.classes.iter().filter_map(|class| class.prompts.file());
-    let named: Vec<_> = files.chain(&earlier.workload.pin).collect();
+    let traces = earlier.workload.traces().map(|trace| &trace.path);
+    let named: Vec<_> = files.chain(traces).chain(&earlier.workload.pin).collect();
     let base = then.filter(|then| named.iter().all(|file| then.join(file).exists()));
     let origin = Origin {
         place: earlier.header_path().display().to_string(),

@@ -3,12 +3,14 @@
 //! Messages name a place and never quote its line, because a line may hold a credential.
 
 mod node;
+mod records;
 mod spelling;
 mod table;
 mod text;
 mod tree;
 
 pub use node::{Item, Node, Origin};
+pub use records::{Fields, Stream, Wanted, is_named};
 pub use spelling::{
     as_percent, as_written, or_never, scale_time, scale_times, written, written_age,
 };

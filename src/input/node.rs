@@ -179,6 +179,17 @@ impl Node {
         self.items()?.iter().map(read).collect()
     }
 
+    /// One value, or a list of the least and the most.
+    pub fn range<T: PartialOrd + Copy>(&self, read: impl Fn(&Node) -> Result<T>) -> Result<[T; 2]> {
+        if !matches!(self.item, Item::List(_)) {
+            return read(self).map(|only| [only; 2]);
+        }
+        match self.list(read)?[..] {
+            [least, most] if least <= most => Ok([least, most]),
+            _ => Err(self.must_be("one value, or a list of two: the least, then the most")),
+        }
+    }
+
     /// `names` are those of this list's tables, in order.
     pub fn require_unique_names<'a>(&self, names: impl Iterator<Item = &'a String>) -> Result<()> {
         let mut seen = BTreeSet::new();

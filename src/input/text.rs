@@ -1,30 +1,62 @@
 //! Reads a user's text file, whichever Unicode form their editor saved it in.
 
 use std::fs::File;
-use std::io::Read;
+use std::io::{self, Read};
 use std::path::Path;
 
+use encoding_rs::WINDOWS_1252;
+
+use crate::console;
 use crate::error::{Error, Result};
 
 pub fn read_text(path: &Path, limit_mib: u64) -> Result<String> {
+    decode(read_bytes(path, limit_mib)?).map_err(|line| not_utf8(path, line as u64))
+}
+
+/// For files that people type, which Notepad may have saved as Windows-1252.
+pub fn read_typed_text(path: &Path, limit_mib: u64) -> Result<String> {
+    let bytes = read_bytes(path, limit_mib)?;
+    decode(bytes.clone()).or_else(|line| {
+        let has_utf8 = bytes.utf8_chunks().any(|chunk| !chunk.valid().is_ascii());
+        let legacy = WINDOWS_1252.decode_without_bom_handling(&bytes).0.into_owned();
+        let text = decode(legacy.into()).ok().filter(|_| !has_utf8);
+        let text = text.ok_or_else(|| not_utf8(path, line as u64))?;
+        console::warning(legacy_note(path, line as u64));
+        Ok(text)
+    })
+}
+
+fn read_bytes(path: &Path, limit_mib: u64) -> Result<Vec<u8>> {
     let limit = limit_mib << 20;
     let mut bytes = Vec::new();
-    File::open(path).and_then(|file| file.take(limit + 1).read_to_end(&mut bytes)).map_err(
-        |cause| {
-            Error::input(format!("cannot read {}: {cause}", path.display()))
-                .help("check the path; one written in a file is relative to that file")
-        },
-    )?;
+    File::open(path)
+        .and_then(|file| file.take(limit + 1).read_to_end(&mut bytes))
+        .map_err(|cause| unreadable(path, &cause))?;
     if bytes.len() as u64 > limit {
         return Err(Error::input(format!("the file is larger than {limit_mib} MiB"))
             .at(path.display())
             .help("check that this is the file you meant, or use a part of it"));
     }
-    decode(bytes).map_err(|line| {
-        Error::input("this line is not UTF-8 text")
-            .at(format_args!("{}:{line}", path.display()))
-            .help("save the file as UTF-8, uncompressed")
-    })
+    Ok(bytes)
+}
+
+pub(super) fn unreadable(path: &Path, cause: &io::Error) -> Error {
+    Error::input(format!("cannot read {}: {cause}", path.display()))
+        .help("check the path; one written in a file is relative to that file")
+}
+
+pub(super) fn not_utf8(path: &Path, line: u64) -> Error {
+    Error::input("this line is not UTF-8 text")
+        .at(format_args!("{}:{line}", path.display()))
+        .help("save the file as UTF-8")
+}
+
+pub(super) fn legacy_note(path: &Path, line: u64) -> String {
+    format!(
+        "{}:{line}: this is not UTF-8, so the file is read as Windows-1252; if it is in another \
+         encoding, save it as UTF-8",
+        path.display()
+    )
 }
 
 /// Fails with the number of the first bad line.

@@ -6,14 +6,15 @@ use std::sync::Arc;
 use serde_json::{Number, Value};
 use toml::de::{DeTable, DeValue};
 
-use super::{Item, Node, Origin, read_text};
+use super::text::read_typed_text;
+use super::{Item, Node, Origin};
 use crate::error::{Error, Result};
 
 const LARGEST_FILE_MIB: u64 = 1;
 
 impl Node {
     pub fn load(path: &Path) -> Result<Self> {
-        Self::from_toml(&read_text(path, LARGEST_FILE_MIB)?, path)
+        Self::from_toml(&read_typed_text(path, LARGEST_FILE_MIB)?, path)
     }
 
     pub fn from_toml(text: &str, path: &Path) -> Result<Self> {

@@ -10,19 +10,9 @@ use std::time::Duration;
 use super::gateway::{self, Demand, Gateway, Request};
 use super::retry::{self, Stacks, Task};
 use super::{Ending, Gauges, Outcome, Policy, Progress, Report, Served};
-use crate::schedule::{Arrival, Fed, Feed, Repeat, Schedule};
+pub use crate::prompts::Traffic;
+use crate::schedule::{Arrival, Fed, Feed, NextTurn, Repeat, Schedule};
 use crate::units::Time;
-use crate::workload::Class;
-
-/// What the calls of a repeat are made of.
-#[derive(Clone)]
-pub struct Traffic<'a> {
-    pub classes: &'a [Class],
-    /// An estimate for each prompt.
-    pub prompt_tokens: Vec<u64>,
-    /// For each prompt, a key that equal requests share. Empty if each call is made unique.
-    pub contents: Vec<u64>,
-}
 
 /// Each `at` is when it happened, which may be a little before `now`.
 #[derive(Clone, Copy, Debug)]
@@ -108,6 +98,8 @@ pub struct Engine<'a> {
     attempts: BTreeMap<u64, u64>,
     clients: Stacks<Arrival>,
     gateway: Gateway<Arrival>,
+    /// Of the prompt and the answer that this step tells of, as the server counted them.
+    answered_tokens: Option<u64>,
     stopped: bool,
     actions: Vec<Action>,
 }
@@ -129,6 +121,7 @@ impl<'a> Engine<'a> {
             attempts: BTreeMap::new(),
             clients: Stacks::new(rules, stacks, dice),
             gateway: Gateway::new(policy.gateway.as_ref(), policy.is_owned_by_gateway(), dice),
+            answered_tokens: None,
             stopped: false,
             actions: Vec::new(),
         }
@@ -151,12 +144,14 @@ impl<'a> Engine<'a> {
             }
             Event::Overflowed { execution } => self.gateway.overflowed(execution),
             Event::Answered { execution, ending, report, .. } => {
+                self.answered_tokens = report.tokens;
                 self.gateway.answered(now, execution, at, ending, report);
             }
             Event::Read(gauges) => self.gateway.read(now, gauges),
             Event::Stop => self.give_up(now, now),
         }
         self.relay(now);
+        self.answered_tokens = None;
         self.catch_up(now, at);
         mem::take(&mut self.actions)
     }
@@ -288,16 +283,12 @@ impl<'a> Engine<'a> {
 
     fn request_for(&self, arrival: Arrival) -> Request<Arrival> {
         let class = &self.traffic.classes[arrival.class];
-        let prompt_tokens = self.traffic.prompt_tokens[arrival.prompt];
+        let (prompt_tokens, max_tokens) = self.traffic.tokens(arrival);
         Request {
             identity: arrival.call,
-            content: self.traffic.contents.get(arrival.prompt).copied(),
+            content: self.traffic.content(arrival),
             class: arrival.class,
-            demand: Demand {
-                priority: class.priority,
-                prompt_tokens,
-                max_tokens: class.max_tokens,
-            },
+            demand: Demand { priority: class.priority, prompt_tokens, max_tokens },
             deadline: class.deadline.map(|deadline| arrival.planned + deadline),
             streams: class.streams,
             payload: arrival,
@@ -312,7 +303,12 @@ impl<'a> Engine<'a> {
 
     fn end_call(&mut self, arrival: Arrival, at: Time, outcome: Outcome, attempt: Option<u64>) {
         self.started.remove(&arrival.call);
-        self.feed.call_ended(arrival.planned, at, outcome == Outcome::Completed);
+        let (prompt_tokens, max_tokens) = self.traffic.tokens(arrival);
+        let carried_tokens =
+            self.answered_tokens.unwrap_or(prompt_tokens.saturating_add(max_tokens));
+        let next = self.traffic.prompts[arrival.prompt].next_turn();
+        let next = next.map(|prompt| NextTurn { prompt, carried_tokens });
+        self.feed.call_ended(arrival, at, outcome == Outcome::Completed, next);
         self.actions.push(Action::CallEnded { arrival, at, outcome, attempt });
     }
 

@@ -1,164 +1,135 @@
-//! The prompts of a workload, read and checked before any load is sent.
+//! The prompts and traces of a workload, read and checked before any load is sent.
 
-mod jsonl;
+mod entry;
+mod file;
+mod loader;
 mod prompt;
+mod recipe;
+mod ruler;
 mod synthetic;
+#[cfg(test)]
+mod tests;
+mod trace;
+mod traffic;
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::iter::repeat_n;
-use std::path::Path;
+use std::iter::successors;
 
-use sha2::{Digest, Sha256};
-
+pub use entry::Entry;
 pub use prompt::Prompt;
+pub use recipe::BLOCK_TOKENS;
+pub use ruler::Ruler;
+pub use trace::Window;
+pub use traffic::Traffic;
 
-use crate::digest;
 use crate::error::Result;
-use crate::input::read_text;
-use crate::workload::{Class, Source, Workload};
+use crate::schedule::calls_per_task;
+use crate::workload::{Habit, Workload};
+use entry::Text;
+use loader::Loader;
+use recipe::Recipe;
 
 pub const BUILTIN: &str = include_str!("../../workloads/prompts/support.jsonl");
-const LARGEST_FILE_MIB: u64 = 512;
 
-/// The prompts of all classes, one class after another.
 #[derive(Default)]
 pub struct PromptSet {
-    pub prompts: Vec<Prompt>,
+    /// Those of each class, then the rows of traces, then the later turns of conversations.
+    pub prompts: Vec<Entry>,
     /// One for each class. None is empty.
     pub parts: Vec<Part>,
-    /// Of the prompts' content and order, not of how the file was saved.
+    /// The rows of all traces.
+    pub traced: Part,
+    /// One for each phase with a trace.
+    pub windows: Vec<Window>,
+    /// Of the prompts' content and order, not of how the files were saved.
     pub sha256: String,
-    /// What the files hold that will not be sent.
+    /// What the files hold that will not be sent, and what was assumed of them.
     pub notes: Vec<String>,
+    /// Whether any text is made up to a count of tokens, and so needs `ruler`.
+    pub needs_ruler: bool,
+    /// `None` until a tokenizer or the server has counted.
+    pub ruler: Option<Ruler>,
 }
 
+#[derive(Clone, Copy, Default)]
 pub struct Part {
+    pub first: usize,
     pub size: usize,
     /// How many system messages open every prompt alike, and about how long they are.
     pub shared_messages: usize,
     pub shared_tokens: u64,
+    /// Over all its prompts, and of the longest conversation.
+    pub turns: u64,
+    pub most_turns: u64,
 }
 
 impl PromptSet {
     pub fn load(workload: &Workload) -> Result<Self> {
-        let read = |(index, class): (usize, &Class)| match &class.prompts {
-            Source::Builtin => jsonl::read(BUILTIN, Path::new("the built-in prompts")),
-            Source::Synthetic(shape) => Ok((synthetic::make(*shape, index), Vec::new())),
-            Source::File(path, origin) => jsonl::read(
-                &read_text(path, LARGEST_FILE_MIB).map_err(|error| error.at(origin))?,
-                path,
-            ),
-        };
-        Ok(Self::of(workload.classes.iter().enumerate().map(read).collect::<Result<_>>()?))
+        Loader::new(workload, true).load()
     }
 
-    fn of(classes: Vec<(Vec<Prompt>, Vec<String>)>) -> Self {
-        let mut set = Self::default();
-        for (prompts, notes) in classes {
-            let shared_messages = shared_messages(&prompts);
-            let shared_tokens = Prompt::estimate(&prompts[0].messages[..shared_messages]);
-            set.parts.push(Part { size: prompts.len(), shared_messages, shared_tokens });
-            set.prompts.extend(prompts);
-            set.notes.extend(notes);
+    /// Checks, counts and hashes everything, but keeps no text.
+    pub fn survey(workload: &Workload) -> Result<Self> {
+        Loader::new(workload, false).load()
+    }
+
+    /// Gives `workload` what its schedule must know of the files, so that a stored run needs none.
+    pub fn settle(&self, workload: &mut Workload) {
+        for (class, part) in workload.classes.iter_mut().zip(&self.parts) {
+            if let Habit::Conversation { mean_turns, .. } = &mut class.habit {
+                *mean_turns = part.turns as f64 / part.size as f64;
+            }
         }
-        let hashes =
-            set.prompts.iter().fold(Sha256::new(), |all, one| all.chain_update(&one.sha256));
-        Self { sha256: digest::finish(hashes), ..set }
+        let mean = calls_per_task(workload.classes.iter().map(|class| (class.share, class.habit)));
+        workload.phases.iter_mut().for_each(|phase| phase.calls_per_task = mean);
+        let traces = workload.phases.iter_mut().flat_map(|phase| &mut phase.trace);
+        traces.zip(&self.windows).for_each(|(trace, window)| trace.replay = window.replay.clone());
     }
 
     pub fn sizes(&self) -> Vec<usize> {
         self.parts.iter().map(|part| part.size).collect()
     }
 
-    pub fn by_class(&self) -> impl Iterator<Item = &[Prompt]> {
-        self.parts.iter().scan(&self.prompts[..], |rest, part| rest.split_off(..part.size))
+    /// Those that classes deal from. A conversation counts once.
+    pub fn count(&self) -> usize {
+        self.parts.iter().map(|part| part.first + part.size).max().unwrap_or(0)
+    }
+
+    pub fn by_class(&self) -> impl Iterator<Item = &[Entry]> {
+        self.parts.iter().map(|part| &self.prompts[part.first..][..part.size])
     }
 
     /// For each prompt, a key that its copies within its class share.
     pub fn content_keys(&self) -> Vec<u64> {
-        let classes = (0..).zip(&self.parts).flat_map(|(class, part)| repeat_n(class, part.size));
-        let mut first_places = HashMap::<(usize, &str), u64>::new();
-        let places = (0..).zip(classes.zip(&self.prompts));
-        places
-            .map(|(place, (class, prompt))| {
-                *first_places.entry((class, &prompt.sha256)).or_insert(place)
-            })
-            .collect()
-    }
-}
-
-fn shared_messages(prompts: &[Prompt]) -> usize {
-    let [first, others @ ..] = prompts else { return 0 };
-    // Copies of one prompt do not show which part of it would stay the same in real traffic.
-    if others.iter().all(|other| other.sha256 == first.sha256) {
-        return 0;
-    }
-    let is_shared = |&index: &usize| {
-        matches!(first.messages[index]["role"].as_str(), Some("system" | "developer"))
-            && prompts.iter().all(|prompt| {
-                index + 1 < prompt.messages.len() && prompt.messages[index] == first.messages[index]
-            })
-    };
-    (0..first.messages.len()).take_while(is_shared).count()
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn parse(lines: &[&str]) -> Result<PromptSet> {
-        jsonl::read(&lines.join("\n"), Path::new("p.jsonl")).map(|read| PromptSet::of(vec![read]))
+        let mut first_places = HashMap::new();
+        let key = |(place, prompt): (usize, _)| {
+            let class = self.parts.iter().position(|part| place < part.first + part.size);
+            *first_places.entry((class, &Entry::content(prompt).sha256)).or_insert(place as u64)
+        };
+        self.prompts.iter().enumerate().map(key).collect()
     }
 
-    fn chat(system: &str, user: &str) -> String {
-        let turn = |role, content| serde_json::json!({ "role": role, "content": content });
-        serde_json::json!({ "messages": [turn("system", system), turn("user", user)] }).to_string()
-    }
-
-    #[test]
-    fn a_prefix_is_shared_only_when_different_prompts_all_open_with_it() {
-        let shared = |lines: &[&str]| parse(lines).unwrap().parts[0].shared_messages;
-        assert_eq!(shared(&[&chat("s", "a"), &chat("s", "b")]), 1);
-        assert_eq!(shared(&[&chat("s", "a"), &chat("t", "b")]), 0);
-        assert_eq!(shared(&[&chat("s", "a"), &chat("s", "a")]), 0);
-        assert_eq!(shared(&[&chat("s", "a"), r#"{"prompt":"b"}"#]), 0);
-    }
-
-    #[test]
-    fn a_recorded_answer_is_not_sent_and_the_user_is_told() {
-        let record = r#"{"messages":[{"role":"user","content":"q"},{"role":"assistant"}],"tools":[1],"max_tokens":5}"#;
-        let set = parse(&[record]).unwrap();
-        assert_eq!(set.prompts[0].messages.len(), 1);
-        assert_eq!(set.prompts[0].tools["tools"], serde_json::json!([1]));
-        assert!(set.notes[0].contains("assistant") && set.notes[1].contains("max_tokens"));
-    }
-
-    #[test]
-    fn the_hash_follows_the_content_and_not_its_spelling() {
-        let hash = |line| parse(&[line, ""]).unwrap().sha256;
-        let plain = hash(r#"{"prompt":"a"}"#);
-        assert_eq!(plain, hash(r#" {"id": 1, "messages": [{"content": "a", "role": "user"}]}"#));
-        assert_ne!(plain, hash(r#"{"prompt":"b"}"#));
-    }
-
-    #[test]
-    fn a_bad_record_is_named_by_its_line() {
-        let bad = [
-            "42",
-            r#"{"text":"x"}"#,
-            r#"{"prompt":" "}"#,
-            r#"{"prompt":"a""#,
-            r#"{"prompt":"a","messages":[{"role":"user","content":"b"}]}"#,
-            r#"{"messages":[]}"#,
-            r#"{"messages":["a"]}"#,
-            r#"{"messages":[{"role":"human","content":"a"}]}"#,
-            r#"{"messages":[{"role":"user"}]}"#,
-            r#"{"messages":[{"role":"assistant","content":"a"}]}"#,
-        ];
-        for record in bad {
-            let message = parse(&[r#"{"prompt":"ok"}"#, "", record]).err().unwrap().to_string();
-            assert!(message.starts_with("p.jsonl:3: ") && message.contains("help:"), "{message}");
+    /// The turn that follows `answers`, in the conversation that opens with prompt `opening`.
+    pub fn text(&self, opening: usize, answers: &[String], is_tagged: bool) -> Cow<'_, Prompt> {
+        let ruler = self.ruler.unwrap_or_default();
+        let write = |place: usize| match &self.prompts[place].content().text {
+            Text::Written(prompt) => Cow::Borrowed(prompt),
+            Text::MadeUp(recipe) if place == opening => {
+                Cow::Owned(recipe.opening(&ruler, is_tagged))
+            }
+            Text::MadeUp(recipe) => Cow::Owned(recipe.later_turn(&ruler)),
+        };
+        let mut whole = write(opening);
+        let turns = successors(Some(opening), |&turn| self.prompts[turn].next_turn()).skip(1);
+        for (answer, turn) in answers.iter().zip(turns.map(write)) {
+            let messages = &mut whole.to_mut().messages;
+            // A recorded tool result fits only the recorded call that it answers.
+            if turn.messages[0]["role"] != "assistant" {
+                messages.push(prompt::message("assistant", answer.as_str()));
+            }
+            messages.extend_from_slice(&turn.messages);
         }
-        assert!(parse(&["", " "]).is_err());
+        whole
     }
 }

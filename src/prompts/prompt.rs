@@ -1,45 +1,48 @@
-//! One conversation to send, in the OpenAI chat shape.
+//! One request's messages, in the OpenAI chat shape.
 
-use std::sync::Arc;
-
+use serde::{Serialize, Serializer};
 use serde_json::{Map, Value, json};
 
 use crate::digest;
-use crate::quality::Expect;
 
+#[derive(Clone, Default)]
 pub struct Prompt {
-    /// At least one; each is an object with a role.
+    /// Each is an object with a role.
     pub messages: Vec<Value>,
     /// `tools` and `tool_choice`, where given.
     pub tools: Map<String, Value>,
-    pub sha256: String,
-    /// A count that no tokenizer should go under. A server that does has cut the prompt.
-    pub least_tokens: u64,
-    /// For what must be decided before the server has counted.
-    pub estimated_tokens: u64,
-    /// It is no part of the load, and so not of `sha256`.
-    pub expect: Option<Arc<Expect>>,
 }
 
 impl Prompt {
     pub fn new(messages: Vec<Value>, tools: Map<String, Value>) -> Self {
-        let mut canonical = json!([messages, tools]);
-        canonical.sort_all_objects();
-        let least_tokens =
-            messages.iter().map(|message| least_tokens(&Self::text_of(message))).sum();
-        let in_tools = if tools.is_empty() { 0 } else { json!(tools).to_string().len() as u64 / 4 };
-        let estimated_tokens = Self::estimate(&messages) + in_tools;
-        let sha256 = digest::of(canonical.to_string());
-        Self { messages, tools, sha256, least_tokens, estimated_tokens, expect: None }
+        Self { messages, tools }
+    }
+
+    pub fn from_user(text: &str) -> Self {
+        Self::new(vec![message("user", text)], Map::new())
+    }
+
+    /// Of the content, whatever the order of its keys.
+    pub fn sha256(&self) -> String {
+        let messages: Vec<_> = self.messages.iter().map(Sorted).collect();
+        let canonical = serde_json::to_vec(&(messages, sorted(&self.tools)));
+        digest::of(canonical.unwrap_or_default())
+    }
+
+    /// A count that no tokenizer should go under. A server that does has cut the prompt.
+    pub fn least_tokens(&self) -> u64 {
+        self.messages.iter().map(|message| least_tokens(&Self::text_of(message))).sum()
+    }
+
+    /// For what must be decided before the server has counted.
+    pub fn estimated_tokens(&self) -> u64 {
+        let in_tools = if self.tools.is_empty() { 0 } else { json!(self.tools).to_string().len() };
+        Self::estimate(&self.messages) + in_tools as u64 / 4
     }
 
     /// A token for every four bytes, and four more for each message's markup.
     pub fn estimate(messages: &[Value]) -> u64 {
         messages.iter().map(|message| Self::text_of(message).len().div_ceil(4) as u64 + 4).sum()
-    }
-
-    pub fn from_user(text: &str) -> Self {
-        Self::new(vec![json!({ "role": "user", "content": text })], Map::new())
     }
 
     /// A message's content, whether it is a string or a list of parts.
@@ -52,6 +55,19 @@ impl Prompt {
             _ => String::new(),
         }
     }
+
+    /// Whether it loses nothing as the text of a plain completion.
+    pub fn is_plain(&self) -> bool {
+        let is_text = |message: &Value| {
+            let mut parts = message["content"].as_array().into_iter().flatten();
+            message["tool_calls"].is_null() && parts.all(|part| part["text"].is_string())
+        };
+        self.tools.is_empty() && self.messages.iter().all(is_text)
+    }
+}
+
+pub fn message(role: &str, content: impl Into<Value>) -> Value {
+    [("role", role.into()), ("content", content.into())].into_iter().collect()
 }
 
 fn least_tokens(text: &str) -> u64 {
@@ -59,4 +75,21 @@ fn least_tokens(text: &str) -> u64 {
     // Scripts that are written without spaces take a token for every few characters.
     let unspaced = text.chars().filter(|symbol| *symbol >= '\u{2e80}').count() / 3;
     (words.max(unspaced) * 3 / 4) as u64
+}
+
+/// Writes every object's keys in order, without a copy of the values.
+struct Sorted<'a>(&'a Value);
+
+fn sorted(fields: &Map<String, Value>) -> std::collections::BTreeMap<&str, Sorted<'_>> {
+    fields.iter().map(|(key, value)| (key.as_str(), Sorted(value))).collect()
+}
+
+impl Serialize for Sorted<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.0 {
+            Value::Object(fields) => sorted(fields).serialize(serializer),
+            Value::Array(items) => serializer.collect_seq(items.iter().map(Sorted)),
+            scalar => scalar.serialize(serializer),
+        }
+    }
 }

@@ -1,34 +1,50 @@
-//! Prompts of random words, for load whose length matters and whose meaning does not.
+//! Synthetic prompts. Each class has words of its own, so that no class hits another's cache.
 
-use serde_json::{Map, json};
+use serde_json::Map;
 
-use super::Prompt;
+use super::loader::Draft;
+use super::prompt::message;
+use super::recipe::random_words;
+use super::{Prompt, Recipe};
 use crate::schedule::{Purpose, Random};
-use crate::workload::Synthetic;
+use crate::workload::{Habit, InTokens, InWords, Lengths};
 
-/// Common and three letters long, so that a word is one token, and four characters.
-/// Stored runs are replayed from this list: never change it.
-const WORDS: &str = "air arm art bag bar bed bit box boy bus car cat cup day dog ear egg end eye fan \
-    fun gas hat ice job key law leg map net oil pen pot red row run sea set sky sun tax tea top toy \
-    war way web win age aid aim bad big buy cut dry eat far fit fly hot low new old";
-
-/// Each class has words of its own, so that no class hits another's cache.
-pub fn make(shape: Synthetic, class: usize) -> Vec<Prompt> {
-    let words: Vec<&str> = WORDS.split(' ').collect();
+pub fn in_words(shape: InWords, class: usize) -> impl Iterator<Item = Prompt> {
     let mut random = Random::new(0, Purpose::Words, [class as u64, 0]);
-    let message = |role, length: u64, random: &mut Random| {
-        let picks = (0..length).map(|_| words[(random.unit() * words.len() as f64) as usize]);
-        json!({ "role": role, "content": picks.collect::<Vec<_>>().join(" ") })
+    let mut write = move |role, length| {
+        message(role, random_words(length, &mut random).collect::<Vec<_>>().join(" "))
     };
-    let shared =
-        (shape.shared_words > 0).then(|| message("system", shape.shared_words, &mut random));
-    let prompt = |index| {
+    let shared = (shape.shared_words > 0).then(|| write("system", shape.shared_words));
+    (0..shape.count).map(move |index| {
         // Evenly over the range, so that the mean is exact.
         let offset = (2 * index + 1) as f64 / shape.count as f64 - 1.0;
         let length =
             (shape.words - shape.shared_words) as f64 * (1.0 + offset * shape.spread / 100.0);
-        let own = message("user", (length.round() as u64).max(1), &mut random);
+        let own = write("user", (length.round() as u64).max(1));
         Prompt::new(shared.iter().cloned().chain([own]).collect(), Map::new())
-    };
-    (0..shape.count).map(prompt).collect()
+    })
+}
+
+/// The turns of each conversation, which are all as long as its first.
+pub fn in_tokens(shape: InTokens, class: usize, habit: Habit) -> impl Iterator<Item = Vec<Draft>> {
+    let turns = if let Habit::Conversation { turns: Some(turns), .. } = habit { turns } else { 1 };
+    // Quantiles and not draws, so that even a few prompts have the distribution asked for.
+    let length =
+        move |lengths: Lengths, rank| lengths.quantile((rank as f64 + 0.5) / shape.count as f64);
+    let mut answer_ranks: Vec<u64> = (0..shape.count).collect();
+    Random::new(0, Purpose::Lengths, [class as u64, 0]).shuffle(&mut answer_ranks);
+    (0..).zip(answer_ranks).map(move |(rank, answer_rank)| {
+        let own = length(shape.tokens, rank).saturating_sub(shape.shared_tokens).max(1);
+        let max_tokens = shape.output_tokens.map(|lengths| length(lengths, answer_rank));
+        let draft = |turn| {
+            let shared_tokens = if turn == 0 { shape.shared_tokens } else { 0 };
+            let (tokens, stream) = (shared_tokens + own, [class as u64, rank * turns + turn]);
+            Draft::made_up(
+                Recipe { tokens, shared_tokens, stream, blocks: Vec::new() },
+                max_tokens,
+                0,
+            )
+        };
+        (0..turns).map(draft).collect()
+    })
 }

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use serde::{Deserialize, Serialize};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Job;
 use crate::console;
@@ -31,6 +31,7 @@ pub struct Docket {
 struct Case {
     place: Place,
     prompt: usize,
+    messages: Vec<Value>,
     answer: Answer,
     finish_reason: Option<String>,
 }
@@ -45,7 +46,8 @@ impl Docket {
         let Ok(file) = &mut self.file else { return };
         let finish_reason =
             call.last_execution.as_ref().and_then(|last| last.finish_reason.clone());
-        let case = Case { place: call.place.clone(), prompt: call.prompt, answer, finish_reason };
+        let (place, messages) = (call.place.clone(), call.messages.clone().unwrap_or_default());
+        let case = Case { place, prompt: call.prompt, messages, answer, finish_reason };
         self.cases += 1;
         if let Err(cause) = writeln!(file, "{}", json!(case)) {
             self.file = Err(cause);
@@ -95,8 +97,8 @@ impl Case {
         let prompt = &job.prompts.prompts[self.prompt];
         let expect = prompt.expect.as_ref().or(job.workload.quality.expect.as_ref());
         let input = json!({
-            "prompt": prompt.messages.last().map(Prompt::text_of),
-            "messages": prompt.messages,
+            "prompt": self.messages.last().map(Prompt::text_of),
+            "messages": self.messages,
             "expect": expect.map(|expect| &expect.written),
             "answer": self.answer.text(),
             "tool_calls": self.answer.tool_calls,

@@ -20,7 +20,7 @@ impl Examiner {
     pub fn start(job: &Job, recorder: &Recorder) -> Self {
         let expectations = quality::expectations(&job.workload, &job.prompts);
         let mut docket = job.judge.is_some().then(|| Docket::new(recorder.folder()));
-        let recorder = recorder.clone();
+        let (recorder, stores_text) = (recorder.clone(), job.workload.store_text);
         let (sender, receiver) = sync_channel::<(Box<CallRecord>, Option<Answer>)>(BACKLOG);
         let thread = thread::spawn(move || {
             for (mut call, answer) in receiver {
@@ -35,6 +35,8 @@ impl Examiner {
                     }
                     call.quality = Some(assessment);
                 }
+                // Otherwise they came only for the judge.
+                call.messages.take_if(|_| !stores_text);
                 recorder.record(Record::Call(call));
             }
             docket

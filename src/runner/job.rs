@@ -12,7 +12,7 @@ use crate::quality::{self, Judge};
 use crate::record::{Capacity, Run};
 use crate::schedule::Schedule;
 use crate::sim::Model;
-use crate::workload::{Load, Workload};
+use crate::workload::{Habit, Load, Workload};
 
 /// Files that stormgauge itself holds open, beside one for each call in flight.
 const OWN_FILES: u64 = 64;
@@ -60,7 +60,16 @@ pub struct Like {
 
 impl Job {
     pub fn load(name: String, workload: Workload) -> Result<Self> {
-        let prompts = PromptSet::load(&workload)?;
+        Self::of(name, PromptSet::load(&workload)?, workload)
+    }
+
+    /// One that can be described but not run, and takes little memory whatever its files' size.
+    pub fn survey(name: String, workload: Workload) -> Result<Self> {
+        Self::of(name, PromptSet::survey(&workload)?, workload)
+    }
+
+    fn of(name: String, prompts: PromptSet, mut workload: Workload) -> Result<Self> {
+        prompts.settle(&mut workload);
         let pinned =
             workload.pin.as_deref().filter(|path| path.exists()).map(Pin::load).transpose()?;
         if let Some(weights) = workload.server.weights.as_ref().filter(|path| !path.exists()) {
@@ -141,18 +150,26 @@ impl Job {
         Schedule::new(&self.workload, calls_per_s, &self.prompts.sizes())
     }
 
-    /// For each class, the leading messages that may come from the cache even under `fresh`.
+    /// For each class and then for traces, the leading messages that may come from the cache even under `fresh`.
     pub fn shared_messages(&self) -> impl Iterator<Item = usize> {
         let is_allowed = self.workload.prompts.shared_prefix;
-        self.prompts.parts.iter().map(move |part| if is_allowed { part.shared_messages } else { 0 })
+        let parts = self.prompts.parts.iter().chain([&self.prompts.traced]);
+        parts.map(move |part| if is_allowed { part.shared_messages } else { 0 })
     }
 
     /// Refuses up front a load that this process could not hold open.
     pub fn check_open_files(&self, limit: u64) -> Result<()> {
-        let at_once = self.workload.phases.iter().map(|phase| match phase.load {
-            Load::Burst(calls) => calls.min(phase.concurrency.unwrap_or(calls)),
-            _ => phase.concurrency.unwrap_or(0),
+        let widths = self.workload.classes.iter().map(|class| match class.habit {
+            Habit::FanOut { calls: [_, most], .. } => most,
+            _ => 1,
         });
+        let widest = widths.max().unwrap_or(1);
+        let at_once =
+            self.workload.phases.iter().map(|phase| match (phase.load, phase.concurrency) {
+                (Load::Burst(tasks), cap) => (tasks * widest).min(cap.unwrap_or(u64::MAX)),
+                (Load::Closed, workers) => workers.unwrap_or(1) * widest,
+                (_, cap) => cap.unwrap_or(0),
+            });
         let at_once = at_once.max().unwrap_or(0);
         if at_once + OWN_FILES <= limit {
             return Ok(());

@@ -2,11 +2,14 @@
 
 use std::collections::HashMap;
 
+use super::answers::{Answers, Past};
 use super::pass::{Happening, Pass};
 use crate::error::Result;
 use crate::policy::{Action, Engine, Event, Outcome, Served};
 use crate::quality::Answer;
-use crate::record::{AttemptRecord, CallRecord, ExecutionRecord, Observed, Place, Straggler};
+use crate::record::{
+    AttemptRecord, CallContext, CallRecord, ExecutionRecord, Observed, Place, Straggler,
+};
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
 use crate::server::{Tap, TapSettings};
@@ -14,7 +17,7 @@ use crate::units::{Time, micros};
 
 /// A server, real or simulated. It feeds each execution's reply into its tap.
 pub trait Upstream {
-    fn send(&mut self, now: Time, execution: u64, arrival: Arrival, tap: Tap);
+    fn send(&mut self, now: Time, execution: u64, call: (Arrival, Past), tap: Tap);
     /// Hangs up, if the answer is still coming.
     fn close(&mut self, now: Time, execution: u64, tap: &Tap);
 }
@@ -27,6 +30,7 @@ pub struct Ledger<'a> {
     calls: HashMap<u64, Vec<Attempt>>,
     stragglers: HashMap<u64, Straggler>,
     executions: HashMap<u64, Execution>,
+    answers: Answers,
 }
 
 struct Attempt {
@@ -57,6 +61,7 @@ impl<'a> Ledger<'a> {
             calls: HashMap::new(),
             stragglers: HashMap::new(),
             executions: HashMap::new(),
+            answers: Answers::default(),
         }
     }
 
@@ -131,7 +136,7 @@ impl<'a> Ledger<'a> {
                     self.pass.classes[arrival.class].streams,
                     self.settings,
                 );
-                upstream.send(now, execution, arrival, tap.clone());
+                upstream.send(now, execution, (arrival, self.answers.before(arrival)), tap.clone());
                 self.executions.insert(execution, Execution { tap, arrival, is_retry, made: now });
             }
             Action::ExecutionEnded { execution, at, outcome } => {
@@ -142,7 +147,7 @@ impl<'a> Ledger<'a> {
                     execution,
                     gateway_retry: *is_retry,
                     estimated_prompt_tokens: self.pass.target.job.prompts.prompts[arrival.prompt]
-                        .estimated_tokens,
+                        .tokens_after(arrival.carried_tokens),
                     outcome,
                     // The call's line has the text.
                     observed: Observed { answer: None, ..tap.observed(at, &self.secrets) },
@@ -182,13 +187,26 @@ impl<'a> Ledger<'a> {
         let prompt = &self.pass.target.job.prompts.prompts[arrival.prompt];
         let deciding = decided_by.filter(|&index| attempts[index].record.outcome == outcome);
         let answer = deciding.and_then(|index| attempts[index].answer.take());
+        let (job, content) = (&self.pass.target.job, prompt.content());
+        let is_judged = job.judge.is_some() && self.pass.target.server().is_some();
+        let (keeps_text, is_later_turn) =
+            (self.settings.keep_text || is_judged, arrival.turn > Some(1));
+        let sent = (keeps_text || is_later_turn)
+            .then(|| self.pass.prompt(arrival, self.answers.before(arrival)));
+        let (prompt_sha256, least_prompt_tokens) = match sent.as_ref().filter(|_| is_later_turn) {
+            Some(sent) => (sent.sha256(), sent.least_tokens()),
+            None => (content.sha256.clone(), content.least_tokens),
+        };
+        let goes_on = outcome == Outcome::Completed && prompt.next_turn().is_some();
+        let is_settled = outcome == Outcome::Completed && attempts.len() == 1;
+        self.answers.turn_ended(arrival, answer.as_ref().filter(|_| goes_on), is_settled);
         let call = CallRecord {
             place: self.place(arrival),
             request_id: self.pass.request_id(arrival.call),
             prompt: arrival.prompt,
-            prompt_sha256: prompt.sha256.clone(),
-            least_prompt_tokens: prompt.least_tokens,
-            messages: self.settings.keep_text.then(|| prompt.messages.clone()),
+            prompt_sha256,
+            least_prompt_tokens,
+            messages: sent.filter(|_| keeps_text).map(|sent| sent.into_owned().messages),
             planned_us: micros(arrival.planned),
             ended_us: micros(at),
             outcome,
@@ -196,7 +214,13 @@ impl<'a> Ledger<'a> {
             decided_by,
             attempts: attempts.into_iter().map(|attempt| attempt.record).collect(),
             quality: None,
-            context: Default::default(),
+            context: CallContext {
+                turn: arrival.turn,
+                task: arrival.task,
+                max_tokens: prompt.max_tokens(),
+                marked: content.marked && arrival.is_replayed,
+                caller: None,
+            },
         };
         Happening::Call(call.into(), answer)
     }

@@ -1,5 +1,6 @@
 //! A run from start to end: pins, capacity, then the arms in turn, cold and warm.
 
+mod answers;
 mod between;
 mod docket;
 mod doubts;
@@ -14,6 +15,7 @@ mod real_time;
 mod repeat;
 mod sampling;
 mod session;
+mod sizing;
 mod target;
 mod unmeasured;
 mod virtual_time;

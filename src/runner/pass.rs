@@ -1,16 +1,19 @@
 //! One pass over a schedule's phases: a measured repeat, a calibration step or a warm-up.
 
+use std::borrow::Cow;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::Receiver;
 
+use super::answers::Past;
 use super::target::{Site, Target};
 use super::{Interrupt, real_time, virtual_time};
 use crate::error::Result;
 use crate::policy::{Gauges, Policy, Traffic};
+use crate::prompts::Prompt;
 use crate::quality::Answer;
 use crate::record::{CallRecord, ExecutionRecord, Reading, Straggler};
-use crate::schedule::{Repeat, Schedule};
+use crate::schedule::{Arrival, Repeat, Schedule};
 use crate::server::Freshness;
 use crate::sim::Work;
 use crate::units::Time;
@@ -19,7 +22,7 @@ use crate::workload::Class;
 pub struct Pass<'a> {
     pub target: &'a Target,
     pub classes: &'a [Class],
-    /// For each class.
+    /// For each class, and then for traces.
     pub freshness: Vec<Freshness>,
     pub schedule: &'a Schedule,
     pub repeat: Repeat,
@@ -78,9 +81,34 @@ impl Pass<'_> {
         let is_fresh = matches!(self.freshness[0], Freshness::Fresh { .. });
         Traffic {
             classes: self.classes,
-            prompt_tokens: prompts.prompts.iter().map(|prompt| prompt.estimated_tokens).collect(),
+            prompts: &prompts.prompts,
             contents: if is_fresh { Vec::new() } else { prompts.content_keys() },
         }
+    }
+
+    /// Under `fresh` a conversation is new, but its turns find its history in the cache as real
+    /// ones do. So do the rows of a trace the blocks that they share.
+    pub fn freshness_of(&self, arrival: Arrival) -> Freshness {
+        let job = &self.target.job;
+        let part = if arrival.is_replayed { self.classes.len() } else { arrival.class };
+        let has_blocks =
+            arrival.is_replayed && !job.prompts.prompts[arrival.prompt].blocks().is_empty();
+        let mark = match arrival.task.zip(arrival.turn) {
+            Some((task, _)) => Some(format!("{}-task-{task}", self.id)),
+            None => has_blocks.then(|| self.id.clone()),
+        };
+        match (&self.freshness[part], mark.filter(|_| job.workload.prompts.shared_prefix)) {
+            (&Freshness::Fresh { shared_messages }, Some(mark)) => {
+                Freshness::Apart { shared_messages, mark }
+            }
+            (other, _) => other.clone(),
+        }
+    }
+
+    pub fn prompt(&self, arrival: Arrival, (opening, answers): Past) -> Cow<'_, Prompt> {
+        let server = self.target.server();
+        let is_tagged = server.is_some_and(|server| self.freshness_of(arrival).tags(server.kind));
+        self.target.job.prompts.text(opening, answers, is_tagged)
     }
 
     pub fn request_id(&self, call: u64) -> String {

@@ -8,17 +8,19 @@ use tokio::sync::mpsc::{Receiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinHandle;
 
 use super::Interrupt;
+use super::answers::Past;
 use super::ledger::{Ledger, Upstream};
 use super::pass::{Happening, Pass};
 use crate::error::Result;
-use crate::policy::{Engine, Event, Gauges};
+use crate::policy::{Engine, Event, Gauges, Traffic};
 use crate::schedule::Arrival;
-use crate::server::{Exchange, Requests, Server, Tap};
+use crate::server::{Exchange, Freshness, Requests, Server, Tap};
 use crate::units::Time;
 
 struct Connections<'a> {
     pass: &'a Pass<'a>,
     server: &'a Arc<Server>,
+    traffic: &'a Traffic<'a>,
     /// For each class.
     requests: Vec<Requests>,
     tell: UnboundedSender<Result<Event>>,
@@ -38,13 +40,13 @@ pub async fn run(
     let mut ledger = Ledger::new(pass, server.endpoint.secrets.clone());
     // Bounded by the open executions: each tells of a few events, and of its bytes only by the grain.
     let (tell, mut told) = unbounded_channel();
-    let sampling = &pass.target.job.workload.sampling;
-    let requests = pass.classes.iter().zip(&pass.freshness);
-    let requests = requests.map(|(class, freshness)| {
-        Requests::new(server, &class.sampling(sampling), freshness.clone())
+    let workload = &pass.target.job.workload;
+    let requests = pass.classes.iter().map(|class| {
+        Requests::new(server, &class.sampling(&workload.sampling), Freshness::AsIs)
+            .to(workload.prompts.endpoint)
     });
-    let mut connections =
-        Connections { pass, server, requests: requests.collect(), tell, tasks: HashMap::new() };
+    let (requests, tasks) = (requests.collect(), HashMap::new());
+    let mut connections = Connections { pass, server, traffic: &traffic, requests, tell, tasks };
     let mut interrupted = std::pin::pin!(interrupt.raised());
     let mut verdict = Ok(());
     // Once the pass must stop: how many events had come by then, and still count.
@@ -84,10 +86,12 @@ async fn sleep_until(deadline: Instant) {
 }
 
 impl Upstream for Connections<'_> {
-    fn send(&mut self, _: Time, execution: u64, arrival: Arrival, tap: Tap) {
+    fn send(&mut self, _: Time, execution: u64, (arrival, past): (Arrival, Past), tap: Tap) {
         let (id, tell) = (self.pass.request_id(arrival.call), self.tell.clone());
-        let prompt = &self.pass.target.job.prompts.prompts[arrival.prompt];
-        let request = self.server.load_request(&self.requests[arrival.class], prompt, &id);
+        let (_, max_tokens) = self.traffic.tokens(arrival);
+        let requests =
+            self.requests[arrival.class].for_call(self.pass.freshness_of(arrival), max_tokens);
+        let request = self.server.load_request(&requests, &self.pass.prompt(arrival, past), &id);
         let exchange = Exchange { server: self.server.clone(), tap, clock: self.pass.clock };
         let task = tokio::spawn(exchange.run(request, move |event| drop(tell.send(event))));
         self.tasks.insert(execution, task);

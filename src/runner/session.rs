@@ -57,7 +57,7 @@ impl<'a> Session<'a> {
         let mut targets = Vec::new();
         for job in plan.jobs {
             targets.push(match &plan.simulation {
-                Some(model) => Target::simulated(job, model.clone()),
+                Some(model) => Target::simulated(job, model.clone())?,
                 None => Target::open(&mut host, job, plan.allow_drift).await?,
             });
         }
@@ -170,7 +170,7 @@ impl<'a> Session<'a> {
             policy_name: arm.policy.name.clone(),
             policy: arm.policy.resolved(),
             prompts: PromptsInfo {
-                count: job.prompts.prompts.len(),
+                count: job.prompts.count(),
                 sha256: job.prompts.sha256.clone(),
                 per_class: job.prompts.sizes(),
                 shared_messages: job.shared_messages().max().unwrap_or(0),

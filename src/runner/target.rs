@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::virtual_time::Simulated;
-use super::{Host, Job};
+use super::{Host, Job, sizing};
 use crate::console;
 use crate::error::{Error, Exit, Result};
 use crate::pin::{self, Difference, Pin};
@@ -38,10 +38,11 @@ pub enum Caching {
 }
 
 impl Target {
-    pub fn simulated(job: Job, model: Model) -> Self {
+    pub fn simulated(mut job: Job, model: Model) -> Result<Self> {
         let pin = pin::of_simulation(&model, &job.workload);
         let simulated = Simulated { model, now: Default::default(), cache: Default::default() };
-        Self { job, site: Site::Simulated(simulated.into()), pin, warnings: Vec::new() }
+        let warnings = sizing::fit_context(&mut job, &pin)?;
+        Ok(Self { job, site: Site::Simulated(simulated.into()), pin, warnings })
     }
 
     /// `None` if it is simulated.
@@ -49,7 +50,7 @@ impl Target {
         if let Site::Real(server) = &self.site { Some(server) } else { None }
     }
 
-    pub async fn open(host: &mut Host, job: Job, allow_drift: bool) -> Result<Self> {
+    pub async fn open(host: &mut Host, mut job: Job, allow_drift: bool) -> Result<Self> {
         let server = match host.connect(&job.workload).await {
             // The workload and its pin agree on the model, so it is the server that has changed.
             Err(Unready::OtherModel { serving: Some(serving), .. })
@@ -106,10 +107,12 @@ impl Target {
             server.kind.title(),
             server.endpoint.shown
         ));
+        warnings.extend(sizing::fit_context(&mut job, &pin)?);
+        warnings.extend(sizing::find_ruler(&mut job, &server).await);
         Ok(Self { job, site: Site::Real(server.into()), pin, warnings })
     }
 
-    /// For each class.
+    /// For each class, and then for traces.
     pub fn freshness(&self, caching: &Caching) -> Vec<Freshness> {
         let of_class = |shared_messages| match (caching, self.job.workload.prompts.reuse) {
             (Caching::Bypassed, _) => Freshness::Fresh { shared_messages: 0 },

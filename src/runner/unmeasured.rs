@@ -11,9 +11,9 @@ use crate::console;
 use crate::error::{Error, Result};
 use crate::policy::{Outcome, Policy, RetryRule};
 use crate::record::Capacity;
-use crate::schedule::{MOST_CALLS, Pace, PlannedPhase, Repeat, Schedule, State};
+use crate::schedule::{MOST_CALLS, PlannedPhase, Repeat, Schedule, State, calls_per_task};
 use crate::units::{self, counted, figure};
-use crate::workload::{Class, Length, Reuse};
+use crate::workload::{Class, Habit, Length, Reuse};
 
 const MOST_WORKERS: u64 = 1024;
 /// With up to this many slots, twice as many workers surely saturate the server.
@@ -53,8 +53,7 @@ impl<'a> Unmeasured<'a> {
     pub async fn measure_capacity(&mut self) -> Result<Capacity> {
         let job = &self.target.job;
         let on_misses = self.saturate().await?;
-        let (schedule, prompts) =
-            (job.schedule(Some(on_misses))?, job.prompts.prompts.len() as u64);
+        let (schedule, prompts) = (job.schedule(Some(on_misses))?, job.prompts.count() as u64);
         let calls: u64 = schedule.phases.iter().filter_map(PlannedPhase::calls).sum();
         if job.workload.prompts.reuse == Reuse::Fresh
             || calls * (schedule.repeats.len() as u64) < 2 * prompts
@@ -100,8 +99,10 @@ impl<'a> Unmeasured<'a> {
         self.require_answers(&best)?;
 
         // Several calls a worker, so that the last ones, on a half-empty server, weigh little.
-        let calls =
-            ((best.rate() * budget.as_secs_f64()) as u64).clamp(best.workers * 4, MOST_CALLS);
+        let turns =
+            self.target.job.prompts.parts.iter().map(|part| part.turns.div_ceil(part.size as u64));
+        let fewest = best.workers * 4 * turns.max().unwrap_or(1);
+        let calls = ((best.rate() * budget.as_secs_f64()) as u64).max(fewest).min(MOST_CALLS);
         let last = self.step(best.workers, Length::Calls(calls)).await?;
         self.require_answers(&last)?;
         console::progress(format_args!(
@@ -144,18 +145,18 @@ impl<'a> Unmeasured<'a> {
         // Another order each time, and none that a measured repeat has.
         self.passes += 1;
         let repeat = Repeat { state: State::Warm, repeat: 0 };
-        let phases =
-            vec![PlannedPhase { name: String::new(), pace: Pace::Closed { workers, length } }];
-        let mut schedule =
-            Schedule::of(workload, &target.job.prompts.sizes(), phases, vec![repeat]);
-        schedule.seed = workload.seed.wrapping_add(self.passes);
+        let classes: Vec<_> = workload.classes.iter().map(unpaced).collect();
+        let mean = calls_per_task(classes.iter().map(|class| (class.share, class.habit)));
+        let phases = vec![PlannedPhase::closed(workers, length, mean)];
+        let seed = workload.seed.wrapping_add(self.passes);
+        let schedule =
+            Schedule::of((seed, &classes), &target.job.prompts.sizes(), phases, vec![repeat]);
         // A model can take as long to load on its first call as a server takes to start.
         let patience = workload.server.startup_timeout;
         let layers = vec![RetryRule { timeout: Some(patience), ..RetryRule::default() }];
-        let bare = |class: &Class| Class { layers: Vec::new(), ..class.clone() };
         let pass = Pass {
             target,
-            classes: &workload.classes.iter().map(bare).collect::<Vec<_>>(),
+            classes: &classes,
             freshness: target.freshness(&self.caching),
             schedule: &schedule,
             repeat,
@@ -184,6 +185,17 @@ impl<'a> Unmeasured<'a> {
         pass.run(start, (self.interrupt, None), count).await?;
         Ok(step)
     }
+}
+
+/// Each worker then has one call in flight at all times.
+fn unpaced(class: &Class) -> Class {
+    let habit = match class.habit {
+        Habit::Conversation { turns, mean_turns, .. } => {
+            Habit::Conversation { think_time: Default::default(), turns, mean_turns }
+        }
+        Habit::OneCall | Habit::FanOut { .. } => Habit::OneCall,
+    };
+    Class { layers: Vec::new(), habit, ..class.clone() }
 }
 
 impl Step {

@@ -3,13 +3,16 @@
 use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::rc::Rc;
 use std::time::Duration;
 
 use super::Interrupt;
+use super::answers::Past;
 use super::ledger::{Ledger, Upstream};
 use super::pass::{Happening, Pass};
 use crate::error::Result;
-use crate::policy::{Engine, Event};
+use crate::policy::{Engine, Event, Traffic};
+use crate::prompts::BLOCK_TOKENS;
 use crate::record::GpuInfo;
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
@@ -29,7 +32,7 @@ pub struct Simulated {
 struct Link<'a> {
     pass: &'a Pass<'a>,
     server: SimServer<'a>,
-    contents: &'a [u64],
+    traffic: &'a Traffic<'a>,
     taps: HashMap<u64, Tap>,
 }
 
@@ -55,7 +58,7 @@ pub fn run(
         (pass.schedule.dice(pass.repeat).another(3), pass.is_measured.then_some(start));
     let is_watched = pass.policy.byte_grain(pass.classes).is_some();
     let server = SimServer::new(&simulated.model, &mut cache, faults_from, dice, is_watched);
-    let mut link = Link { pass, server, contents: &traffic.contents, taps: HashMap::new() };
+    let mut link = Link { pass, server, traffic: &traffic, taps: HashMap::new() };
     let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus());
     let mut events = VecDeque::new();
     let mut verdict = Ok(());
@@ -97,26 +100,38 @@ impl Link<'_> {
 }
 
 impl Upstream for Link<'_> {
-    fn send(&mut self, now: Time, execution: u64, arrival: Arrival, tap: Tap) {
+    fn send(&mut self, now: Time, execution: u64, (arrival, _): (Arrival, Past), tap: Tap) {
         let prompts = &self.pass.target.job.prompts;
-        let (class, part) = (&self.pass.classes[arrival.class], &prompts.parts[arrival.class]);
-        let prompt_tokens = prompts.prompts[arrival.prompt].estimated_tokens;
-        let shared = Some((key(arrival.class), part.shared_tokens));
-        let content = self.contents.get(arrival.prompt);
-        let prefixes = match &self.pass.freshness[arrival.class] {
-            Freshness::AsIs => [shared, Some((key(("", content)), prompt_tokens))],
-            Freshness::Apart { mark, .. } => {
-                [shared, Some((key((mark.as_str(), content)), prompt_tokens))]
-            }
+        let part =
+            if arrival.is_replayed { &prompts.traced } else { &prompts.parts[arrival.class] };
+        let (prompt_tokens, max_tokens) = self.traffic.tokens(arrival);
+        let (mark, has_shared) = match self.pass.freshness_of(arrival) {
+            Freshness::AsIs => (String::new(), true),
+            Freshness::Apart { mark, shared_messages } => (mark, shared_messages > 0),
             // A retry has its call's salt or tag, so it finds what an earlier attempt left.
             Freshness::Fresh { shared_messages } => {
-                let own = (key(self.pass.request_id(arrival.call)), prompt_tokens);
-                [shared.filter(|_| *shared_messages > 0), Some(own)]
+                (self.pass.request_id(arrival.call), shared_messages > 0)
             }
         };
+        let of_turn = |turn| key((&mark, arrival.task, turn));
+        let own = match self.traffic.content(arrival) {
+            _ if arrival.turn.is_some() => of_turn(arrival.turn),
+            content => key((&mark, content.unwrap_or(arrival.prompt as u64))),
+        };
+        let opening = match arrival.turn {
+            Some(turn @ 2..) => Some((of_turn(Some(turn - 1)), arrival.carried_tokens)),
+            _ => has_shared.then(|| (key(part.first), part.shared_tokens)),
+        };
+        let whole_blocks = prompts.prompts[arrival.prompt]
+            .blocks()
+            .iter()
+            .take((prompt_tokens / BLOCK_TOKENS) as usize);
+        let blocks: Rc<[u64]> = whole_blocks.map(|id| key((&mark, "block", id))).collect();
+        let prefixes = [opening, Some((own, prompt_tokens)).filter(|_| blocks.is_empty())];
         self.taps.insert(execution, tap);
-        let (max_tokens, streams) = (class.max_tokens, class.streams);
-        self.server.send(now, Order { execution, prompt_tokens, max_tokens, streams, prefixes });
+        let streams = self.pass.classes[arrival.class].streams;
+        let order = Order { execution, prompt_tokens, max_tokens, streams, prefixes, blocks };
+        self.server.send(now, order);
     }
 
     fn close(&mut self, now: Time, execution: u64, tap: &Tap) {

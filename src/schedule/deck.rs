@@ -1,47 +1,68 @@
-//! Deals each call its class by chance, and that class's prompts in a seeded order, each once before any is used again.
+//! Deals each task its class by chance, and that class's prompts in a seeded order, each once
+//! before any is used again.
 
 use super::random::{Purpose, Random};
+use crate::workload::{Cue, Habit};
 
 /// A class as the schedule knows it.
 #[derive(Clone, Copy)]
 pub struct Stock {
     /// Of the calls, from 0 to 1.
     pub share: f64,
+    /// The place of its first prompt among all.
+    pub first: usize,
     pub prompts: usize,
+    pub habit: Habit,
+}
+
+/// The mean over all classes.
+pub fn calls_per_task(classes: impl Iterator<Item = (f64, Habit)> + Clone) -> f64 {
+    let calls: f64 = classes.clone().map(|(share, _)| share).sum();
+    calls / classes.map(|(share, habit)| share / habit.calls_per_task()).sum::<f64>()
 }
 
 pub struct Dealer {
-    /// Each class's share, the place of its first prompt, and its deck.
-    decks: Vec<(f64, usize, Deck)>,
-    random: Random,
+    /// Each class with its share of the tasks, and its deck.
+    decks: Vec<(Stock, f64, Deck)>,
+    classes: Random,
+    sizes: Random,
 }
 
 impl Dealer {
-    /// Earlier repeats have had `dealt` calls.
+    /// Earlier repeats have had `dealt` tasks.
     pub fn new(seed: u64, stream: u64, stocks: &[Stock], dealt: u64) -> Self {
-        let mut first = 0;
-        let deck = |(class, stock): (u64, &Stock)| {
-            first += stock.prompts;
-            let dealt = (dealt as f64 * stock.share).ceil() as u64;
-            (stock.share, first - stock.prompts, Deck::new(seed, class, stock.prompts, dealt))
+        let mean = calls_per_task(stocks.iter().map(|stock| (stock.share, stock.habit)));
+        let deck = |(class, &stock): (u64, &Stock)| {
+            let of_tasks = stock.share * mean / stock.habit.calls_per_task();
+            let is_fan = matches!(stock.habit, Habit::FanOut { .. });
+            let dealt = dealt as f64 * if is_fan { stock.share * mean } else { of_tasks };
+            (stock, of_tasks, Deck::new(seed, class, stock.prompts, dealt.ceil() as u64))
         };
         Self {
             decks: (0..).zip(stocks).map(deck).collect(),
-            random: Random::new(seed, Purpose::Classes, [stream, 0]),
+            classes: Random::new(seed, Purpose::Classes, [stream, 0]),
+            sizes: Random::new(seed, Purpose::Classes, [stream, 1]),
         }
     }
 
-    /// A class, and a place among all prompts. Taking turns would make each class's arrivals
-    /// smoother than real ones.
-    pub fn deal(&mut self) -> (usize, usize) {
-        let mut left = self.random.unit();
-        let class = self.decks.iter().position(|(share, ..)| {
-            left -= share;
+    /// A class, and the places of the task's prompts among all. Taking turns would make each
+    /// class's arrivals smoother than real ones.
+    pub fn deal(&mut self, cue: Option<Cue>) -> (usize, Vec<usize>) {
+        let mut left = self.classes.unit();
+        let class = self.decks.iter().position(|(stock, of_tasks, _)| {
+            left -= if cue.is_some() { stock.share } else { *of_tasks };
             left < 0.0
         });
         let class = class.unwrap_or(self.decks.len() - 1);
-        let (_, first, deck) = &mut self.decks[class];
-        (class, *first + deck.deal())
+        if let Some(cue) = cue {
+            return (cue.class.map_or(class, usize::from), vec![cue.prompt as usize]);
+        }
+        let (stock, _, deck) = &mut self.decks[class];
+        let calls = match stock.habit {
+            Habit::FanOut { calls, .. } => self.sizes.between(calls),
+            _ => 1,
+        };
+        (class, (0..calls).map(|_| stock.first + deck.deal()).collect())
     }
 }
 

@@ -1,13 +1,13 @@
 //! Plays one repeat of a schedule: says which phase it is and which calls have arrived.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::iter::Peekable;
 use std::time::Duration;
 
 use super::{Dealer, MOST_CALLS, Offsets, Pace, Repeat, Schedule};
 use crate::units::Time;
-use crate::workload::Length;
+use crate::workload::{Habit, Length};
 
 /// A closed loop's worker starts no sooner than this after its failed call began. Otherwise a
 /// server that fails at once would be called as fast as the machine can spin.
@@ -23,6 +23,19 @@ pub struct Arrival {
     pub planned: Time,
     /// The call waits in the client while this many are in flight.
     pub cap: Option<u64>,
+    /// Shared by the calls of one conversation or fan-out.
+    pub task: Option<u64>,
+    /// Its place in a conversation, from 1.
+    pub turn: Option<u64>,
+    /// Of the turns before it, with their answers.
+    pub carried_tokens: u64,
+    /// It is a row of a trace, at its own time.
+    pub is_replayed: bool,
+}
+
+pub struct NextTurn {
+    pub prompt: usize,
+    pub carried_tokens: u64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -39,7 +52,8 @@ pub enum Fed {
 
 #[derive(Clone, Copy)]
 enum Next {
-    Call,
+    Task,
+    FollowUp,
     PhaseEnd,
     Stuck,
 }
@@ -51,11 +65,17 @@ pub struct Feed {
     drain: Duration,
     phase: usize,
     phase_start: Time,
-    calls_in_phase: u64,
+    tasks_in_phase: u64,
     offsets: Peekable<Offsets>,
     calls: u64,
+    tasks: u64,
+    /// The later calls of tasks, by their time, task and place in it.
+    follow_ups: BTreeMap<(Time, u64, u64), Arrival>,
+    /// How many calls of each fan-out have not ended.
+    fans: HashMap<u64, usize>,
+    /// Those that are yet to come included.
     last_arrival: Time,
-    open_calls: u64,
+    open_tasks: u64,
     /// When each closed-loop worker whose call has ended is ready for the next.
     ready_workers: BinaryHeap<Reverse<Time>>,
     last_call_end: Time,
@@ -71,17 +91,20 @@ impl Feed {
             drain,
             phase: 0,
             phase_start: start,
-            calls_in_phase: 0,
+            tasks_in_phase: 0,
             calls: 0,
+            tasks: 0,
+            follow_ups: BTreeMap::new(),
+            fans: HashMap::new(),
             last_arrival: start,
-            open_calls: 0,
+            open_tasks: 0,
             ready_workers: BinaryHeap::new(),
             last_call_end: start,
         }
     }
 
     pub fn is_exhausted(&self) -> bool {
-        self.phase == self.schedule.phases.len()
+        self.pace().is_none() && self.follow_ups.is_empty()
     }
 
     /// When open calls are given up, if no more arrive.
@@ -97,19 +120,39 @@ impl Feed {
     pub fn pop(&mut self, now: Time) -> Option<Fed> {
         let (at, next) = self.upcoming().filter(|&(at, _)| at <= now)?;
         Some(match next {
-            Next::Call => Fed::Call(self.arrive(at)),
+            Next::Task => Fed::Call(self.begin_task(at)),
+            Next::FollowUp => {
+                let (_, arrival) = self.follow_ups.pop_first()?;
+                Fed::Call(self.numbered(arrival))
+            }
             Next::PhaseEnd => self.end_phase(at),
             Next::Stuck => Fed::Stuck,
         })
     }
 
-    pub fn call_ended(&mut self, planned: Time, at: Time, completed: bool) {
-        self.open_calls -= 1;
+    /// A conversation goes on only from an answer.
+    pub fn call_ended(&mut self, call: Arrival, at: Time, completed: bool, next: Option<NextTurn>) {
         self.last_call_end = self.last_call_end.max(at);
-        if let Some(Pace::Closed { workers, .. }) = self.pace()
-            && self.open_calls < workers
+        let is_over = self.pace().is_none() && self.schedule.ends_conversations();
+        if let (Some(task), Some(turn)) = (call.task, call.turn)
+            && let Some(NextTurn { prompt, carried_tokens }) =
+                next.filter(|_| completed && !is_over)
         {
-            let ready = if completed { at } else { at.max(planned + FAILED_CALL_SPACING) };
+            let planned = at + self.schedule.think_time(self.repeat, call.class, task, turn);
+            let arrival = Arrival { prompt, planned, turn: Some(turn + 1), carried_tokens, ..call };
+            return self.follow_up(task, turn, arrival);
+        }
+        if let Some((task, left)) = call.task.and_then(|task| self.fans.remove_entry(&task))
+            && left > 1
+        {
+            self.fans.insert(task, left - 1);
+            return;
+        }
+        self.open_tasks -= 1;
+        if let Some(Pace::Closed { workers, .. }) = self.pace()
+            && self.open_tasks < workers
+        {
+            let ready = if completed { at } else { at.max(call.planned + FAILED_CALL_SPACING) };
             self.ready_workers.push(Reverse(ready.max(self.phase_start)));
         }
     }
@@ -119,10 +162,15 @@ impl Feed {
     }
 
     fn upcoming(&mut self) -> Option<(Time, Next)> {
+        let follow_up = self.follow_ups.keys().next().map(|&(at, ..)| (at, Next::FollowUp));
+        follow_up.into_iter().chain(self.upcoming_in_phase()).min_by_key(|&(at, _)| at)
+    }
+
+    fn upcoming_in_phase(&mut self) -> Option<(Time, Next)> {
         let start = self.phase_start;
         match self.pace()? {
             Pace::Open { length, .. } => Some(match self.offsets.peek() {
-                Some(&offset) => (start + offset, Next::Call),
+                Some(&(offset, _)) => (start + offset, Next::Task),
                 None => (start + length, Next::PhaseEnd),
             }),
             Pace::Closed { workers, length: Length::Duration(length) } => {
@@ -131,16 +179,16 @@ impl Feed {
                 Some(
                     ready
                         .filter(|_| self.calls < MOST_CALLS)
-                        .map_or((end, Next::PhaseEnd), |at| (at, Next::Call)),
+                        .map_or((end, Next::PhaseEnd), |at| (at, Next::Task)),
                 )
             }
-            Pace::Closed { workers, length: Length::Calls(calls) } => {
-                if self.calls_in_phase < calls {
-                    let ready = self.worker_ready(workers).map(|at| (at, Next::Call));
+            Pace::Closed { workers, length: Length::Calls(tasks) } => {
+                if self.tasks_in_phase < tasks {
+                    let ready = self.worker_ready(workers).map(|at| (at, Next::Task));
                     return ready.or(Some((self.drain_end(), Next::Stuck)));
                 }
                 Some((
-                    if self.open_calls == 0 { self.last_call_end } else { self.drain_end() },
+                    if self.open_tasks == 0 { self.last_call_end } else { self.drain_end() },
                     Next::PhaseEnd,
                 ))
             }
@@ -148,7 +196,7 @@ impl Feed {
     }
 
     fn has_unused_worker(&self, workers: u64) -> bool {
-        self.open_calls + (self.ready_workers.len() as u64) < workers
+        self.open_tasks + (self.ready_workers.len() as u64) < workers
     }
 
     fn worker_ready(&self, workers: u64) -> Option<Time> {
@@ -158,35 +206,71 @@ impl Feed {
         self.ready_workers.peek().map(|&Reverse(at)| at)
     }
 
-    fn arrive(&mut self, planned: Time) -> Arrival {
-        let mut cap = None;
+    /// Returns its first call.
+    fn begin_task(&mut self, planned: Time) -> Arrival {
+        let mut cue = None;
         match self.pace() {
-            Some(Pace::Open { cap: limit, .. }) => {
-                self.offsets.next();
-                cap = limit;
-            }
+            Some(Pace::Open { .. }) => cue = self.offsets.next().and_then(|(_, cue)| cue),
             Some(Pace::Closed { workers, .. }) if !self.has_unused_worker(workers) => {
                 self.ready_workers.pop();
             }
             _ => {}
         }
-        let call = self.calls;
-        self.calls += 1;
-        self.calls_in_phase += 1;
-        self.open_calls += 1;
+        let task = self.tasks;
+        self.tasks += 1;
+        self.tasks_in_phase += 1;
+        self.open_tasks += 1;
         self.last_arrival = self.last_arrival.max(planned);
-        let (class, prompt) = self.deck.deal();
-        Arrival { call, phase: self.phase, class, prompt, planned, cap }
+        let (class, prompts) = self.deck.deal(cue);
+        let habit = if cue.is_some() { Habit::OneCall } else { self.schedule.stocks[class].habit };
+        let first = self.numbered(Arrival {
+            call: 0,
+            phase: 0,
+            class,
+            prompt: prompts[0],
+            planned,
+            cap: None,
+            task: (habit != Habit::OneCall).then_some(task),
+            turn: habit.most_turns().map(|_| 1),
+            carried_tokens: 0,
+            is_replayed: cue.is_some(),
+        });
+        if let Habit::FanOut { gap, .. } = habit {
+            self.fans.insert(task, prompts.len());
+            for (place, &prompt) in (0u32..).zip(&prompts).skip(1) {
+                let planned = planned + gap * place;
+                self.follow_up(task, place.into(), Arrival { prompt, planned, ..first });
+            }
+        }
+        first
+    }
+
+    fn follow_up(&mut self, task: u64, place: u64, arrival: Arrival) {
+        self.last_arrival = self.last_arrival.max(arrival.planned);
+        self.follow_ups.insert((arrival.planned, task, place), arrival);
+    }
+
+    /// A call belongs to the phase that it arrives in, whichever its task began in.
+    fn numbered(&mut self, arrival: Arrival) -> Arrival {
+        let phase = self.phase.min(self.schedule.phases.len() - 1);
+        let cap = match self.schedule.phases[phase].pace {
+            Pace::Open { cap, .. } => cap,
+            Pace::Closed { .. } => None,
+        };
+        self.calls += 1;
+        Arrival { call: self.calls - 1, phase, cap, ..arrival }
     }
 
     fn end_phase(&mut self, at: Time) -> Fed {
         let phase = self.phase;
         self.phase += 1;
         self.phase_start = at;
-        self.calls_in_phase = 0;
+        self.tasks_in_phase = 0;
         self.ready_workers.clear();
-        if !self.is_exhausted() {
+        if self.pace().is_some() {
             self.offsets = self.schedule.offsets(self.repeat, self.phase).peekable();
+        } else if self.schedule.ends_conversations() {
+            self.follow_ups.retain(|_, arrival| arrival.turn.is_none());
         }
         Fed::PhaseEnded { phase, at }
     }

@@ -3,26 +3,30 @@
 mod deck;
 mod feed;
 mod offsets;
+mod phase;
 mod random;
 #[cfg(test)]
 pub mod tests;
 
 use std::fmt::{self, Display};
+use std::iter::repeat_with;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-pub use feed::{Arrival, Fed, Feed};
+pub use deck::calls_per_task;
+pub use feed::{Arrival, Fed, Feed, NextTurn};
 pub use offsets::Spacing;
+pub use phase::{Pace, PlannedPhase};
 pub use random::{Dice, Purpose, Random};
 
 use crate::digest;
 use crate::error::{Error, Result};
 use crate::units::{count, micros};
-use crate::workload::{Arrivals, Length, Load, Phase, Workload};
+use crate::workload::{Class, Habit, Source, Workload};
 use deck::{Dealer, Stock};
-use offsets::Offsets;
+use offsets::{Drawn, Offsets};
 
 /// In one repeat.
 pub const MOST_CALLS: u64 = 10_000_000;
@@ -53,88 +57,6 @@ impl Display for Repeat {
     }
 }
 
-/// A phase with its share of capacity turned into a rate.
-#[derive(Clone, Debug)]
-pub struct PlannedPhase {
-    pub name: String,
-    pub pace: Pace,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pace {
-    Open { calls: u64, length: Duration, spacing: Spacing, cap: Option<u64> },
-    Closed { workers: u64, length: Length },
-}
-
-impl PlannedPhase {
-    /// `None` for a share of capacity, while capacity is unknown.
-    pub fn new(phase: &Phase, capacity: Option<f64>) -> Option<Self> {
-        let cap = phase.concurrency;
-        let at_rate = |rate: f64| {
-            let (calls, length) = match phase.length {
-                Length::Calls(calls) => (calls, Duration::from_secs_f64(calls as f64 / rate)),
-                // Less a little, or 0.1 x 30 would count as a shade over 3 and make 4 calls.
-                Length::Duration(length) => {
-                    ((rate * length.as_secs_f64() - 1e-9).ceil().max(1.0) as u64, length)
-                }
-            };
-            let even = phase.arrivals == Arrivals::Even;
-            let spacing = if even { Spacing::Even(rate) } else { Spacing::Poisson(rate) };
-            Pace::Open { calls, length, spacing, cap }
-        };
-        let pace = match (phase.load, phase.length) {
-            (Load::Rate(rate), _) => at_rate(rate),
-            (Load::Share(percent), _) => at_rate((capacity? * percent / 100.0).max(1e-6)),
-            (Load::Burst(calls), Length::Duration(length)) => {
-                Pace::Open { calls, length, spacing: Spacing::AtOnce, cap }
-            }
-            (Load::Burst(calls), Length::Calls(_)) => {
-                Pace::Open { calls, length: Duration::ZERO, spacing: Spacing::AtOnce, cap }
-            }
-            (Load::Closed, length) => Pace::Closed { workers: cap.unwrap_or(1), length },
-        };
-        Some(Self { name: phase.name.clone(), pace })
-    }
-
-    /// `None` where that depends on the server, or on a capacity that is unknown.
-    pub fn calls_of(phase: &Phase, capacity: Option<f64>) -> Option<u64> {
-        match phase.length {
-            Length::Calls(calls) => Some(calls),
-            Length::Duration(_) => Self::new(phase, capacity)?.calls(),
-        }
-    }
-
-    pub fn calls(&self) -> Option<u64> {
-        match self.pace {
-            Pace::Open { calls, .. } | Pace::Closed { length: Length::Calls(calls), .. } => {
-                Some(calls)
-            }
-            Pace::Closed { .. } => None,
-        }
-    }
-
-    pub fn length(&self) -> Option<Duration> {
-        match self.pace {
-            Pace::Open { length, .. } | Pace::Closed { length: Length::Duration(length), .. } => {
-                Some(length)
-            }
-            Pace::Closed { .. } => None,
-        }
-    }
-
-    /// Calls a second, where they arrive at a set rate whatever the server does.
-    pub fn rate(&self) -> Option<f64> {
-        match self.pace {
-            Pace::Open { spacing: Spacing::Even(rate) | Spacing::Poisson(rate), .. } => Some(rate),
-            _ => None,
-        }
-    }
-
-    pub fn is_paced(&self) -> bool {
-        self.rate().is_some()
-    }
-}
-
 #[derive(Clone)]
 pub struct Schedule {
     pub seed: u64,
@@ -161,20 +83,28 @@ impl Schedule {
         let repeats = numbered(State::Cold, workload.repeats.cold)
             .chain(numbered(State::Warm, workload.repeats.warm))
             .collect();
-        Ok(Self::of(workload, prompts, phases, repeats))
+        Ok(Self::of((workload.seed, &workload.classes), prompts, phases, repeats))
     }
 
     pub fn of(
-        workload: &Workload,
+        (seed, classes): (u64, &[Class]),
         prompts: &[usize],
         phases: Vec<PlannedPhase>,
         repeats: Vec<Repeat>,
     ) -> Self {
-        let total: f64 = workload.classes.iter().map(|class| class.share).sum();
-        let stocks = workload.classes.iter().zip(prompts);
-        let stocks =
-            stocks.map(|(class, &prompts)| Stock { share: class.share / total, prompts }).collect();
-        Self { seed: workload.seed, phases, repeats, stocks }
+        let total: f64 = classes.iter().map(|class| class.share).sum();
+        let own = |(class, &prompts): (&Class, &usize)| match class.prompts {
+            Source::Traces => 0,
+            _ => prompts,
+        };
+        let sized = || classes.iter().zip(prompts);
+        let stock = |(index, (class, &prompts)): (usize, (&Class, &usize))| {
+            // The rows of traces lie after the prompts of all classes.
+            let before = if let Source::Traces = class.prompts { classes.len() } else { index };
+            let first = sized().take(before).map(own).fold(0, usize::saturating_add);
+            Stock { share: class.share / total, first, prompts, habit: class.habit }
+        };
+        Self { seed, phases, repeats, stocks: sized().enumerate().map(stock).collect() }
     }
 
     fn prompts(&self) -> usize {
@@ -198,11 +128,30 @@ impl Schedule {
                     Pace::Open { cap, .. } => (0, cap.unwrap_or(0)),
                     Pace::Closed { workers, .. } => (1, workers),
                 };
-                let (calls, length) = (phase.calls(), phase.length().map(micros));
-                add(&[repeat.stream(), closed, limit, calls.unwrap_or(0), length.unwrap_or(0)]);
-                self.offsets(repeat, index).for_each(|offset| add(&[micros(offset)]));
-                (0..calls.unwrap_or(self.prompts() as u64))
-                    .for_each(|_| add(&[deck.deal().1 as u64]));
+                let (tasks, length) = (phase.tasks(), phase.length().map(micros));
+                add(&[repeat.stream(), closed, limit, tasks.unwrap_or(0), length.unwrap_or(0)]);
+                self.offsets(repeat, index).for_each(|(offset, _)| add(&[micros(offset)]));
+                let cues =
+                    self.offsets(repeat, index).map(|(_, cue)| cue).chain(repeat_with(|| None));
+                let dealt = tasks.unwrap_or(self.prompts() as u64) + phase.replay.calls;
+                for cue in cues.take(dealt as usize) {
+                    let (class, prompts) = deck.deal(cue);
+                    prompts.iter().for_each(|&prompt| add(&[prompt as u64]));
+                    // Any other prompt tells its class by its place.
+                    if self.phases.iter().any(|phase| phase.replay.calls > 0) {
+                        add(&[class as u64]);
+                    }
+                }
+            }
+        }
+        for stock in &self.stocks {
+            match stock.habit {
+                Habit::OneCall => {}
+                Habit::Conversation { think_time, .. } => {
+                    add(&think_time.map(micros));
+                    add(&[self.seed, self.ends_conversations().into()]);
+                }
+                Habit::FanOut { gap, .. } => add(&[micros(gap)]),
             }
         }
         digest::finish(hasher)
@@ -212,26 +161,40 @@ impl Schedule {
         Dice { seed: self.seed, stream: repeat.stream() }
     }
 
+    /// Whether no turn is sent after the last phase's end.
+    pub fn ends_conversations(&self) -> bool {
+        self.phases.last().is_some_and(|last| last.is_timed)
+    }
+
     /// Empty for a closed loop.
     fn offsets(&self, repeat: Repeat, phase: usize) -> Offsets {
         let random = Random::new(self.seed, Purpose::Arrivals, [repeat.stream(), phase as u64]);
-        match self.phases[phase].pace {
-            Pace::Open { calls, length, spacing, .. } => {
-                Offsets::new(spacing, calls, length, random)
+        let PlannedPhase { pace, ramp, replay, .. } = &self.phases[phase];
+        let drawn = match *pace {
+            Pace::Open { tasks, length, spacing, .. } => {
+                Drawn::new(spacing, *ramp, tasks, length, random)
             }
-            Pace::Closed { .. } => Offsets::new(Spacing::AtOnce, 0, Duration::ZERO, random),
-        }
+            Pace::Closed { .. } => Drawn::new(Spacing::AtOnce, 1.0, 0, Duration::ZERO, random),
+        };
+        Offsets::new(drawn, replay.cues.clone())
+    }
+
+    /// The same for a turn in every arm, whatever has happened to other conversations.
+    fn think_time(&self, repeat: Repeat, class: usize, task: u64, turn: u64) -> Duration {
+        let Habit::Conversation { think_time, .. } = self.stocks[class].habit else {
+            return Duration::ZERO;
+        };
+        let mut random =
+            Random::new(self.seed, Purpose::Tasks, [repeat.stream(), task << 16 | turn]);
+        Duration::from_micros(random.between(think_time.map(micros)))
     }
 
     /// Each repeat takes up the deck where the one before it is planned to stop.
     fn deck(&self, repeat: Repeat) -> Dealer {
         let even_share = || self.prompts().div_ceil(self.repeats.len().max(1)) as u64;
         let earlier = self.repeats.iter().filter(|&&other| other < repeat).count() as u64;
-        Dealer::new(
-            self.seed,
-            repeat.stream(),
-            &self.stocks,
-            earlier * self.calls().unwrap_or_else(even_share),
-        )
+        let tasks: Option<u64> = self.phases.iter().map(PlannedPhase::tasks).sum();
+        let dealt = earlier * tasks.unwrap_or_else(even_share);
+        Dealer::new(self.seed, repeat.stream(), &self.stocks, dealt)
     }
 }

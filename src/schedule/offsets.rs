@@ -1,39 +1,102 @@
-//! When the calls of an open-loop phase arrive, counted from the phase's start.
+//! When the tasks of an open-loop phase arrive, counted from the phase's start.
 
+use std::iter::Peekable;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::random::Random;
+use crate::workload::Cue;
 
-/// Rates are in calls a second.
+/// Rates are means, in tasks a second.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Spacing {
     AtOnce,
     Even(f64),
     /// A Poisson process given its count, so that chance moves the gaps but not the load.
     Poisson(f64),
+    /// The same, with gamma-distributed gaps.
+    Gamma {
+        rate: f64,
+        shape: f64,
+    },
 }
 
+impl Spacing {
+    pub fn rate(self) -> Option<f64> {
+        match self {
+            Self::AtOnce => None,
+            Self::Even(rate) | Self::Poisson(rate) | Self::Gamma { rate, .. } => Some(rate),
+        }
+    }
+}
+
+/// A trace's cues and the drawn arrivals, in order.
 pub struct Offsets {
+    drawn: Peekable<Drawn>,
+    cues: Arc<[Cue]>,
+    cued: usize,
+}
+
+pub struct Drawn {
     spacing: Spacing,
-    calls: u64,
+    /// The rate at the end over that at the start.
+    ramp: f64,
+    tasks: u64,
     length: Duration,
     issued: u64,
     /// The share of the phase that lies after the latest arrival.
     rest: f64,
+    /// Of all gamma gaps, which are stretched to fill the phase.
+    gap_sum: f64,
     random: Random,
 }
 
 impl Offsets {
-    pub fn new(spacing: Spacing, calls: u64, length: Duration, random: Random) -> Self {
-        Self { spacing, calls, length, issued: 0, rest: 1.0, random }
+    pub fn new(drawn: Drawn, cues: Arc<[Cue]>) -> Self {
+        Self { drawn: drawn.peekable(), cues, cued: 0 }
     }
 }
 
 impl Iterator for Offsets {
+    type Item = (Duration, Option<Cue>);
+
+    fn next(&mut self) -> Option<Self::Item> {
+        let cue = self.cues.get(self.cued).copied();
+        let cued_at = cue.map(|cue| Duration::from_micros(cue.at_us));
+        if let Some(offset) = self.drawn.next_if(|&drawn| cued_at.is_none_or(|at| drawn < at)) {
+            return Some((offset, None));
+        }
+        self.cued += 1;
+        Some((cued_at?, cue))
+    }
+}
+
+impl Drawn {
+    pub fn new(spacing: Spacing, ramp: f64, tasks: u64, length: Duration, random: Random) -> Self {
+        let mut gap_sum = 0.0;
+        if let Spacing::Gamma { shape, .. } = spacing {
+            let mut ahead = random.clone();
+            gap_sum = (0..=tasks).map(|_| ahead.gamma(shape)).sum();
+        }
+        Self { spacing, ramp, tasks, length, issued: 0, rest: 1.0, gap_sum, random }
+    }
+
+    /// Moves a moment of a steady phase to where as many tasks have arrived on the ramp.
+    fn ramped(&self, seconds: f64) -> f64 {
+        if self.ramp == 1.0 || seconds == 0.0 {
+            return seconds;
+        }
+        let share = seconds / self.length.as_secs_f64();
+        let rate_there = (1.0 + share * (self.ramp * self.ramp - 1.0)).max(0.0).sqrt();
+        seconds * (1.0 + self.ramp) / (1.0 + rate_there)
+    }
+}
+
+impl Iterator for Drawn {
     type Item = Duration;
 
     fn next(&mut self) -> Option<Duration> {
-        let left = self.calls.checked_sub(self.issued).filter(|&left| left > 0)?;
+        let left = self.tasks.checked_sub(self.issued).filter(|&left| left > 0)?;
         let seconds = match self.spacing {
             Spacing::AtOnce => 0.0,
             Spacing::Even(rate) => self.issued as f64 / rate,
@@ -42,8 +105,12 @@ impl Iterator for Offsets {
                 self.rest *= libm::pow(self.random.unit(), 1.0 / left as f64);
                 (1.0 - self.rest) * self.length.as_secs_f64()
             }
+            Spacing::Gamma { shape, .. } => {
+                self.rest = (self.rest - self.random.gamma(shape) / self.gap_sum).max(0.0);
+                (1.0 - self.rest) * self.length.as_secs_f64()
+            }
         };
         self.issued += 1;
-        Some(Duration::from_micros((seconds * 1e6).round() as u64))
+        Some(Duration::from_micros((self.ramped(seconds) * 1e6).round() as u64))
     }
 }

@@ -11,8 +11,14 @@ pub enum Purpose {
     Jitter = 3,
     Classes = 4,
     Words = 5,
+    Tasks = 6,
+    Lengths = 7,
+    OwnText = 8,
+    SharedText = 9,
+    Blocks = 10,
 }
 
+#[derive(Clone)]
 pub struct Random(ChaCha8Rng);
 
 impl Random {
@@ -28,6 +34,30 @@ impl Random {
     /// Uniform between 0 and 1, and never either.
     pub fn unit(&mut self) -> f64 {
         ((self.0.next_u64() >> 12) as f64 + 0.5) / (1u64 << 52) as f64
+    }
+
+    /// Both ends included.
+    pub fn between(&mut self, [least, most]: [u64; 2]) -> u64 {
+        least + (self.unit() * (most - least + 1) as f64) as u64
+    }
+
+    /// Marsaglia and Tsang's method, with a scale of 1.
+    pub fn gamma(&mut self, shape: f64) -> f64 {
+        if shape < 1.0 {
+            let draw = self.gamma(shape + 1.0) * libm::pow(self.unit(), 1.0 / shape);
+            return draw.max(f64::MIN_POSITIVE);
+        }
+        let offset = shape - 1.0 / 3.0;
+        loop {
+            let radius = (-2.0 * libm::log(self.unit())).sqrt();
+            let normal = radius * libm::cos(std::f64::consts::TAU * self.unit());
+            let root = 1.0 + normal / (9.0 * offset).sqrt();
+            let cube = root * root * root;
+            let bound = || normal * normal / 2.0 + offset * (1.0 - cube + libm::log(cube));
+            if cube > 0.0 && libm::log(self.unit()) < bound() {
+                return offset * cube;
+            }
+        }
     }
 
     pub fn shuffle<T>(&mut self, items: &mut [T]) {

@@ -120,3 +120,59 @@ fn a_schedule_is_the_same_in_every_release() {
     );
     assert_eq!(schedule.dice(WARM).roll(3).unit(), 0.31361418185830614);
 }
+
+#[test]
+fn a_ramp_rises_or_falls_evenly_with_an_exact_count() {
+    let per_second = |load: &str| {
+        let planned = planned_ms(&format!("phase = [{{ {load}, duration = '4s' }}]"));
+        [0, 1, 2, 3].map(|second| planned.iter().filter(|&&ms| ms / 1000 == second).count())
+    };
+    assert_eq!(per_second("rate = 10, ramp_to = 90, arrivals = 'even'"), [20, 40, 60, 80]);
+    assert_eq!(per_second("load = '900%', ramp_to = '100%', arrivals = 'even'"), [80, 60, 40, 20]);
+    let drawn = per_second("rate = 1000, ramp_to = 9000");
+    assert!(drawn.iter().zip([2000, 4000, 6000, 8000]).all(|(a, b)| a.abs_diff(b) < 200));
+}
+
+#[test]
+fn burstiness_is_the_shape_of_the_gaps_and_leaves_the_load_alone() {
+    for shape in [0.2, 1.0, 4.0] {
+        let phase = format!("phase = [{{ rate = 100, duration = '400s', burstiness = {shape} }}]");
+        let calls = arrivals(&schedule(&phase, 3), WARM);
+        assert!(calls.len() == 40_000 && calls[39_999].planned <= Duration::from_secs(400));
+        let gaps = calls.windows(2).map(|pair| (pair[1].planned - pair[0].planned).as_secs_f64());
+        let variance = gaps.map(|gap| (gap * 100.0 - 1.0).powi(2)).sum::<f64>() / 40_000.0;
+        assert!((variance * shape - 1.0).abs() < 0.06, "{shape}: {variance}");
+    }
+}
+
+#[test]
+fn a_ramp_weighs_as_its_peak_but_less_than_a_plateau_as_high() {
+    let phases = "phase = [
+        { rate = 5, duration = '1s' },
+        { rate = 7.7, ramp_to = 0.3, duration = '1s' },
+        { rate = 7.7, duration = '1s' },
+    ]";
+    let weights: Vec<_> = schedule(phases, 3).phases.iter().map(PlannedPhase::weight).collect();
+    assert!(weights.is_sorted_by(|a, b| a < b), "{weights:?}");
+}
+
+#[test]
+fn the_hash_follows_ramps_burstiness_and_tasks_and_stays_as_it_is() {
+    let hash = |top: &str, phase: &str| {
+        schedule(&format!("{top}\nphase = [{{ rate = 1, calls = 5, {phase} }}]"), 3).sha256("a")
+    };
+    let hashes = [
+        hash("", ""),
+        hash("", "ramp_to = 2"),
+        hash("", "burstiness = 0.5"),
+        hash("conversation.think_time = '1s'", ""),
+        hash("conversation.think_time = '2s'", ""),
+        hash("fan_out.calls = [2, 4]", ""),
+        hash("fan_out = { calls = [2, 4], gap = '1s' }", ""),
+    ];
+    assert_eq!(
+        digest::of(hashes.concat()),
+        "721aa17c396aa2381d36d89941031f309be11d94534c0ff838f56a13c980387b"
+    );
+    assert_eq!(BTreeSet::from(hashes).len(), 7);
+}

@@ -14,12 +14,18 @@ pub fn keys() -> Vec<Key> {
         ("cold", whole(0, MOST_REPEATS), "Default 1"),
         ("warm", whole(1, MOST_REPEATS), "Default 3; a relative limit wants 5"),
     ];
-    let caching = [
+    let sending = [
         ("reuse", choice("fresh cached"), "Whether the prompt cache may hit; default fresh"),
         (
             "shared_prefix",
             switch(),
             "Whether a system message that all prompts share stays cacheable",
+        ),
+        ("endpoint", choice("chat completions"), "Default chat"),
+        (
+            "tokenizer",
+            text(),
+            "A tokenizer.json to size made-up prompts by; default: the server's counts",
         ),
     ];
     vec![
@@ -39,7 +45,9 @@ pub fn keys() -> Vec<Key> {
         ("declared", declared(), "Fields of the pin that you vouch for"),
         ("server", server(), "Where the server is, and how to start it"),
         ("sampling", sampling(), "Sent with every call"),
-        ("prompts", table(&[], source().into_iter().chain(caching)), "What is asked"),
+        ("prompts", table(&[], source().into_iter().chain(sending)), "What is asked"),
+        ("conversation", conversation(), "Play each prompt turn by turn"),
+        ("fan_out", fan_out(), "Send calls in groups, as an agent does"),
         ("repeats", table(&[], repeats), "Passes over all phases"),
         ("phase", list(phase()), "Stretches of load, in order"),
         ("class", list(class()), "Kinds of traffic"),
@@ -124,16 +132,64 @@ fn source() -> Vec<Key> {
         ("words", whole(1, 1_000_000), "The mean length, at about a token a word"),
         ("shared_words", at_least(0), "How many of them all prompts share"),
         ("spread", percent(), "How much the rest varies"),
+        ("tokens", lengths(), "In place of words: the length as the server counts it"),
+        ("shared_tokens", at_least(0), "How many of them all prompts share"),
+        ("output_tokens", lengths(), "Each prompt's own max_tokens"),
         ("count", whole(2, 1_000_000), "Default 100"),
     ];
     vec![
         ("file", text(), "A file of prompts"),
+        ("column", text(), "The field or column of the file that holds them"),
         ("synthetic", table(&[], synthetic), "Prompts of random words"),
         ("builtin", switch(), "The shipped support requests"),
     ]
 }
 
+/// One value, or the least and the most.
+fn range(value: Value) -> Value {
+    either([
+        value.clone(),
+        json!({ "type": "array", "items": value, "minItems": 2, "maxItems": 2 }),
+    ])
+}
+
+fn lengths() -> Value {
+    let around = [
+        ("distribution", choice("normal lognormal"), "Default normal"),
+        ("mean", at_least(1), "In tokens"),
+        ("sd", at_least(0), "The standard deviation"),
+        ("min", at_least(1), "Shorter ones are raised to it"),
+        ("max", at_least(1), "Longer ones are lowered to it"),
+    ];
+    either([range(whole(1, 1_000_000)), table(&[], around)])
+}
+
+fn conversation() -> Value {
+    table(
+        &[],
+        [
+            ("think_time", range(time()), "From an answer's end to the next turn; default 0s"),
+            ("turns", whole(2, 1000), "The most that are played; synthetic prompts have this many"),
+        ],
+    )
+}
+
+fn fan_out() -> Value {
+    table(
+        &[],
+        [
+            ("calls", range(whole(1, 10_000)), "How many calls one task sends"),
+            ("gap", time(), "Between them; default 10ms"),
+        ],
+    )
+}
+
 fn phase() -> Value {
+    let found = [
+        ("calls_per_task", number(1.0, 1e6), "The mean over conversations and fan-outs"),
+        ("trace_calls", at_least(0), "What the trace gave"),
+        ("trace_us", at_least(0), "Over how long"),
+    ];
     table(
         &[],
         [
@@ -145,6 +201,26 @@ fn phase() -> Value {
             ("burst", whole(1, 1_000_000), "This many calls at once"),
             ("concurrency", whole(1, 1_000_000), "Alone a closed loop, beside another load a cap"),
             ("arrivals", choice("poisson even"), "Default poisson"),
+            (
+                "burstiness",
+                number(0.05, 1000.0),
+                "The shape of gamma gaps: 1 is Poisson, less is burstier",
+            ),
+            (
+                "ramp_to",
+                either([number(0.0001, 1e6), percent()]),
+                "The rate or load at the phase's end",
+            ),
+            ("trace", text(), "A trace file or a run folder to replay; another load comes on top"),
+            ("speed", number(0.001, 1e6), "How many times faster the trace plays; default 1"),
+            (
+                "from",
+                time(),
+                "Where in the trace to start; default: where the phase before stopped",
+            ),
+            ("time_unit", choice("s ms us ns"), "Of the trace's times, where they do not show it"),
+            ("max_context", at_least(16), "Longer rows are clamped; default: the server's context"),
+            ("found", table(&[], found), "Written into stored runs, and found anew by every run"),
         ],
     )
 }
@@ -160,6 +236,8 @@ fn class() -> Value {
             ("max_tokens", at_least(1), "Default: the workload's"),
             ("stream", switch(), "Default: the workload's"),
             ("prompts", table(&[], source()), "Default: the workload's"),
+            ("conversation", conversation(), "Default: the workload's"),
+            ("fan_out", fan_out(), "Default: the workload's"),
             ("retry", list(layer()), "Its own layers, outside the policy's"),
         ],
     )

@@ -11,6 +11,7 @@ use crate::prompts::Prompt;
 use crate::workload::{Sampling, Workload};
 
 pub const CHAT: &str = "/api/chat";
+pub const GENERATE: &str = "/api/generate";
 const UNLOAD_PATIENCE: Duration = Duration::from_secs(30);
 
 pub async fn answers_at(endpoint: &Endpoint) -> bool {
@@ -142,7 +143,7 @@ async fn loaded_entry(server: &Server) -> Result<Option<Value>, String> {
 
 pub async fn unload(server: &Server) -> Result<(), String> {
     let request = json!({ "model": server.model, "keep_alive": 0 });
-    server.endpoint.post_json("/api/generate", &request).await?;
+    server.endpoint.post_json(GENERATE, &request).await?;
     // It answers first and unloads afterwards.
     let asked = Instant::now();
     while loaded_entry(server).await?.is_some() {

@@ -9,6 +9,7 @@ use crate::prompts::Prompt;
 use crate::workload::Sampling;
 
 pub const CHAT: &str = "/v1/chat/completions";
+pub const COMPLETIONS: &str = "/v1/completions";
 
 /// The standard fields, and `own` beside them.
 pub fn chat_fields(sampling: &Sampling, own: Value) -> Value {

@@ -1,11 +1,11 @@
-//! Builds chat requests in the server's own dialect.
+//! Builds requests in the server's own dialect.
 
 use serde_json::{Map, Value, json};
 
 use super::{Server, llamacpp, ollama, openai, vllm};
 use crate::digest;
 use crate::prompts::Prompt;
-use crate::workload::{Kind, Sampling};
+use crate::workload::{Api, Kind, Sampling};
 
 #[derive(Clone, Debug, PartialEq)]
 pub enum Freshness {
@@ -17,9 +17,18 @@ pub enum Freshness {
     Apart { shared_messages: usize, mark: String },
 }
 
+impl Freshness {
+    /// Whether it lengthens the prompt, for lack of a switch that would do the same.
+    pub fn tags(&self, kind: Kind) -> bool {
+        let has_switch = matches!(kind, Kind::Vllm | Kind::LlamaCpp);
+        !(*self == Self::AsIs || (has_switch && *self == Self::Fresh { shared_messages: 0 }))
+    }
+}
+
 pub struct Requests {
     pub route: &'static str,
     kind: Kind,
+    api: Api,
     common: Value,
     freshness: Freshness,
 }
@@ -34,7 +43,27 @@ impl Requests {
         };
         merge(&mut common, json!({ "model": server.model, "stream": sampling.stream }));
         merge(&mut common, sampling.extra.clone().into());
-        Self { route, kind: server.kind, common, freshness }
+        Self { route, kind: server.kind, api: Api::Chat, common, freshness }
+    }
+
+    pub fn to(mut self, api: Api) -> Self {
+        match (api, self.kind) {
+            (Api::Chat, _) => {}
+            (Api::Completions, Kind::Ollama) => {
+                (self.route, self.common["raw"]) = (ollama::GENERATE, true.into());
+            }
+            (Api::Completions, _) => self.route = openai::COMPLETIONS,
+        }
+        Self { api, ..self }
+    }
+
+    pub fn for_call(&self, freshness: Freshness, max_tokens: u64) -> Self {
+        let mut common = self.common.clone();
+        match self.kind {
+            Kind::Ollama => common["options"]["num_predict"] = max_tokens.into(),
+            _ => common["max_tokens"] = max_tokens.into(),
+        }
+        Self { common, freshness, ..*self }
     }
 
     /// For probes and sentinels: one token, in one piece, with the load's other settings.
@@ -61,6 +90,11 @@ impl Requests {
             (Freshness::Apart { shared_messages, mark }, _) => {
                 tag(messages.get_mut(*shared_messages), mark)
             }
+        }
+        if self.api == Api::Completions {
+            body["prompt"] =
+                messages.iter().map(Prompt::text_of).collect::<Vec<_>>().join("\n\n").into();
+            return body;
         }
         if self.kind == Kind::Ollama {
             messages.iter_mut().for_each(ollama::make_native);

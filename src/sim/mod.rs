@@ -1,11 +1,13 @@
 //! A simulated model server, in virtual time. Nothing that it gives is a measurement.
 
+mod cache;
 mod model;
 mod server;
 #[cfg(test)]
 mod tests;
 mod wire;
 
+pub use cache::Cache;
 pub use model::Model;
-pub use server::{Cache, Order, Said, SimServer, Work};
+pub use server::{Order, Said, SimServer, Work};
 pub use wire::{count_tokens, deliver};

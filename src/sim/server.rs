@@ -1,14 +1,16 @@
 //! Slots, a queue and batches: each batch gives every decoding request one token, and spends what
 //! is left of its budget on prompts, oldest first.
 
-use std::collections::{BTreeMap, HashMap, HashSet, VecDeque};
+use std::collections::{HashSet, VecDeque};
+use std::rc::Rc;
 use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::Model;
 use super::model::{Fault, FaultKind};
+use super::{Cache, Model};
+use crate::prompts::BLOCK_TOKENS;
 use crate::record::{GpuReading, Reading, ServerReading};
 use crate::schedule::Dice;
 use crate::units::Time;
@@ -19,7 +21,7 @@ const QUIET: Duration = Duration::from_secs(1);
 /// The share of the GPU that vLLM takes at its start.
 const VLLM_RESERVES: f64 = 0.9;
 
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Order {
     pub execution: u64,
     pub prompt_tokens: u64,
@@ -27,6 +29,8 @@ pub struct Order {
     pub streams: bool,
     /// The stretches from the prompt's start that the cache may hold: a key and a length.
     pub prefixes: [Option<(u64, u64)>; 2],
+    /// The keys of its leading blocks. Each is cached by itself, and of use only after those before it.
+    pub blocks: Rc<[u64]>,
 }
 
 /// What the server sends to the client of one execution.
@@ -54,16 +58,6 @@ pub struct Work {
     pub prompt_tokens: u64,
     /// For requests whose client hung up.
     pub aborted_prompt_tokens: u64,
-}
-
-/// Prefixes that have been computed. The least recently used go first.
-#[derive(Default)]
-pub struct Cache {
-    /// Each key's length, and when it was last used.
-    entries: HashMap<u64, (u64, u64)>,
-    keys_by_use: BTreeMap<u64, u64>,
-    tokens: u64,
-    uses: u64,
 }
 
 pub struct SimServer<'a> {
@@ -249,7 +243,7 @@ impl<'a> SimServer<'a> {
 
     fn advance(&mut self, index: usize, now: Time) {
         let sequence = &mut self.running[index];
-        let (order, added) = (sequence.order, std::mem::take(&mut sequence.in_batch));
+        let (order, added) = (sequence.order.clone(), std::mem::take(&mut sequence.in_batch));
         if sequence.missing() > 1 || sequence.output == 0 {
             sequence.computed += added;
         }
@@ -263,6 +257,12 @@ impl<'a> SimServer<'a> {
         let first_token = *sequence.first_token.get_or_insert(now);
         if is_first && self.model.prefix_cache {
             order.prefixes.iter().flatten().for_each(|&prefix| self.cache.add(prefix, self.model));
+            // Backwards, so that the last blocks are the first to go.
+            order
+                .blocks
+                .iter()
+                .rev()
+                .for_each(|&key| self.cache.add((key, BLOCK_TOKENS), self.model));
         }
         let is_last = sequence.output == order.max_tokens;
         let usage = Usage {
@@ -314,9 +314,10 @@ impl<'a> SimServer<'a> {
         let has_slot = (self.running.len() as u64) < self.model.slots;
         let Some(mut next) = self.waiting.pop_front_if(|_| fits && has_slot) else { return false };
         let hits = next.order.prefixes.iter().flatten().filter(|&&(key, _)| self.cache.touch(key));
+        let longest = hits.map(|&(_, length)| length).max().unwrap_or(0);
+        let blocks = next.order.blocks.iter().take_while(|&&key| self.cache.touch(key)).count();
         // The last token is always computed.
-        next.held =
-            hits.map(|&(_, length)| length).max().unwrap_or(0).min(next.order.prompt_tokens - 1);
+        next.held = longest.max(blocks as u64 * BLOCK_TOKENS).min(next.order.prompt_tokens - 1);
         if next.started.is_none() {
             (next.started, next.cached) = (Some(now), next.held);
         }
@@ -350,30 +351,5 @@ impl Sequence {
     /// Tokens to compute before the next one comes out.
     fn missing(&self) -> u64 {
         self.order.prompt_tokens + self.output - self.held
-    }
-}
-
-impl Cache {
-    fn touch(&mut self, key: u64) -> bool {
-        let Some((_, used)) = self.entries.get_mut(&key) else { return false };
-        self.uses += 1;
-        self.keys_by_use.remove(&std::mem::replace(used, self.uses));
-        self.keys_by_use.insert(self.uses, key);
-        true
-    }
-
-    /// vLLM keeps what fits its KV cache. The others keep a prompt for each slot, and its opening.
-    fn add(&mut self, (key, length): (u64, u64), model: &Model) {
-        self.entries.entry(key).or_insert_with(|| {
-            self.tokens += length;
-            (length, 0)
-        });
-        self.touch(key);
-        let most_entries = if model.kind == Kind::Vllm { u64::MAX } else { model.slots + 1 };
-        while (self.tokens > model.kv_tokens || self.entries.len() as u64 > most_entries)
-            && let Some((_, oldest)) = self.keys_by_use.pop_first()
-        {
-            self.tokens -= self.entries.remove(&oldest).map_or(0, |(length, _)| length);
-        }
     }
 }

@@ -10,7 +10,14 @@ use crate::schedule::tests::{WARM, schedule};
 const KINDS: [&str; 3] = ["vllm", "llamacpp", "ollama"];
 
 fn order(execution: u64, prompt_tokens: u64, max_tokens: u64) -> Order {
-    Order { execution, prompt_tokens, max_tokens, streams: true, prefixes: [None; 2] }
+    Order {
+        execution,
+        prompt_tokens,
+        max_tokens,
+        streams: true,
+        prefixes: [None; 2],
+        blocks: [].into(),
+    }
 }
 
 /// Sends all orders at 0, and hangs up on the first at `hang_up_ms`.
@@ -25,7 +32,7 @@ fn play(
     let model = Model::read(&Node::from_toml(&text, Path::new("s.toml")).unwrap()).unwrap();
     let (mut cache, dice) = (Cache::default(), schedule("phase = [{ burst = 1 }]", 1).dice(WARM));
     let mut server = SimServer::new(&model, &mut cache, Some(Duration::ZERO), dice, false);
-    orders.iter().for_each(|&order| server.send(Duration::ZERO, order));
+    orders.iter().for_each(|order| server.send(Duration::ZERO, order.clone()));
     let (mut heard, mut now, mut hang_up) =
         (Vec::new(), Duration::ZERO, Some(Duration::from_millis(hang_up_ms)));
     loop {

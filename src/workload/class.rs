@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use super::{Sampling, Source};
+use super::{Habit, Sampling, Source};
 use crate::error::Result;
 use crate::input::{Node, Origin, Table, written};
 use crate::policy::{Priority, RetryRule, read_layers};
@@ -22,6 +22,7 @@ pub struct Class {
     pub max_tokens: u64,
     pub streams: bool,
     pub prompts: Source,
+    pub habit: Habit,
     /// They stand outside the policy's layers.
     pub layers: Vec<(RetryRule, Origin)>,
 }
@@ -31,12 +32,15 @@ pub struct Defaults<'a> {
     pub deadline: Option<Duration>,
     pub sampling: &'a Sampling,
     pub prompts: Option<&'a Source>,
+    pub habit: Habit,
 }
 
 pub fn read_all(top: &Table, defaults: &Defaults) -> Result<Vec<Class>> {
     let Some(list) = top.node("class") else {
-        let prompts = top.require("prompts", "[prompts] with its file")?;
-        return Ok(vec![defaults.class(defaults.prompts.ok_or_else(|| Source::missing(prompts))?)]);
+        return match defaults.prompts {
+            Some(prompts) => Ok(vec![defaults.class(prompts)]),
+            None => Err(Source::missing(top.require("prompts", "[prompts] with its file")?)),
+        };
     };
     let classes = list.list(|node| Class::read(node, defaults))?;
     if classes.len() > MOST_CLASSES {
@@ -62,6 +66,7 @@ impl Defaults<'_> {
             max_tokens: self.sampling.max_tokens,
             streams: self.sampling.stream,
             prompts: prompts.clone(),
+            habit: self.habit,
             layers: Vec::new(),
         }
     }
@@ -70,8 +75,8 @@ impl Defaults<'_> {
 impl Class {
     fn read(node: &Node, defaults: &Defaults) -> Result<Self> {
         let keys =
-            ["name", "share", "priority", "deadline", "max_tokens", "stream", "prompts", "retry"];
-        let table = Table::new(node, &keys)?;
+            "name share priority deadline max_tokens stream prompts retry conversation fan_out";
+        let table = Table::of(node, keys)?;
         let name = table.require("name", r#"name = "chat""#)?.name()?;
         let own = table.get("prompts", |node| {
             Source::read(&Table::new(node, &Source::KEYS)?)?.ok_or_else(|| Source::missing(node))
@@ -89,6 +94,7 @@ impl Class {
                 .unwrap_or(default.max_tokens),
             streams: table.switch("stream", default.streams)?,
             layers: table.get("retry", |list| read_layers(list, &name))?.unwrap_or_default(),
+            habit: Habit::read(&table)?.unwrap_or(default.habit),
             name: Some(name),
             ..default
         })
@@ -108,6 +114,8 @@ impl Class {
             "max_tokens": self.max_tokens,
             "stream": self.streams,
             "prompts": self.prompts.resolved(),
+            "conversation": self.habit.conversation(),
+            "fan_out": self.habit.fan_out(),
             "retry": self.layers.iter().map(|(rule, _)| rule).collect::<Vec<_>>(),
         }))
     }

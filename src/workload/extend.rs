@@ -25,7 +25,7 @@ fn extended(mut tree: Node, ancestors: usize) -> Result<Node> {
     let base = Node::load(&link.path()?).map_err(|error| error.at(&link.origin))?;
     Table::require_known_format(&base)?;
     let mut base = extended(base, ancestors + 1)?;
-    if Source::KEYS.iter().any(|key| tree.find(&format!("prompts.{key}")).is_some()) {
+    if Source::KEYS[..3].iter().any(|key| tree.find(&format!("prompts.{key}")).is_some()) {
         Source::KEYS.iter().for_each(|key| drop(base.take(&format!("prompts.{key}"))));
     }
     Ok(laid_over(base, tree))

@@ -2,11 +2,14 @@
 
 mod class;
 mod extend;
+mod habit;
 mod phase;
 mod prompts;
 mod quality;
 mod sampling;
 mod server;
+mod synthetic;
+mod trace;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,11 +20,14 @@ use serde_json::{Value, json};
 
 pub use class::Class;
 pub use extend::load_tree;
+pub use habit::Habit;
 pub use phase::{Arrivals, Length, Load, Phase};
-pub use prompts::{PromptSettings, Reuse, Source, Synthetic};
+pub use prompts::{Api, PromptSettings, Reuse, Source};
 pub use quality::{JudgeSettings, QualitySettings};
 pub use sampling::Sampling;
 pub use server::{Kind, ServerSettings, variable_name};
+pub use synthetic::{InTokens, InWords, Lengths, Synthetic};
+pub use trace::{Cue, Replay, TimeUnit, Trace};
 
 use crate::error::Result;
 use crate::input::{FORMAT, Node, Origin, Table, scale_time, written, written_age};
@@ -68,18 +74,26 @@ pub struct Repeats {
 impl Workload {
     pub fn read(source: Node) -> Result<Self> {
         let keys = "seed deadline drain time_scale calibration store_text pin declared server \
-                    sampling prompts repeats phase class quality gate retest extend policy";
+                    sampling prompts repeats phase class quality gate retest extend policy \
+                    conversation fan_out";
         let top = Table::versioned(&source, keys)?;
-        let section =
-            |key| top.node(key).cloned().unwrap_or_else(|| Node::empty_table(key, &source.origin));
+        let section = |key| section_of(&source, key);
         let repeats = section("repeats");
         let repeats = Table::new(&repeats, &["cold", "warm"])?;
         let server = ServerSettings::read(top.require("server", "[server] with its url")?)?;
         let deadline = top.get("deadline", Node::duration)?;
-        let sampling = Sampling::read(&section("sampling"))?;
         let prompts = PromptSettings::read(&section("prompts"))?;
-        let defaults =
-            class::Defaults { deadline, sampling: &sampling, prompts: prompts.source.as_ref() };
+        let phases = top.get("phase", phase::read_all);
+        let has_trace = phases.iter().flatten().flatten().any(|phase| phase.trace.is_some());
+        let sampling = Sampling::read(&section("sampling"), has_trace)?;
+        // A fault in a phase goes before the lack of prompts, which its trace may have given.
+        let defaults = class::Defaults {
+            deadline,
+            sampling: &sampling,
+            prompts: (prompts.source.as_ref())
+                .or((has_trace || phases.is_err()).then_some(&Source::Traces)),
+            habit: Habit::read(&top)?.unwrap_or_default(),
+        };
         let mut workload = Self {
             classes: class::read_all(&top, &defaults)?,
             time_scale: top.get("time_scale", |node| node.number(0.0001..=100.0))?.unwrap_or(1.0),
@@ -98,7 +112,10 @@ impl Workload {
                 cold: repeats.get("cold", |node| node.whole(0..=MOST_REPEATS))?.unwrap_or(1),
                 warm: repeats.get("warm", |node| node.whole(1..=MOST_REPEATS))?.unwrap_or(3),
             },
-            phases: phase::read_all(top.require("phase", "a [[phase]] with its load and length")?)?,
+            phases: top
+                .require("phase", "a [[phase]] with its load and length")
+                .and(phases)?
+                .unwrap_or_default(),
             limits: Table::new(&section("gate"), &["limits"])?
                 .get("limits", |node| node.list(|limit| Ok((limit.text()?, limit.origin.clone()))))?
                 .unwrap_or_default(),
@@ -108,6 +125,9 @@ impl Workload {
                 .unwrap_or(DEFAULT_MAX_AGE),
             source,
         };
+        if workload.classes.iter().any(|class| class.prompts.sets_output_lengths()) {
+            workload.sampling = Sampling::read(&section_of(&workload.source, "sampling"), true)?;
+        }
         if workload.time_scale != 1.0 {
             workload.scale_times()?;
         }
@@ -123,6 +143,10 @@ impl Workload {
         let deadlines = self.classes.iter_mut().flat_map(|class| &mut class.deadline);
         let times = lengths.chain(deadlines).chain(&mut self.deadline).chain([&mut self.drain]);
         times.for_each(|time| *time = scale_time(*time, scale));
+        for trace in self.phases.iter_mut().flat_map(|phase| &mut phase.trace) {
+            trace.from = scale_time(trace.from, scale);
+        }
+        self.classes.iter_mut().for_each(|class| class.habit.scale_times(scale));
         for (rule, origin) in self.classes.iter_mut().flat_map(|class| &mut class.layers) {
             *rule = rule.scaled(scale, origin)?;
         }
@@ -150,11 +174,32 @@ impl Workload {
         self.phases.iter().any(|phase| matches!(phase.load, Load::Share(_)))
     }
 
+    /// Whether calls share prefixes by design, so that the cache hits even under `fresh`.
+    pub fn shares_prefixes(&self) -> bool {
+        let converses = |class: &Class| class.habit.conversation().is_some();
+        self.prompts.shared_prefix
+            && (self.classes.iter().any(converses) || self.traces().next().is_some())
+    }
+
+    pub fn traces(&self) -> impl Iterator<Item = &Trace> {
+        self.phases.iter().flat_map(|phase| &phase.trace)
+    }
+
     /// Takes over all that decides the arrivals, and says whether that changed anything.
     pub fn adopt_schedule(&mut self, other: &Self) -> bool {
+        let mut phases = other.phases.clone();
+        for (own, adopted) in self.phases.iter_mut().zip(&mut phases) {
+            own.calls_per_task = adopted.calls_per_task;
+            if let (Some(own), Some(adopted)) = (&mut own.trace, &mut adopted.trace) {
+                // The file may have moved since. The run's hashes will show if it is the same.
+                adopted.path.clone_from(&own.path);
+                own.replay = adopted.replay.clone();
+                own.max_context = own.max_context.or(adopted.max_context);
+            }
+        }
         let differs =
-            (self.seed, self.repeats, &self.phases) != (other.seed, other.repeats, &other.phases);
-        (self.seed, self.repeats, self.phases) = (other.seed, other.repeats, other.phases.clone());
+            (self.seed, self.repeats, &self.phases) != (other.seed, other.repeats, &phases);
+        (self.seed, self.repeats, self.phases) = (other.seed, other.repeats, phases);
         differs
     }
 
@@ -165,6 +210,8 @@ impl Workload {
             let (section, field) = name.split_once('.').unwrap_or_default();
             declared[section][field] = value.clone();
         }
+        // Named classes each state their own.
+        let habit = self.classes.iter().find(|class| class.name.is_none()).map(|class| class.habit);
         json!({
             "format": FORMAT,
             "seed": self.seed,
@@ -177,6 +224,8 @@ impl Workload {
             "server": self.server.resolved(),
             "sampling": self.sampling,
             "prompts": self.prompts.resolved(),
+            "conversation": habit.and_then(Habit::conversation),
+            "fan_out": habit.and_then(Habit::fan_out),
             "repeats": self.repeats,
             "phase": self.phases.iter().map(Phase::resolved).collect::<Vec<_>>(),
             "class": self.classes.iter().map(Class::resolved).collect::<Option<Vec<_>>>(),
@@ -185,4 +234,8 @@ impl Workload {
             "retest": { "max_age": written_age(self.max_age) },
         })
     }
+}
+
+fn section_of(top: &Node, key: &str) -> Node {
+    top.find(key).cloned().unwrap_or_else(|| Node::empty_table(key, &top.origin))
 }

@@ -5,11 +5,9 @@ use std::path::PathBuf;
 use serde::Serialize;
 use serde_json::{Value, json};
 
+use super::Synthetic;
 use crate::error::{Error, Result};
-use crate::input::{Node, Origin, Table, as_percent};
-
-/// Of all synthetic prompts together, which are held in memory.
-const MOST_WORDS: u64 = 100_000_000;
+use crate::input::{Node, Origin, Table};
 
 pub struct PromptSettings {
     /// `None` where every class has its own.
@@ -17,6 +15,17 @@ pub struct PromptSettings {
     pub reuse: Reuse,
     /// Whether a system message that all prompts share may stay cached under `fresh`.
     pub shared_prefix: bool,
+    pub endpoint: Api,
+    /// Sizes made-up prompts, in place of the server's counts.
+    pub tokenizer: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Api {
+    Chat,
+    /// Plain text, with no chat template.
+    Completions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -29,48 +38,57 @@ pub enum Reuse {
 #[derive(Clone)]
 pub enum Source {
     Builtin,
-    File(PathBuf, Origin),
+    File {
+        path: PathBuf,
+        column: Option<String>,
+        origin: Origin,
+    },
     Synthetic(Synthetic),
-}
-
-#[derive(Clone, Copy, Serialize)]
-pub struct Synthetic {
-    /// The mean, the shared ones included.
-    pub words: u64,
-    pub shared_words: u64,
-    /// The rest varies evenly by up to this percentage.
-    #[serde(serialize_with = "as_percent")]
-    pub spread: f64,
-    pub count: u64,
+    /// The rows of the phases' traces, for a workload that names no prompts.
+    Traces,
 }
 
 impl PromptSettings {
     pub fn read(node: &Node) -> Result<Self> {
-        let table = Table::new(node, &[&Source::KEYS[..], &["reuse", "shared_prefix"]].concat())?;
+        let own = ["reuse", "shared_prefix", "endpoint", "tokenizer"];
+        let table = Table::new(node, &[&Source::KEYS[..], &own].concat())?;
         Ok(Self {
             source: Source::read(&table)?,
             reuse: table
                 .get("reuse", |node| node.choice(&[Reuse::Fresh, Reuse::Cached]))?
                 .unwrap_or(Reuse::Fresh),
             shared_prefix: table.switch("shared_prefix", true)?,
+            endpoint: table
+                .get("endpoint", |node| node.choice(&[Api::Chat, Api::Completions]))?
+                .unwrap_or(Api::Chat),
+            tokenizer: table.get("tokenizer", Node::path)?,
         })
     }
 
     pub fn resolved(&self) -> Value {
-        let mut settings = self.source.as_ref().map_or(json!({}), Source::resolved);
+        let mut settings = self.source.as_ref().and_then(Source::resolved).unwrap_or(json!({}));
         settings["reuse"] = json!(self.reuse);
         settings["shared_prefix"] = self.shared_prefix.into();
+        settings["endpoint"] = json!(self.endpoint);
+        settings["tokenizer"] = json!(self.tokenizer.as_ref().map(|path| path.to_string_lossy()));
         settings
     }
 }
 
 impl Source {
-    pub const KEYS: [&str; 3] = ["file", "synthetic", "builtin"];
+    /// All but the last name a source.
+    pub const KEYS: [&str; 4] = ["file", "synthetic", "builtin", "column"];
 
     pub fn read(table: &Table) -> Result<Option<Self>> {
         let builtin = table.switch("builtin", false)?.then_some(Self::Builtin);
+        let column = table.get("column", Node::text)?;
+        if column.is_some() {
+            table.require("file", "the `file` that `column` is in")?;
+        }
         Ok(match table.one_of(&["file", "synthetic"])? {
-            Some(node) if node.key == "file" => Some(Self::File(node.path()?, node.origin.clone())),
+            Some(node) if node.key == "file" => {
+                Some(Self::File { path: node.path()?, column, origin: node.origin.clone() })
+            }
             Some(node) => Some(Self::Synthetic(Synthetic::read(node)?)),
             None => builtin,
         })
@@ -82,29 +100,21 @@ impl Source {
     }
 
     pub fn file(&self) -> Option<&PathBuf> {
-        if let Self::File(path, _) = self { Some(path) } else { None }
+        if let Self::File { path, .. } = self { Some(path) } else { None }
     }
 
-    pub fn resolved(&self) -> Value {
-        match self {
+    pub fn sets_output_lengths(&self) -> bool {
+        matches!(self, Self::Synthetic(Synthetic::Tokens(shape)) if shape.output_tokens.is_some())
+    }
+
+    pub fn resolved(&self) -> Option<Value> {
+        Some(match self {
             Self::Builtin => json!({ "builtin": true }),
-            Self::File(path, _) => json!({ "file": path.to_string_lossy() }),
+            Self::File { path, column, .. } => {
+                json!({ "file": path.to_string_lossy(), "column": column })
+            }
             Self::Synthetic(synthetic) => json!({ "synthetic": synthetic }),
-        }
-    }
-}
-
-impl Synthetic {
-    fn read(node: &Node) -> Result<Self> {
-        let table = Table::new(node, &["words", "shared_words", "spread", "count"])?;
-        let words = table.require("words", "words = 200")?.whole(1..=1_000_000)?;
-        Ok(Self {
-            words,
-            shared_words: table.get("shared_words", |node| node.whole(0..=words - 1))?.unwrap_or(0),
-            spread: table.get("spread", |node| node.percent(0.0..=100.0))?.unwrap_or(0.0),
-            count: table
-                .get("count", |node| node.whole(2..=(MOST_WORDS / words).min(1_000_000)))?
-                .unwrap_or(100),
+            Self::Traces => return None,
         })
     }
 }

@@ -53,7 +53,8 @@ pub struct Sampling {
 }
 
 impl Sampling {
-    pub fn read(node: &Node) -> Result<Self> {
+    /// Where the workload `sets_lengths` of answers, a model that stopped early would lighten it.
+    pub fn read(node: &Node, sets_lengths: bool) -> Result<Self> {
         let table = Table::new(
             node,
             &[
@@ -87,7 +88,7 @@ impl Sampling {
             seed: whole("seed", 0)?,
             stop: table.get("stop", Node::texts)?.unwrap_or_default(),
             max_tokens: whole("max_tokens", 1)?.unwrap_or(256),
-            ignore_eos: table.switch("ignore_eos", false)?,
+            ignore_eos: table.switch("ignore_eos", sets_lengths)?,
             stream: table.switch("stream", true)?,
             extra: table.get("extra", read_extra)?.unwrap_or_default(),
         })

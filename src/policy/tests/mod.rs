@@ -14,6 +14,7 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::*;
 use crate::input::Node;
+use crate::prompts::Entry;
 use crate::schedule::tests::{WARM, schedule, workload};
 use crate::units::Time;
 use crate::workload::Class;
@@ -49,7 +50,7 @@ fn traffic(classes: &[Class]) -> Traffic<'_> {
     let prompts = PROMPTS * classes.len();
     Traffic {
         classes,
-        prompt_tokens: vec![PROMPT_TOKENS; prompts],
+        prompts: Vec::leak((0..prompts).map(|_| Entry::of_size(PROMPT_TOKENS)).collect()),
         contents: (0..prompts as u64).collect(),
     }
 }

@@ -1,0 +1,40 @@
+//! A record's fields, under names as people spell them.
+
+use serde_json::{Map, Value};
+
+use crate::console::excerpt;
+
+pub struct Fields(Map<String, Value>);
+
+/// `Request tokens`, `request_tokens` and `RequestTokens` are one name.
+pub fn is_named(written: &str, name: &str) -> bool {
+    fn letters(name: &str) -> impl Iterator<Item = u8> {
+        let kept = name.bytes().filter(|byte| byte.is_ascii_alphanumeric() || !byte.is_ascii());
+        kept.map(|byte| byte.to_ascii_lowercase())
+    }
+    letters(written).eq(letters(name))
+}
+
+impl Fields {
+    pub fn new(fields: Map<String, Value>) -> Self {
+        Self(fields)
+    }
+
+    /// A null counts as absent.
+    pub fn has(&self, name: &str) -> bool {
+        self.0.iter().any(|(key, value)| !value.is_null() && is_named(key, name))
+    }
+
+    /// The exact spelling goes before any other.
+    pub fn take(&mut self, name: &str) -> Option<Value> {
+        let mut alike =
+            self.0.iter_mut().filter(|(key, value)| !value.is_null() && is_named(key, name));
+        let first = alike.next()?;
+        Some(alike.find(|(key, _)| *key == name).unwrap_or(first).1.take())
+    }
+
+    /// For messages.
+    pub fn names(&self) -> String {
+        excerpt(&self.0.keys().map(String::as_str).collect::<Vec<_>>().join(", "), 200)
+    }
+}

@@ -1,0 +1,90 @@
+//! Tells a file's layout from its beginning.
+
+use std::cmp::Reverse;
+
+use super::table::cells_of;
+use super::{Stream, Wanted};
+use crate::console::excerpt;
+use crate::error::Result;
+
+const SEPARATORS: [char; 4] = [',', ';', '\t', '|'];
+/// A header is looked for this far down.
+const FIRST_LINES: usize = 30;
+
+pub enum Layout {
+    JsonLines,
+    Json,
+    Table(Header),
+    Lines,
+}
+
+#[derive(Clone, Copy)]
+pub struct Header {
+    pub line: u64,
+    pub separator: char,
+}
+
+/// The content decides. The name only keeps a broken table or JSON from passing for plain text.
+pub fn layout(stream: &Stream, wanted: &Wanted) -> Result<Layout> {
+    let name = stream.path.to_string_lossy().to_lowercase();
+    let extension = name.trim_end_matches(".gz").rsplit('.').next().unwrap_or_default();
+    let filled = (1..).zip(stream.head.lines()).filter(|(_, line)| !line.trim().is_empty());
+    let lines: Vec<(u64, &str)> = filled.take(FIRST_LINES).collect();
+    let Some(&(_, first)) = lines.first() else { return Ok(Layout::Lines) };
+    let opens = |text: &str, bracket, next: &[char]| {
+        text.trim_start().strip_prefix(bracket).is_some_and(|on| on.trim_start().starts_with(next))
+    };
+    if opens(&stream.head, '[', &['{', '"', '[', ']']) || first.trim() == "{" {
+        return Ok(Layout::Json);
+    }
+    if opens(first, '{', &['"', '\'']) {
+        return Ok(Layout::JsonLines);
+    }
+    let is_named_table = matches!(extension, "csv" | "tsv" | "tab");
+    if let Some(header) = known_header(&lines, wanted, is_named_table) {
+        return Ok(Layout::Table(header));
+    }
+    let objects = lines.iter().filter(|(_, line)| opens(line, '{', &['"'])).count();
+    if matches!(extension, "json" | "jsonl" | "ndjson") || objects * 2 >= lines.len() {
+        return Ok(Layout::JsonLines);
+    }
+    if is_named_table || SEPARATORS.iter().any(|&separator| looks_tabular(&lines, separator)) {
+        let words = format!("no known column is named in `{}`", excerpt(first, 120));
+        return Err(stream.error(lines[0].0, words).help(wanted.columns_help));
+    }
+    Ok(Layout::Lines)
+}
+
+/// The line that names the most known columns, under nothing but titles.
+fn known_header(lines: &[(u64, &str)], wanted: &Wanted, is_named_table: bool) -> Option<Header> {
+    let candidate = |(index, separator): (usize, char)| {
+        let (line, text) = lines[index];
+        let cells = cells_of(text, separator)?;
+        let known = cells.iter().filter(|cell| (wanted.is_column)(cell)).count();
+        let filled = |cells: &[String]| cells.iter().filter(|cell| !cell.is_empty()).count();
+        let is_title = |(_, above): &(u64, &str)| {
+            cells_of(above, separator).is_none_or(|above| filled(&above) < filled(&cells).max(2))
+        };
+        let is_believable = is_named_table
+            || (cells.iter().all(|cell| is_label(cell)) && (index == 0 || cells.len() > 1));
+        (known > 1 || (known == 1 && is_believable && lines[..index].iter().all(is_title)))
+            .then_some(((Reverse(known), Reverse(cells.len()), line), Header { line, separator }))
+    };
+    let places = (0..lines.len()).flat_map(|index| SEPARATORS.map(|separator| (index, separator)));
+    places.filter_map(candidate).min_by_key(|&(rank, _)| rank).map(|(_, header)| header)
+}
+
+fn is_label(cell: &str) -> bool {
+    cell.split_whitespace().count() <= 3 && !cell.ends_with(['.', '?', '!']) && !cell.contains(':')
+}
+
+/// Labels over a row of as many cells. Prose has a space after its commas.
+fn looks_tabular(lines: &[(u64, &str)], separator: char) -> bool {
+    let [(_, first), (_, second), ..] = lines else { return false };
+    let Some(labels) = cells_of(first, separator).filter(|cells| cells.len() > 1) else {
+        return false;
+    };
+    labels.iter().all(|cell| is_label(cell))
+        && !first.contains(&format!("{separator} "))
+        && cells_of(second, separator).is_none_or(|cells| cells.len() == labels.len())
+}

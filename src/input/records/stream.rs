@@ -1,0 +1,216 @@
+//! A data file's text, unpacked and decoded as it is read, and within limits.
+
+use std::fs::File;
+use std::io::{self, BufRead, BufReader, Chain, Cursor, Read, Take};
+use std::mem;
+use std::path::{Path, PathBuf};
+
+use encoding_rs::WINDOWS_1252;
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use flate2::read::MultiGzDecoder;
+use memchr::memchr;
+
+use crate::error::{Error, Result};
+use crate::input::text::{legacy_note, not_utf8, unreadable};
+
+pub const LARGEST_RECORD: usize = 16 << 20;
+const LARGEST_FILE: u64 = 4 << 30;
+/// Text packs to about a fifth, and a bomb to a thousandth.
+const MOST_EXPANSION: u64 = 200;
+const HEAD: u64 = 64 << 10;
+const GZIP: &[u8] = b"\x1f\x8b";
+const OTHER_FORMATS: [(&[u8], &str); 5] = [
+    (b"PAR1", "Parquet"),
+    (b"PK\x03\x04", "a zip archive or an Excel workbook"),
+    (b"\x28\xb5\x2f\xfd", "packed with zstd"),
+    (b"\xfd7zXZ", "packed with xz"),
+    (b"BZh91AY", "packed with bzip2"),
+];
+
+type Rewound = Chain<Cursor<Vec<u8>>, Box<dyn Read>>;
+
+/// Every line ends in LF, whatever the file has.
+pub struct Stream {
+    pub path: PathBuf,
+    /// The beginning, to tell the layout by.
+    pub(super) head: String,
+    /// How many lines have been read.
+    pub(super) line: u64,
+    pub(super) reader: BufReader<Rewound>,
+    has_utf8: bool,
+    first_legacy_line: Option<u64>,
+}
+
+impl Stream {
+    pub fn open(path: &Path) -> Result<Self> {
+        let opened = File::open(path).and_then(|file| {
+            let is_too_large = file.metadata()?.len() > LARGEST_FILE;
+            Ok((is_too_large, peeked(Box::new(file))?))
+        });
+        let (is_too_large, raw) = opened.map_err(|cause| unreadable(path, &cause))?;
+        let magic = raw.get_ref().0.get_ref();
+        if let Some((_, format)) = OTHER_FORMATS.iter().find(|(mark, _)| magic.starts_with(mark)) {
+            return Err(Error::input(format!("the file is {format}"))
+                .at(path.display())
+                .help("save it as CSV or JSON Lines, plain or packed with gzip"));
+        }
+        if is_too_large {
+            return Err(broken(path, &too_large()));
+        }
+        let plain: Box<dyn Read> = match magic.starts_with(GZIP) {
+            true => Box::new(Unpacked { gzip: MultiGzDecoder::new(raw.take(u64::MAX)), bytes: 0 }),
+            false => Box::new(raw),
+        };
+        let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).strip_bom(true).build(plain);
+        Self::of(text, path)
+    }
+
+    pub fn of(text: impl Read + 'static, path: &Path) -> Result<Self> {
+        let lines = LineFeeds { text, bytes: 0, after_return: false };
+        let reader = peeked(Box::new(lines)).map_err(|cause| broken(path, &cause))?;
+        let head = String::from_utf8_lossy(reader.get_ref().0.get_ref()).into_owned();
+        if let Some((before, _)) = head.split_once('\0') {
+            return Err(not_utf8(path, before.split('\n').count() as u64));
+        }
+        let reader = BufReader::with_capacity(1 << 18, reader);
+        let path = path.to_owned();
+        Ok(Self { path, head, line: 0, reader, has_utf8: false, first_legacy_line: None })
+    }
+
+    /// False at the end of the file.
+    pub(super) fn next_line(&mut self, line: &mut Vec<u8>) -> Result<bool> {
+        line.clear();
+        let read = (&mut self.reader).take(LARGEST_RECORD as u64 + 1).read_until(b'\n', line);
+        if read.map_err(|cause| broken(&self.path, &cause))? == 0 {
+            return Ok(false);
+        }
+        self.line += 1;
+        line.pop_if(|last| *last == b'\n');
+        if line.len() > LARGEST_RECORD { Err(self.too_long(self.line)) } else { Ok(true) }
+    }
+
+    /// Spreadsheets and Notepad save Windows-1252. A file that has UTF-8 too is damaged.
+    pub(super) fn next_text(&mut self) -> Result<Option<String>> {
+        let mut bytes = Vec::new();
+        if !self.next_line(&mut bytes)? {
+            return Ok(None);
+        }
+        if bytes.contains(&0) {
+            return Err(not_utf8(&self.path, self.line));
+        }
+        let text = match String::from_utf8(bytes) {
+            Ok(text) => {
+                self.has_utf8 |= !text.is_ascii();
+                text
+            }
+            Err(other) => {
+                self.first_legacy_line.get_or_insert(self.line);
+                WINDOWS_1252.decode_without_bom_handling(other.as_bytes()).0.into_owned()
+            }
+        };
+        match self.first_legacy_line.filter(|_| self.has_utf8) {
+            Some(line) => Err(not_utf8(&self.path, line)),
+            None => Ok(Some(text)),
+        }
+    }
+
+    pub(super) fn encoding_note(&self) -> Option<String> {
+        self.first_legacy_line.map(|line| legacy_note(&self.path, line))
+    }
+
+    pub(super) fn error(&self, line: u64, message: impl Into<String>) -> Error {
+        Error::input(message).at(format_args!("{}:{line}", self.path.display()))
+    }
+
+    pub(super) fn too_long(&self, line: u64) -> Error {
+        self.error(line, format!("this record is larger than {} MiB", LARGEST_RECORD >> 20))
+            .help("look for a quote or a bracket that is never closed, or leave the record out")
+    }
+}
+
+pub(super) fn broken(path: &Path, cause: &io::Error) -> Error {
+    let cure = match cause.kind() {
+        io::ErrorKind::FileTooLarge => {
+            "check that this is the file you meant; use a part, unpacked"
+        }
+        _ => "it may be damaged or cut short: copy it again",
+    };
+    Error::input(format!("the file cannot be read: {cause}")).at(path.display()).help(cure)
+}
+
+fn too_large() -> io::Error {
+    io::Error::new(io::ErrorKind::FileTooLarge, format!("it is over {} GiB", LARGEST_FILE >> 30))
+}
+
+/// Reads the beginning ahead. Seeking back would not do for a pipe.
+fn peeked(mut reader: Box<dyn Read>) -> io::Result<Rewound> {
+    let mut head = Vec::new();
+    (&mut reader).take(HEAD).read_to_end(&mut head)?;
+    Ok(Cursor::new(head).chain(reader))
+}
+
+struct Unpacked {
+    /// `Take` counts the packed bytes.
+    gzip: MultiGzDecoder<Take<Rewound>>,
+    bytes: u64,
+}
+
+impl Read for Unpacked {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.gzip.read(buffer)?;
+        self.bytes += read as u64;
+        let packed = u64::MAX - self.gzip.get_ref().limit();
+        if self.bytes > (packed * MOST_EXPANSION).max(LARGEST_RECORD as u64) {
+            let words = format!("it unpacks to over {MOST_EXPANSION} times its size");
+            return Err(io::Error::new(io::ErrorKind::FileTooLarge, words));
+        }
+        Ok(read)
+    }
+}
+
+struct LineFeeds<R> {
+    text: R,
+    bytes: u64,
+    after_return: bool,
+}
+
+impl<R: Read> Read for LineFeeds<R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        loop {
+            let read = self.text.read(buffer)?;
+            self.bytes += read as u64;
+            if self.bytes > LARGEST_FILE {
+                return Err(too_large());
+            }
+            let text = &mut buffer[..read];
+            let Some(&last) = text.last() else { return Ok(0) };
+            let was_after_return = mem::replace(&mut self.after_return, last == b'\r');
+            let (mut next, mut kept) = (usize::from(was_after_return && text[0] == b'\n'), 0);
+            while let Some(length) = memchr(b'\r', &text[next..]) {
+                text.copy_within(next..next + length, kept);
+                next += length + 1 + usize::from(text.get(next + length + 1) == Some(&b'\n'));
+                kept += length + 1;
+                text[kept - 1] = b'\n';
+            }
+            text.copy_within(next.., kept);
+            if let kept @ 1.. = kept + read - next {
+                return Ok(kept);
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn line_ends_become_line_feeds_wherever_a_read_ends() {
+        let saved = b"\r\na\r\rb\r\n\nc\r";
+        for cut in 0..saved.len() {
+            let (text, mut read) = (saved[..cut].chain(&saved[cut..]), String::new());
+            LineFeeds { text, bytes: 0, after_return: false }.read_to_string(&mut read).unwrap();
+            assert_eq!(read, "\na\n\nb\n\nc\n", "{cut}");
+        }
+    }
+}

@@ -1,0 +1,228 @@
+//! Gathers a workload's prompts one at a time, so that a survey never holds their text.
+
+use std::mem;
+use std::num::NonZeroU32;
+use std::path::Path;
+use std::sync::Arc;
+
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use super::entry::{Content, Entry, Text};
+use super::{BUILTIN, Part, Prompt, PromptSet, Recipe, Ruler, file, synthetic, trace};
+use crate::digest;
+use crate::error::{Error, Result};
+use crate::input::Stream;
+use crate::quality::Expect;
+use crate::units::count;
+use crate::workload::{Api, Class, Source, Synthetic, Workload};
+
+/// Turns and the rows of traces included.
+const MOST_PROMPTS: usize = 10_000_000;
+
+pub struct Loader<'a> {
+    pub workload: &'a Workload,
+    pub keeps_text: bool,
+    pub set: PromptSet,
+    /// They go after all else, and their links count from 1 until then.
+    later_turns: Vec<Entry>,
+    hasher: Sha256,
+    part: Part,
+    opening: Option<Opening>,
+}
+
+/// A prompt on its way into the set.
+pub struct Draft {
+    pub text: Text,
+    pub sha256: String,
+    pub estimated_tokens: u64,
+    pub max_tokens: Option<u64>,
+    pub expect: Option<Arc<Expect>>,
+    pub marked: bool,
+}
+
+/// What the prompts of a part have in common so far.
+struct Opening {
+    messages: Vec<Value>,
+    first_sha256: String,
+    has_variety: bool,
+}
+
+impl Draft {
+    pub fn written(prompt: Prompt) -> Self {
+        let (sha256, estimated_tokens) = (prompt.sha256(), prompt.estimated_tokens());
+        let text = Text::Written(prompt);
+        Self { text, sha256, estimated_tokens, max_tokens: None, expect: None, marked: false }
+    }
+
+    /// The hash is of the lengths, and so the same whichever tokenizer they are met in.
+    /// `rest` stands for all else that shapes the text.
+    pub fn made_up(recipe: Recipe, max_tokens: Option<u64>, rest: u64) -> Self {
+        let Recipe { tokens, shared_tokens, stream: [part, place], .. } = recipe;
+        let words = [tokens, shared_tokens, part, place, max_tokens.unwrap_or(0), rest];
+        let sha256 = digest::of(words.map(u64::to_le_bytes).as_flattened());
+        let text = Text::MadeUp(recipe);
+        Self { text, sha256, estimated_tokens: tokens, max_tokens, expect: None, marked: false }
+    }
+}
+
+impl<'a> Loader<'a> {
+    pub fn new(workload: &'a Workload, keeps_text: bool) -> Self {
+        let (set, later_turns, hasher, part, opening) = Default::default();
+        Self { workload, keeps_text, set, later_turns, hasher, part, opening }
+    }
+
+    pub fn load(mut self) -> Result<PromptSet> {
+        let workload = self.workload;
+        for (index, class) in workload.classes.iter().enumerate() {
+            self.read_class(index, class)?;
+            let part = self.end_part(&class.prompts);
+            self.set.parts.push(part);
+        }
+        trace::add_all(&mut self)?;
+        self.set.traced = self.end_part(&Source::Traces);
+        for (class, part) in workload.classes.iter().zip(&mut self.set.parts) {
+            if let Source::Traces = class.prompts {
+                *part = self.set.traced;
+            }
+            if part.size == 0 {
+                return Err(Error::input("no prompts are named, and these phases have no trace")
+                    .at(workload.origin("prompts"))
+                    .help("name some with prompts.file or --prompts"));
+            }
+            if class.habit.most_turns().is_some() && part.most_turns < 2 {
+                let key = if class.name.is_some() { "class" } else { "conversation" };
+                let cure = "use ShareGPT, MT-Bench or `messages` with several user turns, or give \
+                            `turns` to synthetic prompts that are sized in `tokens`";
+                let words = "a conversation is asked for, but no prompt has a second turn";
+                return Err(Error::input(words).at(workload.origin(key)).help(cure));
+            }
+        }
+        if workload.prompts.endpoint == Api::Completions {
+            self.hasher.update("completions");
+        }
+        if let Some(path) = &workload.prompts.tokenizer {
+            let origin = workload.origin("prompts.tokenizer");
+            if !self.set.needs_ruler {
+                return Err(Error::input(
+                    "`tokenizer` has no effect, as no prompt is made up to a count of tokens",
+                )
+                .at(origin)
+                .help("remove it; it is for traces, and for synthetic prompts sized in `tokens`"));
+            }
+            self.set.ruler = Some(Ruler::of_tokenizer(path).map_err(|error| error.at(origin))?);
+            // Its counts leave the chat template out, so the prompts are longer.
+            self.hasher.update("tokenizer");
+        }
+        Ok(self.finish())
+    }
+
+    pub fn finish(mut self) -> PromptSet {
+        let before = self.set.prompts.len() as u32 - 1;
+        self.set.prompts.append(&mut self.later_turns);
+        for link in self.set.prompts.iter_mut().flat_map(|prompt| &mut prompt.next_turn) {
+            *link = link.saturating_add(before);
+        }
+        PromptSet { sha256: digest::finish(self.hasher), ..self.set }
+    }
+
+    fn read_class(&mut self, index: usize, class: &Class) -> Result<()> {
+        match &class.prompts {
+            Source::Builtin => {
+                let stream = Stream::of(BUILTIN.as_bytes(), Path::new("the built-in prompts"))?;
+                file::read(self, stream, None, class.habit)
+            }
+            Source::File { path, column, origin } => {
+                let stream = Stream::open(path).map_err(|error| error.at(origin))?;
+                file::read(self, stream, column.as_deref(), class.habit)
+            }
+            Source::Synthetic(Synthetic::Words(shape)) => synthetic::in_words(*shape, index)
+                .try_for_each(|prompt| self.add(vec![Draft::written(prompt)])),
+            Source::Synthetic(Synthetic::Tokens(shape)) => {
+                synthetic::in_tokens(*shape, index, class.habit)
+                    .try_for_each(|turns| self.add(turns))
+                    .map_err(|error| error.at(self.workload.origin("prompts.synthetic")))
+            }
+            Source::Traces => Ok(()),
+        }
+    }
+
+    /// One prompt, or the turns of one conversation.
+    pub fn add(&mut self, turns: Vec<Draft>) -> Result<()> {
+        let length = turns.len();
+        if self.set.prompts.len() + self.later_turns.len() + length > MOST_PROMPTS {
+            return Err(Error::input(format!(
+                "there are over {} prompts",
+                count(MOST_PROMPTS as u64)
+            ))
+            .help("use a part of them"));
+        }
+        self.part.turns += length as u64;
+        self.part.most_turns = self.part.most_turns.max(length as u64);
+        for (turn, draft) in turns.into_iter().enumerate() {
+            match turn {
+                0 => self.compare_opening(&draft),
+                _ => self.hasher.update("then"),
+            }
+            let link = self.later_turns.len() + 1 + usize::from(turn > 0);
+            let next_turn = NonZeroU32::new(link as u32).filter(|_| turn + 1 < length);
+            let entry = Entry { next_turn, ..self.entry(draft)? };
+            if turn == 0 { &mut self.set.prompts } else { &mut self.later_turns }.push(entry);
+        }
+        Ok(())
+    }
+
+    fn entry(&mut self, draft: Draft) -> Result<Entry> {
+        let Draft { text, sha256, estimated_tokens, max_tokens, expect, marked } = draft;
+        self.hasher.update(&sha256);
+        self.set.needs_ruler |= matches!(text, Text::MadeUp(_));
+        let is_plain_asked = self.workload.prompts.endpoint == Api::Completions;
+        if matches!(&text, Text::Written(prompt) if is_plain_asked && !prompt.is_plain()) {
+            return Err(Error::input(
+                "a plain completion cannot carry this prompt's tools or images",
+            )
+            .help(r#"set prompts.endpoint = "chat", or leave the record out"#));
+        }
+        let content = self.keeps_text.then(|| {
+            let least_tokens = match &text {
+                Text::Written(prompt) => prompt.least_tokens(),
+                Text::MadeUp(recipe) => recipe.tokens * 3 / 4,
+            };
+            Box::new(Content { text, sha256, least_tokens, marked })
+        });
+        let max_tokens = max_tokens.and_then(|tokens| NonZeroU32::new(tokens.try_into().ok()?));
+        Ok(Entry { estimated_tokens, expect, max_tokens, next_turn: None, content })
+    }
+
+    fn compare_opening(&mut self, draft: &Draft) {
+        let before_last = match &draft.text {
+            Text::Written(prompt) => &prompt.messages[..prompt.messages.len() - 1],
+            Text::MadeUp(_) => &[],
+        };
+        let is_system =
+            |message: &&Value| matches!(message["role"].as_str(), Some("system" | "developer"));
+        let opening = self.opening.get_or_insert_with(|| Opening {
+            messages: before_last.iter().take_while(is_system).cloned().collect(),
+            first_sha256: draft.sha256.clone(),
+            has_variety: false,
+        });
+        let alike = opening.messages.iter().zip(before_last).take_while(|(a, b)| a == b).count();
+        opening.messages.truncate(alike);
+        opening.has_variety |= draft.sha256 != opening.first_sha256;
+    }
+
+    pub fn end_part(&mut self, source: &Source) -> Part {
+        // Copies of one prompt do not show which part of it would stay the same in real traffic.
+        let opening = self.opening.take().filter(|opening| opening.has_variety);
+        let shared = opening.map(|opening| opening.messages).unwrap_or_default();
+        let (shared_messages, shared_tokens) = match source {
+            Source::Synthetic(Synthetic::Tokens(shape)) => {
+                (usize::from(shape.shared_tokens > 0), shape.shared_tokens)
+            }
+            _ => (shared.len(), Prompt::estimate(&shared)),
+        };
+        let end = self.set.prompts.len();
+        let part = mem::replace(&mut self.part, Part { first: end, ..Part::default() });
+        Part { size: end - part.first, shared_messages, shared_tokens, ..part }
+    }
+}

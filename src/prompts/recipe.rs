@@ -1,0 +1,67 @@
+//! Text of random words, for load whose length matters and whose meaning does not.
+
+use std::sync::LazyLock;
+
+use serde_json::Map;
+
+use super::prompt::message;
+use super::{Prompt, Ruler};
+use crate::schedule::{Purpose, Random};
+
+/// What one of Mooncake's `hash_ids` stands for.
+pub const BLOCK_TOKENS: u64 = 512;
+
+/// Common and three letters long, so that a word is one token, and four characters.
+/// Stored runs are replayed from this list: never change it.
+pub static WORDS: LazyLock<Vec<&str>> = LazyLock::new(|| {
+    let words = "air arm art bag bar bed bit box boy bus car cat cup day dog ear egg end eye fan \
+        fun gas hat ice job key law leg map net oil pen pot red row run sea set sky sun tax tea top \
+        toy war way web win age aid aim bad big buy cut dry eat far fit fly hot low new old";
+    words.split(' ').collect()
+});
+
+pub struct Recipe {
+    /// Of the whole prompt, the shared ones included.
+    pub tokens: u64,
+    /// They make a system message, the same in the whole part.
+    pub shared_tokens: u64,
+    /// Its part, and its place in that. No two have the same words.
+    pub stream: [u64; 2],
+    /// The text opens with these, and a block has the same words wherever it stands.
+    pub blocks: Vec<u64>,
+}
+
+pub fn random_words(length: u64, random: &mut Random) -> impl Iterator<Item = &'static str> {
+    let words = &*WORDS;
+    (0..length).map(move |_| words[(random.unit() * words.len() as f64) as usize])
+}
+
+impl Recipe {
+    pub fn opening(&self, ruler: &Ruler, is_tagged: bool) -> Prompt {
+        let mut messages = Vec::new();
+        if self.shared_tokens > 0 {
+            let mut random = Random::new(0, Purpose::SharedText, [self.stream[0], 0]);
+            let words = random_words(ruler.words(self.shared_tokens), &mut random);
+            messages.push(message("system", words.collect::<Vec<_>>().join(" ")));
+        }
+        let taken = self.shared_tokens + ruler.markup(self.shared_tokens > 0, is_tagged);
+        messages.push(message("user", self.own_text(self.tokens.saturating_sub(taken), ruler)));
+        Prompt::new(messages, Map::new())
+    }
+
+    pub fn later_turn(&self, ruler: &Ruler) -> Prompt {
+        Prompt::from_user(&self.own_text(self.tokens, ruler))
+    }
+
+    fn own_text(&self, tokens: u64, ruler: &Ruler) -> String {
+        let length = ruler.words(tokens);
+        let mut words = Vec::with_capacity(length as usize);
+        let blocks =
+            self.blocks.iter().map(|&id| (Purpose::Blocks, [id, 0], ruler.words(BLOCK_TOKENS)));
+        for (purpose, place, most) in blocks.chain([(Purpose::OwnText, self.stream, length)]) {
+            let left = length - words.len() as u64;
+            words.extend(random_words(most.min(left), &mut Random::new(0, purpose, place)));
+        }
+        words.join(" ")
+    }
+}

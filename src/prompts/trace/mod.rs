@@ -1,0 +1,229 @@
+//! Traces: calls with times and lengths of their own.
+
+mod clock;
+mod date;
+mod numbers;
+mod recording;
+mod rows;
+
+use std::time::Duration;
+
+use serde::Serialize;
+use serde_json::{Map, Value};
+
+use super::loader::{Draft, Loader};
+use super::{Prompt, Recipe};
+use crate::digest;
+use crate::error::{Error, Result};
+use crate::input::written;
+use crate::schedule::{Dice, MOST_CALLS};
+use crate::units::{self, count, counted, micros};
+use crate::workload::{Cue, Length, Phase, Replay, Trace};
+
+/// No class has this number, so no class has a trace's words.
+const STREAM: u64 = u64::MAX;
+
+/// The part of a trace that one phase plays.
+#[derive(Serialize)]
+pub struct Window {
+    pub phase: String,
+    /// In the whole file.
+    pub rows: u64,
+    pub calls: u64,
+    /// They have no tokens in or none out, as they failed at the source.
+    pub skipped: u64,
+    /// They were cut to fit `max_context`.
+    pub clamped: u64,
+    /// The most tokens of a prompt with its answer.
+    #[serde(skip)]
+    longest: u64,
+    #[serde(skip)]
+    pub replay: Replay,
+    /// How what is played differs from the file.
+    #[serde(skip)]
+    pub changes: Vec<String>,
+}
+
+struct Row {
+    /// From the first row, once all have been read.
+    at_us: i64,
+    input: u32,
+    output: u32,
+    /// Of `detail`, which a survey does not keep.
+    fingerprint: u64,
+    detail: Option<Box<Detail>>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize)]
+struct Detail {
+    blocks: Vec<u64>,
+    messages: Option<Vec<Value>>,
+    marked: bool,
+    class: Option<u8>,
+}
+
+/// A file's rows, as they are read.
+struct Rows {
+    all: Vec<Row>,
+    keeps_text: bool,
+}
+
+impl Rows {
+    fn add(&mut self, at_us: i64, [input, output]: [u32; 2], detail: Detail) -> Result<()> {
+        if self.all.len() as u64 == MOST_CALLS {
+            return Err(Error::input(format!("the trace has over {} rows", count(MOST_CALLS)))
+                .help("use a part of it"));
+        }
+        let detail = Some(detail).filter(|detail| *detail != Detail::default());
+        let fingerprint = detail.as_ref().map_or(0, |detail| {
+            let hash = digest::of(serde_json::to_vec(detail).unwrap_or_default());
+            u64::from_str_radix(&hash[..16], 16).unwrap_or_default()
+        });
+        let detail = detail.filter(|_| self.keeps_text).map(Box::new);
+        self.all.push(Row { at_us, input, output, fingerprint, detail });
+        Ok(())
+    }
+}
+
+impl Window {
+    pub fn fits(&self, context: u64) -> bool {
+        self.longest <= room_in(context)
+    }
+}
+
+/// Some is left for a chat template, and for a count that is a little off.
+fn room_in(context: u64) -> u64 {
+    context - (64 + context / 100).min(context / 2)
+}
+
+pub fn add_all(loader: &mut Loader) -> Result<()> {
+    let (mut rows, mut read_as) = (Vec::new(), None);
+    // Rows that are played a second time get other blocks, or the cache would hold them whole.
+    let (mut playing, mut played_rows) = (0, 0);
+    let phases = loader.workload.phases.iter();
+    for (phase, trace) in phases.filter_map(|phase| Some((phase, phase.trace.as_ref()?))) {
+        let source = Some((&trace.path, trace.time_unit));
+        if read_as != source {
+            rows = read(trace, loader).map_err(|error| error.at(&trace.origin))?;
+            (read_as, played_rows) = (source, usize::MAX);
+        }
+        let first = rows.partition_point(|row| (row.at_us as u64) < micros(trace.from));
+        playing += u64::from(first < played_rows);
+        let played = play(loader, (phase, trace), &rows, first, playing);
+        played_rows = played.map_err(|error| error.at(&trace.origin))?;
+    }
+    Ok(())
+}
+
+fn read(trace: &Trace, loader: &mut Loader) -> Result<Vec<Row>> {
+    let mut rows = Rows { all: Vec::new(), keeps_text: loader.keeps_text };
+    if trace.path.is_dir() {
+        recording::read(&trace.path, loader.workload, &mut rows)?;
+    } else {
+        loader.set.notes.extend(rows::read(trace, &mut rows)?);
+        let early = rows.all.windows(2).filter(|pair| pair[1].at_us < pair[0].at_us).count();
+        loader.set.notes.extend((early > 0).then(|| {
+            let (path, early) = (trace.path.display(), counted(early as u64, "place"));
+            format!("{path}: time goes backwards in {early}, so the rows are sorted by time")
+        }));
+    }
+    let mut rows = rows.all;
+    rows.sort_by_key(|row| row.at_us);
+    let start = rows.first().map(|row| row.at_us).ok_or_else(|| {
+        Error::input("the trace holds no calls").at(trace.path.display()).help(rows::COLUMNS)
+    })?;
+    rows.iter_mut().for_each(|row| row.at_us -= start);
+    Ok(rows)
+}
+
+/// Adds the phase's rows to the set, and returns the place of the first that it left.
+fn play(
+    loader: &mut Loader,
+    (phase, trace): (&Phase, &Trace),
+    rows: &[Row],
+    first: usize,
+    playing: u64,
+) -> Result<usize> {
+    let (mut cues, mut skipped, mut clamped, mut longest) = (Vec::new(), 0, 0, 0);
+    let room = trace.max_context.map_or(u64::MAX, room_in);
+    let offset_us =
+        |row: &Row| (row.at_us as u64).saturating_sub(micros(trace.from)) as f64 / trace.speed;
+    for row in &rows[first..] {
+        match phase.length {
+            Length::Duration(length) if offset_us(row) >= micros(length) as f64 => break,
+            Length::Calls(calls) if cues.len() as u64 == calls => break,
+            _ if row.input == 0 || row.output == 0 => {
+                skipped += 1;
+                continue;
+            }
+            _ => {}
+        }
+        let asked = [row.input, row.output].map(u64::from);
+        let output = asked[1].min(room.saturating_sub(asked[0]).max(room / 2));
+        let lengths = [asked[0].min(room - output), output];
+        clamped += u64::from(lengths != asked);
+        longest = longest.max(lengths[0] + output);
+        let (prompt, class) =
+            (loader.set.prompts.len(), row.detail.as_ref().and_then(|detail| detail.class));
+        loader.add(vec![draft(row, lengths, prompt as u64, playing)])?;
+        cues.push(Cue { at_us: offset_us(row).round() as u64, prompt: prompt as u32, class });
+    }
+    let (calls, end) = (cues.len() as u64, first + cues.len() + skipped as usize);
+    let last =
+        Duration::from_micros(cues.last().ok_or_else(|| nothing_to_play(trace, rows))?.at_us);
+    let length = if let Length::Duration(length) = phase.length { length } else { last };
+    if length.is_zero() && phase.load.has_rate() {
+        return Err(Error::input("these rows all have one time, so a rate cannot be laid on top")
+            .help("give the phase a `duration`"));
+    }
+    let runs_out = end == rows.len()
+        && match phase.length {
+            Length::ALL => false,
+            Length::Calls(wanted) => calls < wanted,
+            Length::Duration(_) => last < length.mul_f64(0.9),
+        };
+    let changes = [
+        (skipped > 0)
+            .then(|| format!("skipped {} with no tokens in or none out", counted(skipped, "row"))),
+        trace.max_context.filter(|_| clamped > 0).map(|context| {
+            let (cut, all, context) = (count(clamped), counted(calls, "call"), count(context));
+            format!(
+                "clamped {cut} of {all} to fit a context of {context} tokens; the load is lighter"
+            )
+        }),
+        runs_out.then(|| {
+            format!("the trace runs out after {} and {}", counted(calls, "call"), units::time(last))
+        }),
+    ];
+    let in_phase = |words| format!("{}, phase {}: {words}", trace.path.display(), phase.name);
+    loader.set.windows.push(Window {
+        phase: phase.name.clone(),
+        rows: rows.len() as u64,
+        calls,
+        skipped,
+        clamped,
+        longest,
+        replay: Replay { calls, length, cues: cues.into() },
+        changes: changes.into_iter().flatten().map(in_phase).collect(),
+    });
+    Ok(end)
+}
+
+fn draft(row: &Row, [tokens, output]: [u64; 2], place: u64, playing: u64) -> Draft {
+    let Detail { blocks, messages, marked, .. } =
+        row.detail.as_deref().cloned().unwrap_or_default();
+    let blocks = blocks.into_iter().map(|id| Dice::derive(id, playing)).collect();
+    let recipe = Recipe { tokens, shared_tokens: 0, stream: [STREAM, place], blocks };
+    let made_up = Draft::made_up(recipe, Some(output), row.fingerprint);
+    // The hash stays the recipe's, so that a survey, which has no text, finds the same.
+    let recorded = messages.filter(|_| tokens == u64::from(row.input));
+    let text = recorded.map(|messages| super::Text::Written(Prompt::new(messages, Map::new())));
+    Draft { text: text.unwrap_or(made_up.text), marked, ..made_up }
+}
+
+fn nothing_to_play(trace: &Trace, rows: &[Row]) -> Error {
+    let span = Duration::from_micros(rows.last().map_or(0, |row| row.at_us as u64));
+    let (path, from) = (trace.path.display(), written(trace.from));
+    Error::input(format!("{path} has no call for this phase, which starts {from} into it"))
+        .help(format!("it spans {}: change `from` or `duration`", units::time(span)))
+}

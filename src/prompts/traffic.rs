@@ -1,0 +1,28 @@
+//! What the core must know of each call's prompt.
+
+use super::Entry;
+use crate::schedule::Arrival;
+use crate::workload::Class;
+
+/// What the calls of a repeat are made of.
+#[derive(Clone)]
+pub struct Traffic<'a> {
+    pub classes: &'a [Class],
+    pub prompts: &'a [Entry],
+    /// For each prompt, a key that equal requests share. Empty if each call is made unique.
+    pub contents: Vec<u64>,
+}
+
+impl Traffic<'_> {
+    /// Estimates the prompt's tokens, and gives the most that the answer may have.
+    pub fn tokens(&self, arrival: Arrival) -> (u64, u64) {
+        let prompt = &self.prompts[arrival.prompt];
+        let max_tokens = prompt.max_tokens().unwrap_or(self.classes[arrival.class].max_tokens);
+        (prompt.tokens_after(arrival.carried_tokens), max_tokens)
+    }
+
+    /// A later turn has none, as it holds answers of its own.
+    pub fn content(&self, arrival: Arrival) -> Option<u64> {
+        self.contents.get(arrival.prompt).copied().filter(|_| arrival.turn <= Some(1))
+    }
+}

@@ -1,0 +1,70 @@
+//! Fits made-up prompts to a server: to its way of counting tokens, and to its context.
+
+use super::Job;
+use crate::error::Result;
+use crate::pin::Pin;
+use crate::prompts::{PromptSet, Ruler};
+use crate::record::Warning;
+use crate::server::{Requests, Server};
+use crate::units::count;
+
+/// Clamps the traces that set no `max_context` to the server's. That is stored with the run, so
+/// that `--like` replays the same lengths and no other run passes for having had them.
+pub fn fit_context(job: &mut Job, pin: &Pin) -> Result<Vec<Warning>> {
+    let context = pin.value("runtime.context_length").and_then(|length| length.as_u64());
+    let mut warnings = Vec::new();
+    if let Some(context) = context.filter(|context| (16..=i32::MAX as u64).contains(context)) {
+        let mut has_changed = false;
+        let traces = job.workload.phases.iter_mut().flat_map(|phase| &mut phase.trace);
+        for (trace, window) in
+            traces.zip(&job.prompts.windows).filter(|(_, one)| !one.fits(context))
+        {
+            if trace.max_context.is_none() && job.like.is_none() {
+                (trace.max_context, has_changed) = (Some(context), true);
+                continue;
+            }
+            let words = format!(
+                "phase {} has calls too long for the server's context of {} tokens; they may fail or be cut",
+                window.phase,
+                count(context)
+            );
+            warnings.push(Warning::new("trace_too_long", words));
+        }
+        if has_changed {
+            job.prompts = PromptSet::load(&job.workload)?;
+            job.prompts.settle(&mut job.workload);
+        }
+    }
+    let changes = job.prompts.windows.iter().flat_map(|window| &window.changes);
+    warnings.extend(changes.map(|words| Warning::new("trace_changed", words)));
+    Ok(warnings)
+}
+
+/// Has the server count a few probes, unless a tokenizer has.
+pub async fn find_ruler(job: &mut Job, server: &Server) -> Option<Warning> {
+    if !job.prompts.needs_ruler || job.prompts.ruler.is_some() {
+        return None;
+    }
+    let why = measure(job, server).await.map(|ruler| job.prompts.ruler = Some(ruler)).err()?;
+    let words = format!(
+        "prompts are sized at a token a word, as the server did not count them ({why}); name the \
+         model's tokenizer.json in prompts.tokenizer"
+    );
+    Some(Warning::new("lengths_estimated", words))
+}
+
+async fn measure(job: &Job, server: &Server) -> Result<Ruler, String> {
+    let (workload, endpoint) = (&job.workload, &server.endpoint);
+    let requests = Requests::smallest(server, &workload.sampling).to(workload.prompts.endpoint);
+    let mut counts = [0; 4];
+    for (count, probe) in counts.iter_mut().zip(Ruler::probes()) {
+        let body = requests.body(&probe, "");
+        let reply = endpoint.post(requests.route, &body, workload.server.startup_timeout).await;
+        let reply = endpoint.json(requests.route, reply)?;
+        let counted =
+            reply["usage"]["prompt_tokens"].as_u64().or(reply["prompt_eval_count"].as_u64());
+        *count = counted.ok_or("its answer has no count of prompt tokens")?;
+    }
+    Ruler::of_counts(counts)
+        .ok_or_else(|| "its counts do not follow the prompts' length".to_owned())
+}

@@ -1,0 +1,85 @@
+//! A file that is broken, or past a limit, is refused by line and before any load.
+
+use super::*;
+
+#[test]
+fn a_bad_record_is_named_with_its_file_line_and_reason() {
+    let (sandbox, server) = (Sandbox::new(), Mock::answering());
+    let two = "{\"prompt\": \"a\"}\n{\"prompt\": \"b\"}\n";
+    let deep = format!("{two}{{\"prompt\": \"c\", \"x\": {}", "[".repeat(100_000));
+    let cases: &[(&str, &[u8], &[&str])] = &[
+        ("p.jsonl", &[two, "42"].concat().into_bytes(), &[":3:", "not a JSON object"]),
+        (
+            "p.jsonl",
+            &[two, r#"{"question": "c"}"#].concat().into_bytes(),
+            &[":3:", "nothing in `prompt`"],
+        ),
+        ("p.jsonl", deep.as_bytes(), &[":3:", "nested over 127 deep"]),
+        ("p.txt", &["My prompts\n", two].concat().into_bytes(), &[":1:", "not valid JSON"]),
+        ("p.json", b"[\n{\"prompt\": \"a\"},\n42\n]", &[":3:", "not a JSON object"]),
+        ("p.json", b"[\n{\n\"prompt\": \"a\n}\n]", &[":4:", "not valid JSON"]),
+        ("p.json", b"[\n{\"prompt\": \"a\"},\n", &[":3:", "ends inside its array"]),
+        ("p.json", b"[{\"prompt\": \"a\"}]\n[{\"prompt\": \"b\"}]", &[":2:", "goes on after"]),
+        ("p.json", b"[]", &["holds no prompts"]),
+        ("p.json", br#"[{"conversations": [{"from": "cat", "value": "a"}]}]"#, &[":1:", "turn 1"]),
+        ("p.csv", b"id,prompt\n", &["holds no prompts"]),
+        ("p.csv", b"id,prompt\n1,a\n2,\n", &[":3:", "nothing in `prompt`"]),
+        ("p.csv", b"id,prompt\n1,a, and b\n", &[":2:", "3 cells, and the header has 2"]),
+        ("p.csv", b"id,prompt\n1,\"a\n2,b\n", &[":2:", "never closed"]),
+        ("p.csv", b"id,prompt\n1,\"a\n2,\"b\"\n", &[":2:", "after its closing quote"]),
+        ("p.csv", b"prompt,Prompt\na,b\n", &[":1:", "two columns are named"]),
+        ("p.csv", b"topic,kind\nwhy,question\nhow,x\n", &[":1:", "no known column"]),
+        ("p.csv", b"prompt\ncaf\xc3\xa9\ncaf\xe9\n", &[":3:", "save the file as UTF-8"]),
+        ("p.txt", b"a\0\n\0b\0", &[":1:", "save the file as UTF-8"]),
+        ("p.parquet", b"PAR1\x15\x04", &["is Parquet", "save it as CSV"]),
+        ("p.gz", &gzip(two.repeat(9))[..30], &["cut short"]),
+        ("p.txt", b"", &["holds no prompts"]),
+    ];
+    for (name, bytes, phrases) in cases {
+        sandbox.write(name, bytes);
+        let ran = sandbox.expect(2, &format!("run --url {} --prompts {name}", server.url));
+        ran.complains(&[&format!("{name}:"), "help:"]).complains(phrases);
+    }
+    assert!(server.requests().is_empty());
+}
+
+#[test]
+fn an_endless_record_and_a_gzip_bomb_are_refused_at_their_limits() {
+    let sandbox = Sandbox::new();
+    let long = "a".repeat(17 << 20);
+    for (name, opening) in [("p.txt", ""), ("p.json", "[\""), ("p.jsonl", "{\"prompt\": \"")] {
+        sandbox.write(name, [opening, &long].concat());
+        let ran = sandbox.expect(2, &format!("run --simulate vllm --prompts {name}"));
+        ran.complains(&[&format!("{name}:1:"), "larger than 16 MiB"]);
+    }
+    // 8 GiB of blank lines.
+    sandbox.write("bomb.gz", gzip(format!("{}\n", " ".repeat(1023)).repeat(1024)).repeat(8192));
+    for flag in ["--prompts", "--trace"] {
+        let ran = sandbox.expect(2, &format!("run --simulate vllm {flag} bomb.gz"));
+        ran.complains(&["bomb.gz:", "unpacks to over 200 times its size"]);
+    }
+}
+
+#[test]
+fn settings_that_would_do_nothing_or_contradict_each_other_are_refused() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t.csv", "time_s,input_tokens,output_tokens\n0,5,1\n9,5,1\n");
+    let cases = [
+        ("phase = [{ rate = 1, calls = 1, speed = 2 }]", "`trace` is missing"),
+        ("phase = [{ trace = 't.csv', from = '10s' }]", "it spans 9.00 s"),
+        ("phase = [{ trace = 'gone.csv' }]", "cannot read gone.csv"),
+        ("phase = [{ burst = 1, ramp_to = 5 }]", "`ramp_to` has no effect"),
+        ("phase = [{ load = '5%', calls = 1, ramp_to = 5 }]", "like \"60%\""),
+        ("phase = [{ rate = 1, calls = 1, arrivals = 'even', burstiness = 2 }]", "cannot both"),
+        ("conversation.turns = 3\nprompts.synthetic.words = 5", "no prompt has a second turn"),
+        ("fan_out.calls = [50, 40]", "the least, then the most"),
+        ("prompts.column = 'a'", "`file` is missing"),
+        ("prompts.tokenizer = 't.csv'", "`tokenizer` has no effect"),
+        ("prompts.synthetic = { words = 5, output_tokens = 5 }", "cannot both"),
+    ];
+    for (settings, cause) in cases {
+        let phase = if settings.starts_with("phase") { "" } else { "phase = [{ burst = 1 }]" };
+        workload(&sandbox, NOWHERE, &format!("{settings}\nprompts.builtin = true\n{phase}"));
+        sandbox.expect(2, "check w.toml").complains(&["w.toml:2:", cause]);
+    }
+}
