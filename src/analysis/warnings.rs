@@ -118,7 +118,8 @@ fn prompt_cache(summary: &Summary, evidence: &Evidence) -> Option<String> {
         format!("{} of prompt tokens came from the server's cache", share(cached, all))
     });
     if evidence.run.workload.prompts.reuse == Reuse::Fresh {
-        let expected = evidence.run.header.prompts.shared_messages > 0;
+        let expected = evidence.run.header.prompts.shared_messages > 0
+            || evidence.run.workload.shares_prefixes();
         let mostly_cached = hits.is_some_and(|(cached, all)| cached > all / 2);
         return seen.filter(|_| mostly_cached && !expected).map(|seen| {
             format!(
