@@ -25,3 +25,4 @@ mod signing;
 mod stopping;
 mod stored;
 mod storms;
+mod traffic;

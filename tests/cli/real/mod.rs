@@ -3,6 +3,7 @@
 mod llamacpp;
 mod ollama;
 mod openai_sdk;
+mod traffic;
 mod vllm;
 
 use std::env;
