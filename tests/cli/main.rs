@@ -26,3 +26,4 @@ mod signing;
 mod stopping;
 mod stored;
 mod storms;
+mod traffic;

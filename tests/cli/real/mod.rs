@@ -4,6 +4,7 @@ mod gateway;
 mod llamacpp;
 mod ollama;
 mod openai_sdk;
+mod traffic;
 mod vllm;
 
 use std::env;
