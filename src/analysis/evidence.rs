@@ -248,8 +248,9 @@ impl<'a> Evidence<'a> {
             RunEvent::PhaseEnded { repeat, at_us, .. } => {
                 self.timeline(repeat, at_us)?.phase_ends_us.push(at_us)
             }
-            RunEvent::RepeatEnded { repeat, at_us, whole, calls, peak_open } => {
-                self.tested.concurrent_calls = self.tested.concurrent_calls.max(peak_open);
+            RunEvent::RepeatEnded { repeat, at_us, whole, calls, peak_open, peak_let_out } => {
+                self.tested.concurrent_calls =
+                    self.tested.concurrent_calls.max(peak_let_out.or(peak_open));
                 self.demand.peak_open = self.demand.peak_open.max(peak_open);
                 self.timeline(repeat, at_us)?.whole_with_calls = whole.then_some(calls);
             }

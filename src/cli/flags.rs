@@ -35,6 +35,12 @@ pub struct TargetFlags {
     /// The server's address
     #[arg(long, short, visible_alias = "base-url")]
     pub url: Option<String>,
+    /// Your own proxy, which the load goes through; pins and metrics still come from --url
+    #[arg(long, value_name = "URL")]
+    via: Option<String>,
+    /// The folder of a gateway that records between that proxy and the server
+    #[arg(long, value_name = "DIR")]
+    recording: Option<String>,
     /// The pin file, in place of the workload's
     #[arg(long, value_name = "FILE")]
     pin: Option<String>,
@@ -178,6 +184,8 @@ impl ServerFlags {
 impl TargetFlags {
     pub fn apply(&self, tree: &mut Node) -> Result<()> {
         set(tree, "server.url", "--url", text(&self.url));
+        set(tree, "server.via", "--via", text(&self.via));
+        set(tree, "server.recording", "--recording", text(&self.recording));
         set(tree, "pin", "--pin", text(&self.pin));
         set(tree, "sampling.max_tokens", "--max-tokens", number(&self.max_tokens));
         set(tree, "sampling.temperature", "--temperature", number(&self.temperature));

@@ -10,7 +10,7 @@ use crate::analysis::Summary;
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin};
 use crate::policy::Policy;
-use crate::record::{REPORT, Run, SUMMARY};
+use crate::record::{Join, REPORT, Run};
 use crate::runner::{self, Arm, Job, Plan};
 use crate::secrets::MASK;
 use crate::sim::Model;
@@ -63,6 +63,11 @@ pub fn execute(args: &Args) -> Result<()> {
         .at("--like")
         .help("add --simulate, or run without --like"));
     }
+    if earlier.as_ref().is_some_and(|earlier| earlier.header.recorded) {
+        return Err(Error::input("that is a gateway's recording, and has no schedule")
+            .at("--like")
+            .help("replay it with a phase's `trace`"));
+    }
     let jobs = args.jobs(earlier.as_ref())?;
     let stored = earlier.filter(|_| args.policy.is_empty() && args.workloads.is_empty());
     let policies = args.policy.iter().map(|path| Policy::load(path)).collect::<Result<Vec<_>>>()?;
@@ -94,11 +99,7 @@ pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary) -> Result<()>) -> Res
     let finished = online(async |interrupt| runner::run(plan, interrupt).await)?;
     let mut summaries = Vec::new();
     let mut conclude = |folder: &PathBuf| {
-        let run = Run::open(folder)?;
-        let summary = Summary::of(&run)?;
-        let saved = files::replace(&folder.join(SUMMARY), &render::json(&summary)).and_then(|()| {
-            files::replace(&folder.join(REPORT), &render::html::report(&run, &summary)?)
-        });
+        let (run, summary, saved) = report::conclude(folder)?;
         let name = run.name();
         match finished.folders.len() {
             1 => console::progress(""),
@@ -164,6 +165,8 @@ impl Args {
         let mut job = Job::load(name, workload)?;
         if self.simulate.is_none() {
             job.require_pin()?;
+            let recording = job.workload.server.recording.as_deref().map(Join::begin).transpose();
+            recording.map_err(|error| error.at(job.workload.origin("server.recording")))?;
         }
         earlier.map_or(Ok(()), |earlier| job.replay(earlier))?;
         Ok(job)
@@ -189,7 +192,8 @@ fn refuse_masked(workload: &Workload, earlier: &Run) -> Result<()> {
     let judge = workload.quality.judge.iter().flat_map(|judge| &judge.command);
     let mut settings =
         server.headers.values().chain(&server.command).chain(server.env.values()).chain(judge);
-    if settings.any(|text| text.contains(MASK)) || server.url.as_str().contains(MASK) {
+    let mut urls = [&server.url].into_iter().chain(&server.via);
+    if settings.any(|text| text.contains(MASK)) || urls.any(|url| url.as_str().contains(MASK)) {
         return Err(Error::input("this run's settings held secrets, which are never stored")
             .at(earlier.header_path().display())
             .help("name the workload file too, or give them again with --url and --header"));

@@ -23,6 +23,8 @@ const HEADLINES: [&str; 12] = [
 const MOST_NAMED: usize = 2;
 /// A time has improved at under this share of the baseline's.
 const FASTER: f64 = 0.95;
+/// In percent or points: too much to pass over, though it is not clear.
+const LARGE: f64 = 10.0;
 const FAST_BUT_WORSE: &str = "faster_but_worse";
 
 pub fn of(candidate: &Candidate, baseline: &str) -> String {
@@ -58,7 +60,14 @@ pub fn of(candidate: &Candidate, baseline: &str) -> String {
                 shown.join(", and ")
             )
         }
-        (true, true) => format!("{name} shows no clear difference"),
+        (true, true) => {
+            let is_large =
+                |row: &&Row| row.change.is_some_and(|change| change.size().abs() >= LARGE);
+            let unsure = rows().find(is_large).map(|row| {
+                format!(": {}, but the repeats vary too much to tell", phrase(row, baseline))
+            });
+            format!("{name} shows no clear difference{}", unsure.unwrap_or_default())
+        }
     }
 }
 
@@ -116,14 +125,18 @@ pub fn callouts(compared: &Candidate, baseline: &Measured, candidate: &Measured)
         .filter(|_| is_paired)
         .filter_map(|(code, words)| Some(Warning::new(code, words?)));
     let incomparable = compared.incomparable.iter().map(|why| Warning::new("incomparable", why));
-    let inherited = [("the baseline", baseline), ("the candidate", candidate)]
-        .into_iter()
-        .flat_map(|(name, side)| {
-            let warnings = side.summary.misleading_warnings();
-            warnings.map(move |warning| {
-                Warning::new(&warning.code, format!("in {name}, {}", warning.message))
-            })
-        });
+    let has = |side: &Measured, warning: &Warning| {
+        side.summary.misleading_warnings().any(|own| own.message == warning.message)
+    };
+    let own = candidate.summary.misleading_warnings().filter(|warning| !has(baseline, warning));
+    let inherited = baseline.summary.misleading_warnings().chain(own).map(|warning| {
+        let place = match [baseline, candidate].map(|side| has(side, warning)) {
+            [true, true] => "both runs",
+            [true, false] => "the baseline",
+            _ => "the candidate",
+        };
+        Warning::new(&warning.code, format!("in {place}, {}", warning.message))
+    });
     incomparable.chain(paired).chain(inherited).collect()
 }
 

@@ -138,17 +138,12 @@ impl<'a> Engine<'a> {
         self.catch_up(now, at);
         match event {
             _ if self.stopped => {}
-            Event::Wake => {}
-            Event::Progress { execution, progress, .. } => {
-                self.gateway.progress(now, execution, at, progress)
-            }
-            Event::Overflowed { execution } => self.gateway.overflowed(execution),
-            Event::Answered { execution, ending, report, .. } => {
-                self.answered_tokens = report.tokens;
-                self.gateway.answered(now, execution, at, ending, report);
-            }
-            Event::Read(gauges) => self.gateway.read(now, gauges),
             Event::Stop => self.give_up(now, now),
+            Event::Answered { report, .. } => {
+                self.answered_tokens = report.tokens;
+                self.gateway.hear(now, event);
+            }
+            _ => self.gateway.hear(now, event),
         }
         self.relay(now);
         self.answered_tokens = None;
@@ -166,6 +161,10 @@ impl<'a> Engine<'a> {
         let wakes =
             [self.clients.next_wake(), self.gateway.next_wake(), self.feed.next_due(), drain_end];
         wakes.into_iter().flatten().min()
+    }
+
+    pub fn calls_let_out(&self) -> usize {
+        self.started.len()
     }
 
     pub fn open_calls(&self) -> usize {

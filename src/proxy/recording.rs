@@ -206,6 +206,7 @@ impl Recording {
             whole: true,
             calls,
             peak_open: Some(peak_open),
+            peak_let_out: None,
         });
         self.recorder.event(RunEvent::RunEnded { how: RunEnd::Finished, detail: None });
         lock(&self.writer).take().map_or(Ok(()), Writer::finish)

@@ -39,6 +39,8 @@ pub enum RunEvent {
         calls: u64,
         /// The most calls that were open at once.
         peak_open: Option<u64>,
+        /// The same, without those that waited for the client's own cap.
+        peak_let_out: Option<u64>,
     },
     ServerDied {
         #[serde(flatten)]

@@ -77,7 +77,8 @@ impl<'a> Ledger<'a> {
         let actions = engine.step(now, event).into_iter();
         let mut happenings: Vec<_> =
             actions.filter_map(|action| self.carry_out(now, action, upstream)).collect();
-        happenings.push(Happening::Open(engine.open_calls()));
+        happenings
+            .push(Happening::Open { all: engine.open_calls(), let_out: engine.calls_let_out() });
         happenings.into_iter().map(sink).reduce(Result::and).unwrap_or(Ok(()))
     }
 
@@ -247,9 +248,6 @@ fn end_attempt(
     record.sent_us = left_us.unwrap_or(record.sent_us);
     record.gateway_us = has_gateway.then(|| left_us.unwrap_or(micros(served.since)));
     record.ended_us = micros(at).max(record.sent_us);
-    record.status = served.shed.map(|_| 503).or(seen.as_ref().and_then(|seen| seen.status));
-    (record.outcome, record.abandoned) = (outcome, false);
-    (record.execution, record.attached, record.shed) =
-        (served.execution, served.attached, served.shed);
+    record.settle(outcome, served, seen.as_ref());
     seen
 }

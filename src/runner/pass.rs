@@ -43,8 +43,11 @@ pub enum Happening {
         phase: usize,
         at: Time,
     },
-    /// The number of calls that are open, after each step.
-    Open(usize),
+    /// After each step: the calls that are open, and those of them that wait for no cap.
+    Open {
+        all: usize,
+        let_out: usize,
+    },
     /// These two come from a simulated server only.
     Sample {
         at: Time,

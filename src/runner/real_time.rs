@@ -14,7 +14,7 @@ use super::pass::{Happening, Pass};
 use crate::error::Result;
 use crate::policy::{Engine, Event, Gauges, Traffic};
 use crate::schedule::Arrival;
-use crate::server::{Exchange, Freshness, Requests, Server, Tap};
+use crate::server::{CLASS_HEADER, Exchange, Freshness, Requests, Server, Tap};
 use crate::units::Time;
 
 struct Connections<'a> {
@@ -91,7 +91,11 @@ impl Upstream for Connections<'_> {
         let (_, max_tokens) = self.traffic.tokens(arrival);
         let requests =
             self.requests[arrival.class].for_call(self.pass.freshness_of(arrival), max_tokens);
-        let request = self.server.load_request(&requests, &self.pass.prompt(arrival, past), &id);
+        let mut request =
+            self.server.load_request(&requests, &self.pass.prompt(arrival, past), &id);
+        if let Some(class) = &self.pass.classes[arrival.class].name {
+            request = request.header(CLASS_HEADER, class);
+        }
         let exchange = Exchange { server: self.server.clone(), tap, clock: self.pass.clock };
         let task = tokio::spawn(exchange.run(request, move |event| drop(tell.send(event))));
         self.tasks.insert(execution, task);

@@ -92,7 +92,8 @@ impl Measured<'_> {
         mut watch: impl FnMut(&Happening),
     ) -> Result<()> {
         let Self { pass, recorder, interrupt, .. } = self;
-        let (repeat, start, mut calls, mut peak_open) = (pass.repeat, pass.now(), 0, 0);
+        let (repeat, start) = (pass.repeat, pass.now());
+        let (mut calls, mut peak_open, mut peak_let_out) = (0, 0, 0);
         recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
         let record = |happening| {
             watch(&happening);
@@ -119,8 +120,13 @@ impl Measured<'_> {
                     ));
                 }
                 Happening::Work(work) => recorder.event(RunEvent::SimulatedWork { repeat, work }),
-                Happening::Open(0) if reception.is_hopeless() => reception.require_some_work()?,
-                Happening::Open(open) => peak_open = peak_open.max(open as u64),
+                Happening::Open { all: 0, .. } if reception.is_hopeless() => {
+                    reception.require_some_work()?
+                }
+                Happening::Open { all, let_out } => {
+                    peak_open = peak_open.max(all as u64);
+                    peak_let_out = peak_let_out.max(let_out as u64);
+                }
             }
             recorder.health()
         };
@@ -132,6 +138,7 @@ impl Measured<'_> {
             whole,
             calls,
             peak_open: Some(peak_open),
+            peak_let_out: Some(peak_let_out),
         });
         verdict
     }
@@ -165,7 +172,7 @@ impl Measured<'_> {
                 }
             }
             Happening::PhaseEnded { phase, .. } => live.phase_ended(*phase),
-            Happening::Open(open) => live.open_calls(*open),
+            Happening::Open { all, .. } => live.open_calls(*all),
             _ => {}
         });
 

@@ -161,3 +161,11 @@ fn what_was_planned_but_never_served_does_not_count_as_tested() {
         "context rate age"
     );
 }
+
+#[test]
+fn calls_that_waited_for_the_clients_own_cap_never_met_the_server_together() {
+    let sandbox = Sandbox::new();
+    sandbox.expect(0, "run --simulate vllm --rate 50 --calls 40 --concurrency 2 --out run");
+    sandbox.expect(0, "retest run --users 2 --rate 1").prints(&["rate: the run does not tell"]);
+    assert_eq!(fired(&sandbox, "--users 3"), "concurrency");
+}

@@ -1,7 +1,7 @@
 //! `gateway --record`
 
 use super::*;
-use crate::harness::{assert_says, number, pause};
+use crate::harness::{ONCE, assert_says, number, pause};
 
 /// Refuses "busy", is silent on "slow", echoes the key on "denied", and answers all else.
 fn moody() -> Mock {
@@ -112,4 +112,43 @@ fn recorded_traffic_that_outgrows_a_run_calls_for_a_retest() {
     drop(open);
     gateway.stop();
     sandbox.expect(1, "retest tested --traffic today").prints(&["retest is due: concurrency."]);
+}
+
+#[test]
+fn a_workload_replays_a_recording_and_sets_apart_the_calls_that_were_retried() {
+    let (sandbox, server) = (Sandbox::new(), moody());
+    let gateway =
+        Gateway::start(&sandbox, &format!("--upstream {} --record seen --store-text", server.url));
+    for prompt in ["first", "busy", "busy", "last"] {
+        gateway.ask(prompt, &[]).finish();
+    }
+    gateway.stop();
+    let other = Mock::answering();
+    sandbox.write(
+        "w.toml",
+        format!("server.url = '{}'\nphase = [{{ trace = 'seen', concurrency = 1 }}]", other.url),
+    );
+    let ran = sandbox.expect(0, &format!("run w.toml --reuse cached {ONCE}"));
+    let sent: Vec<_> = other.attempts().iter().map(|one| one.last_message().to_owned()).collect();
+    assert_eq!(sent, ["first", "busy", "last"]);
+    assert_eq!(sandbox.report("run")["marked"]["calls"], 1);
+    ran.prints(&["retried when recorded 1 100%"]);
+    sandbox.expect(2, "run --like seen").complains(&["`trace`"]);
+}
+
+#[test]
+fn a_run_tells_the_gateway_its_classes() {
+    let (sandbox, server) = (Sandbox::new(), Mock::answering());
+    let classes =
+        "class = [{ name = 'chat', share = '50%' }, { name = 'stapel-ü', share = '50%' }]";
+    sandbox.workload(&server.url, &format!("{classes}\nphase = [{{ burst = 20 }}]"));
+    let gateway = Gateway::with(&sandbox, &server, "", "--workload w.toml --record seen");
+    let sent =
+        sandbox.summary_of(&format!("run w.toml --via {} --recording seen {ONCE}", gateway.url));
+    gateway.stop();
+    let (seen, sent) = (sandbox.report("seen")["classes"].take(), &sent["classes"]);
+    for class in ["chat", "stapel-ü"] {
+        assert!(number(&seen[class]["calls"]) > 1.0);
+        assert_eq!(sent[class]["executions"], sent[class]["calls"]);
+    }
 }
