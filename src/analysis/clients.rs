@@ -1,6 +1,6 @@
 //! Which clients of a recording retry, how often and how soon.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 
 use schemars::JsonSchema;
 use serde::Serialize;
@@ -41,7 +41,11 @@ pub struct Retries {
 }
 
 #[derive(Default)]
-pub struct Clients(BTreeMap<String, Tally>);
+pub struct Clients {
+    tallies: BTreeMap<String, Tally>,
+    /// By call.
+    attempts: HashMap<u64, u64>,
+}
 
 #[derive(Default)]
 struct Tally {
@@ -58,8 +62,9 @@ pub fn name_within<'a, T>(all: &BTreeMap<String, T>, name: &'a str) -> &'a str {
 impl Clients {
     pub fn add_call(&mut self, call: &CallRecord) {
         let Some(caller) = &call.context.caller else { return };
-        let Tally { client, hung_up_after, retry_pause } = self.of(&caller.client);
         let attempts = call.attempts.len() as u64;
+        self.attempts.insert(call.place.call, attempts);
+        let Tally { client, hung_up_after, retry_pause } = self.of(&caller.client);
         client.calls += 1;
         client.calls_with_id += u64::from(caller.has_id);
         client.completed += u64::from(call.outcome == Outcome::Completed);
@@ -67,8 +72,7 @@ impl Clients {
         client.retried_calls += u64::from(attempts > 1);
         client.most_attempts = client.most_attempts.max(attempts);
         // The gateway's own timeout is a 504, and so a failure.
-        let hung_up =
-            |attempt: &AttemptRecord| attempt.outcome == Outcome::TimedOut && !attempt.abandoned;
+        let hung_up = |attempt: &AttemptRecord| attempt.outcome == Outcome::TimedOut;
         for attempt in call.attempts.iter().filter(|attempt| hung_up(attempt)) {
             hung_up_after.add(attempt.ended_us.checked_sub(attempt.sent_us));
         }
@@ -78,7 +82,7 @@ impl Clients {
                 .sent_us
                 .saturating_add(SAME_MOMENT_US)
                 .checked_sub(before.ended_us)
-                .filter(|_| !before.abandoned);
+                .filter(|_| !before.outcome.is_answer());
             retry_pause.add(pause.map(|pause| pause.saturating_sub(SAME_MOMENT_US)));
             *match pause {
                 None => &mut client.retries.while_open,
@@ -88,9 +92,16 @@ impl Clients {
         }
     }
 
-    pub fn add_straggler(&mut self, attempt: &AttemptRecord) {
+    pub fn knows(&self, call: u64) -> bool {
+        self.attempts.contains_key(&call)
+    }
+
+    pub fn add_straggler(&mut self, call: u64, attempt: &AttemptRecord) {
+        let attempts = *self.attempts.entry(call).and_modify(|all| *all += 1).or_insert(1);
         let client = &mut self.of(attempt.retried_by.as_deref().unwrap_or(OTHERS)).client;
         client.attempts += 1;
+        client.retried_calls += u64::from(attempts == 2);
+        client.most_attempts = client.most_attempts.max(attempts);
         client.retries.after_answer += 1;
     }
 
@@ -102,12 +113,12 @@ impl Clients {
             retry_pause_ms: tally.retry_pause.distribution(),
             ..tally.client
         };
-        let mut all: Vec<_> = self.0.into_iter().map(finish).collect();
+        let mut all: Vec<_> = self.tallies.into_iter().map(finish).collect();
         all.sort_by_key(|client| std::cmp::Reverse(client.attempts.saturating_sub(client.calls)));
         all
     }
 
     fn of(&mut self, name: &str) -> &mut Tally {
-        self.0.entry(name_within(&self.0, name).to_owned()).or_default()
+        self.tallies.entry(name_within(&self.tallies, name).to_owned()).or_default()
     }
 }

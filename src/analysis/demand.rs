@@ -25,11 +25,16 @@ pub struct DemandTally {
 impl DemandTally {
     pub fn add_call(&mut self, call: &CallRecord) {
         *self.arrivals.entry(call.planned_us / 1_000_000 / WINDOW_S).or_default() += 1;
-        // One that the gateway refused has no execution.
-        let unsent = call.context.caller.as_ref().filter(|_| call.last_execution.is_none());
-        self.add_uncounted(unsent.map(|caller| caller.estimated_prompt_tokens));
+        let is_counted =
+            call.last_execution.as_ref().is_some_and(|last| last.prompt_tokens.is_some());
+        // A batch of short texts is no long context.
+        let is_batch = |route: &str| route.contains("embed") || route.contains("rerank");
+        let recorded =
+            call.context.caller.as_ref().filter(|caller| !is_counted && !is_batch(&caller.route));
+        self.add_uncounted(recorded.map(|caller| caller.estimated_prompt_tokens));
     }
 
+    /// Not for a recording, whose calls tell it all.
     pub fn add_execution(&mut self, execution: &ExecutionRecord) {
         let is_uncounted = execution.observed.prompt_tokens.is_none();
         self.add_uncounted(is_uncounted.then_some(execution.estimated_prompt_tokens));

@@ -334,7 +334,7 @@ impl<'a> Evidence<'a> {
         let (phase, class) = self.run.phase_and_class(place)?;
         self.timeline(place.repeat, attempt.sent_us)?;
         if self.run.header.recorded {
-            self.clients.add_straggler(attempt);
+            self.clients.add_straggler(place.call, attempt);
         }
         self.tallies.each(place.repeat, (Some(phase), Some(class)), |tally| {
             tally.storm.add_attempt(attempt)
@@ -350,7 +350,12 @@ impl<'a> Evidence<'a> {
             (execution.place.repeat, self.run.phase_and_class(&execution.place)?);
         self.timeline(repeat, execution.observed.ended_us)?;
         self.tested.add(execution, &self.run.workload.classes[class]);
-        self.demand.add_execution(execution);
+        if !self.run.header.recorded {
+            self.demand.add_execution(execution);
+        } else if !self.clients.knows(execution.place.call) {
+            // Its call is not written yet, and it would count against those that are.
+            return Ok(());
+        }
         let is_waste = self.delivered.is_waste(execution);
         self.tallies.each(repeat, (Some(phase), Some(class)), |tally| {
             tally.storm.add_execution(execution, is_waste)

@@ -117,6 +117,7 @@ impl Storm {
     pub fn add_relayed(&mut self, relayed: &Relayed) {
         match relayed.way {
             Way::Forwarded => self.count_execution(),
+            Way::Undelivered => self.executions = self.executions.map(|all| all.saturating_sub(1)),
             Way::Received => self.add_retries(relayed.is_hidden_retry.then_some(VIA), 1),
         }
     }

@@ -37,7 +37,9 @@ impl Tested {
         let seen = &execution.observed;
         let counted = seen.prompt_tokens.zip(seen.output_tokens).map(|(a, b)| a.saturating_add(b));
         self.context_tokens = self.context_tokens.max(counted);
-        let estimated = execution.estimated_prompt_tokens.saturating_add(class.max_tokens);
+        let estimated = execution
+            .estimated_prompt_tokens
+            .saturating_add(execution.max_tokens.unwrap_or(class.max_tokens));
         self.estimated_context_tokens = self.estimated_context_tokens.max(Some(estimated));
     }
 }

@@ -213,11 +213,13 @@ fn context(run: &Run, Summary { tested, demand: asked, .. }: &Summary, now: &Pre
         trigger.check_size(estimated, demand.estimated_context_tokens, demand.source, BY_ESTIMATE);
     }
     if let Some(job) = now.job {
-        let longest =
-            job.prompts.by_class().zip(&job.workload.classes).flat_map(|(prompts, class)| {
-                prompts.iter().map(|prompt| (prompt.estimated_tokens + class.max_tokens) as f64)
-            });
-        let longest = longest.reduce(f64::max);
+        let (set, classes) = (&job.prompts, &job.workload.classes);
+        let traced = &set.prompts[set.traced.first..][..set.traced.size];
+        let all = set.by_class().zip(classes).chain([(traced, &classes[0])]);
+        let lengths = all.flat_map(|(prompts, class)| {
+            prompts.iter().map(|one| one.tokens_after(one.max_tokens().unwrap_or(class.max_tokens)))
+        });
+        let longest = lengths.max().map(|tokens| tokens as f64);
         let mut classes = job.workload.classes.iter().zip(&run.workload.classes);
         let is_unchanged = job.prompts.sha256 == run.header.prompts.sha256
             && classes.all(|(now, then)| now.max_tokens <= then.max_tokens);

@@ -19,6 +19,8 @@ use crate::workload::{Workload, load_tree};
 
 /// Files beside the two that each connection takes: refusals, probes and records.
 const OWN_FILES: u64 = 400;
+/// A host that is switched off refuses nothing, and would be waited for.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
@@ -202,10 +204,18 @@ impl Args {
             "--api-key-env",
             self.pool.api_key_env.as_deref().map(Value::from),
         );
-        let endpoint = |tree| Endpoint::new(&Workload::read(tree)?);
+        let (keyed, has_choice) =
+            (Workload::read(keyed)?, self.upstream.len() + self.pool.spare.len() > 1);
+        // Credentials in the address are the gateway's own, and are not lent to its clients.
+        let mut bare = keyed.server.url.clone();
+        let _ = bare.set_password(None).and(bare.set_username(""));
+        bare.set_query(None);
+        let endpoint =
+            |workload| Endpoint::connecting_within(workload, has_choice.then_some(CONNECT_TIMEOUT));
+        let for_clients = Workload::read(self.server(bare.as_str()))?;
         Ok(Upstream::new(
-            endpoint(self.server(url))?,
-            endpoint(keyed)?,
+            endpoint(&for_clients)?,
+            endpoint(&keyed)?,
             self.pool.model.clone(),
             is_spare,
         ))

@@ -76,7 +76,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let max_age =
         args.max_age.as_deref().map(|age| Node::from_flag("--max-age", age).age()).transpose()?;
     let policy = args.policy.as_deref().map(Policy::load).transpose()?;
-    let load = |path: &PathBuf| Job::load(files::stem(path), Workload::read(load_tree(path)?)?);
+    let load = |path: &PathBuf| Job::survey(files::stem(path), Workload::read(load_tree(path)?)?);
     let (job, demands) = (args.workload.as_ref().map(load).transpose()?, args.demands()?);
     let (mut runs, mut unreadable, mut pins) = (Vec::new(), Vec::new(), HashMap::new());
     for folder in archive::runs_in(&args.run)? {

@@ -172,7 +172,9 @@ fn workload_settings(run: &Run) -> Settings {
     let is_path = |name: &str| {
         let paths =
             ["pin", "server.ca_file", "server.directory", "server.recording", "server.weights"];
-        paths.contains(&name) || name.ends_with("prompts.file") || name == "quality.judge_directory"
+        paths.contains(&name)
+            || ["prompts.file", "prompts.tokenizer", ".trace"].iter().any(|end| name.ends_with(end))
+            || name == "quality.judge_directory"
     };
     flattened("", &resolved).into_iter().filter(|(name, _)| !is_path(name)).collect()
 }

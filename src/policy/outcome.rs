@@ -35,6 +35,11 @@ impl Outcome {
         Self::Unfinished,
     ];
 
+    /// Whether the server's reply came to its proper end.
+    pub fn is_answer(self) -> bool {
+        matches!(self, Self::Completed | Self::Empty)
+    }
+
     pub fn words(self) -> &'static str {
         match self {
             Self::Completed => "completed",

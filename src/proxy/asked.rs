@@ -1,17 +1,15 @@
-//! What a client's request asks for, and what tells it from other requests.
+//! What a client's request asks for.
 
 use std::borrow::Cow;
-use std::net::IpAddr;
 
-use axum::http::HeaderMap;
 use axum::http::request::Parts;
 use serde::Deserialize;
 use serde_json::Value;
 use serde_json::value::RawValue;
 use sha2::{Digest, Sha256};
 
+use super::sender::{self, Key};
 use crate::prompts::Prompt;
-use crate::secrets::{self, Secrets};
 
 /// Routes whose answers the stream decoder knows.
 const DECODED: [&str; 8] = [
@@ -35,23 +33,6 @@ const OPAQUE: [&str; 7] = [
     "/api/embeddings",
 ];
 const IDS: [&str; 2] = ["idempotency-key", "x-request-id"];
-/// A header with one of these in its name may say who is asking.
-const OF_CREDENTIALS: [&str; 12] = [
-    "auth",
-    "key",
-    "token",
-    "secret",
-    "password",
-    "cookie",
-    "session",
-    "user",
-    "tenant",
-    "organization",
-    "project",
-    "cert",
-];
-
-pub type Key = [u8; 32];
 
 pub struct Asked {
     pub route: &'static str,
@@ -65,32 +46,48 @@ pub struct Asked {
     pub max_tokens: Option<u64>,
 }
 
-/// Borrowed, as a tree of a large body would take many times its size.
+/// Borrowed, as a tree of a large body would take many times its size. Each is read by itself,
+/// so that one of a strange type does not hide the others.
 #[derive(Default, Deserialize)]
 struct Fields<'a> {
-    #[serde(borrow, alias = "input")]
-    prompt: Option<&'a RawValue>,
     #[serde(borrow)]
-    messages: Option<Vec<Message<'a>>>,
+    prompt: Raw<'a>,
     #[serde(borrow)]
-    tools: Option<&'a RawValue>,
-    stream: Option<bool>,
-    max_tokens: Option<f64>,
-    max_completion_tokens: Option<f64>,
-    max_output_tokens: Option<f64>,
-    n_predict: Option<f64>,
-    options: Option<Options>,
+    input: Raw<'a>,
+    #[serde(borrow)]
+    messages: Raw<'a>,
+    #[serde(borrow)]
+    tools: Raw<'a>,
+    #[serde(borrow)]
+    stream: Raw<'a>,
+    #[serde(borrow)]
+    max_tokens: Raw<'a>,
+    #[serde(borrow)]
+    max_completion_tokens: Raw<'a>,
+    #[serde(borrow)]
+    max_output_tokens: Raw<'a>,
+    #[serde(borrow)]
+    n_predict: Raw<'a>,
+    #[serde(borrow)]
+    options: Raw<'a>,
 }
 
+type Raw<'a> = Option<&'a RawValue>;
+
+/// A message, or a part of one.
 #[derive(Deserialize)]
 struct Message<'a> {
     #[serde(borrow, alias = "text")]
-    content: Option<&'a RawValue>,
+    content: Raw<'a>,
 }
 
 #[derive(Deserialize)]
 struct Options {
     num_predict: Option<f64>,
+}
+
+fn read<'a, T: Deserialize<'a>>(raw: Raw<'a>) -> Option<T> {
+    serde_json::from_str(raw?.get()).ok()
 }
 
 /// The route's plain name, if a POST to it is work for the model.
@@ -112,21 +109,18 @@ impl Asked {
             fields.max_tokens,
             fields.max_output_tokens,
             fields.n_predict,
-            fields.options.and_then(|options| options.num_predict),
         ];
+        let of_ollama = read(fields.options).and_then(|options: Options| options.num_predict);
+        let limits = limits.map(read::<f64>).into_iter().chain([of_ollama]);
         let id = IDS.iter().find_map(|&name| head.headers.get(name).filter(|id| !id.is_empty()));
         Self {
             route,
             is_opaque: OPAQUE.contains(&route),
-            content: content_key(route, head, body),
+            content: sender::content_key(route, head, body),
             id: id.map(|id| id.as_bytes().escape_ascii().to_string()),
-            streams: fields.stream.unwrap_or(matches!(route, "/api/chat" | "/api/generate")),
+            streams: read(fields.stream).unwrap_or(matches!(route, "/api/chat" | "/api/generate")),
             prompt_tokens,
-            max_tokens: limits
-                .into_iter()
-                .flatten()
-                .find(|&most| most >= 1.0)
-                .map(|most| most.min(1e9) as u64),
+            max_tokens: limits.flatten().find(|&most| most >= 1.0).map(|most| most.min(1e9) as u64),
         }
     }
 
@@ -140,78 +134,22 @@ impl Asked {
 impl Fields<'_> {
     /// As a run estimates it. Images are left out.
     fn prompt_tokens(&self) -> u64 {
-        let contents = self.messages.iter().flatten().map(|message| message.content);
-        let texts = contents.chain(self.prompt.map(Some)).map(|raw| raw.map_or(0, text_length));
+        let messages: Vec<Message> = read(self.messages).unwrap_or_default();
+        let contents = messages.iter().map(|message| message.content);
+        let texts = contents.chain(self.prompt.or(self.input).map(Some));
         let tools = self.tools.map_or(0, |tools| tools.get().len() / 4);
-        (texts.map(|bytes| bytes.div_ceil(4) + 4).sum::<usize>() + tools) as u64
+        (texts.map(|raw| text_length(raw, 2).div_ceil(4) + 4).sum::<usize>() + tools) as u64
     }
 }
 
-fn text_length(raw: &RawValue) -> usize {
-    let of_text =
-        |raw: &RawValue| serde_json::from_str::<Cow<str>>(raw.get()).map(|text| text.len());
-    of_text(raw).unwrap_or_else(|_| match serde_json::from_str::<Vec<Message>>(raw.get()) {
-        Ok(parts) => {
-            let texts = parts.iter().filter_map(|part| part.content);
-            texts.map(|text| of_text(text).unwrap_or(text.get().len())).sum()
-        }
-        Err(_) => raw.get().len(),
-    })
-}
-
-fn credentials(headers: &HeaderMap) -> Vec<(&str, &[u8])> {
-    let all = headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
-    let mut found: Vec<_> = all
-        .filter(|(name, _)| {
-            !IDS.contains(name) && OF_CREDENTIALS.iter().any(|word| name.contains(word))
-        })
-        .collect();
-    found.sort_by_key(|&(name, _)| name);
-    found
-}
-
-fn content_key(route: &str, head: &Parts, body: &[u8]) -> Key {
-    let query = head.uri.query().unwrap_or_default();
-    let headers =
-        credentials(&head.headers).into_iter().flat_map(|(name, value)| [name.as_bytes(), value]);
-    let parts = [route.as_bytes(), query.as_bytes(), body].into_iter().chain(headers);
-    // With their lengths, so that no part can pass for the end of another.
-    let add = |hasher: Sha256, part: &[u8]| {
-        hasher.chain_update(part.len().to_le_bytes()).chain_update(part)
+/// `depth` is how many lists of messages or parts may lie round the text.
+fn text_length(raw: Raw, depth: u8) -> usize {
+    let of_parts = || {
+        let parts: Vec<Message> = read(raw.filter(|_| depth > 0))?;
+        Some(parts.iter().map(|part| text_length(part.content, depth - 1)).sum())
     };
-    parts.fold(Sha256::new(), add).finalize().into()
-}
-
-/// What this request holds that no record may, should the server echo it.
-pub fn secrets_of(head: &Parts) -> Secrets {
-    let mut found = Secrets::default();
-    for (_, value) in
-        credentials(&head.headers).into_iter().filter(|&(name, _)| name != "user-agent")
-    {
-        let value = String::from_utf8_lossy(value);
-        found.add(&value);
-        value
-            .split(';')
-            .filter_map(|pair| pair.split_once('='))
-            .take(64)
-            .for_each(|pair| found.add(pair.1));
-    }
-    if let Ok(url) = format!("http://gateway/?{}", head.uri.query().unwrap_or_default()).parse() {
-        secrets::in_url(&url).into_iter().take(64).for_each(|value| found.add(value));
-    }
-    found
-}
-
-/// What a report calls the sender. It is the sender's own word, and decides nothing.
-pub fn client_name(head: &Parts, peer: IpAddr) -> String {
-    let header =
-        |name| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
-    header("x-stormgauge-client").map(Cow::into_owned).unwrap_or_else(|| {
-        let first_hop =
-            header("x-forwarded-for").and_then(|hops| hops.split(',').next()?.trim().parse().ok());
-        let agent = header("user-agent").unwrap_or("a client".into());
-        format!("{agent} at {}", first_hop.unwrap_or(peer))
-    })
+    let of_text = read(raw).map(|text: Cow<str>| text.len());
+    of_text.or_else(of_parts).unwrap_or(raw.map_or(0, |raw| raw.get().len()))
 }
 
 /// The prompt as a run stores one.
@@ -254,7 +192,7 @@ mod tests {
         let attempt =
             |count| asked(chat, &[own, ("x-stainless-retry-count", count)], "{}").call_key();
         assert_eq!(attempt("0"), attempt("1"));
-        for name in ["cookie", "x-forwarded-user", "openai-project"] {
+        for name in ["cookie", "x-forwarded-email", "cf-access-jwt-assertion", "x-badge"] {
             assert_ne!(key(chat, (name, "a"), "{}"), key(chat, (name, "b"), "{}"));
         }
     }
@@ -267,7 +205,9 @@ mod tests {
             json!({ "role": "user", "content": [{ "type": "text", "text": "What is this?" }, image] }),
             json!({ "role": "assistant", "content": null }),
         ];
-        let body = json!({ "messages": messages, "options": { "num_predict": 7 } }).to_string();
+        let body =
+            json!({ "messages": messages, "max_tokens": "9", "options": { "num_predict": 7 } })
+                .to_string();
         let asked = asked("/api/chat", &[], &body);
         assert_eq!(
             (asked.prompt_tokens, asked.max_tokens, asked.streams),

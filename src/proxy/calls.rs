@@ -6,7 +6,7 @@
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
 
-use super::asked::Key;
+use super::sender::Key;
 use crate::units::Time;
 
 /// A client that never stops starts a new call after this many, so that a record has a size.

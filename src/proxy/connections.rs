@@ -17,7 +17,7 @@ use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
 use tokio::time::{sleep, timeout};
 
-use super::{Proxy, routes};
+use super::{Proxy, http, routes};
 use crate::error::{Error, Result};
 use crate::runner::Interrupt;
 use crate::{console, units};
@@ -65,10 +65,8 @@ pub async fn serve(listener: TcpListener, proxy: &Arc<Proxy>, interrupt: &Interr
                 });
             } else if let Ok(turn) = refusals.clone().acquire_owned().await {
                 proxy.metrics.turned_away(axum::http::StatusCode::SERVICE_UNAVAILABLE);
-                // Varied, or all who are refused would come back together.
-                let wait_s = 1 + peer.port() % 4;
                 tokio::spawn(async move {
-                    let _ = timeout(REFUSAL_PATIENCE, refuse(stream, wait_s)).await;
+                    let _ = timeout(REFUSAL_PATIENCE, refuse(stream)).await;
                     drop(turn);
                 });
             }
@@ -128,7 +126,8 @@ fn tune(stream: &TcpStream) -> io::Result<()> {
     )
 }
 
-async fn refuse(mut stream: TcpStream, wait_s: u16) -> io::Result<()> {
+async fn refuse(mut stream: TcpStream) -> io::Result<()> {
+    let wait_s = http::varied_wait().as_secs();
     let head = format!(
         "HTTP/1.1 503 Service Unavailable\r\nconnection: close\r\nretry-after: {wait_s}\r\n\
          content-type: application/json\r\ncontent-length: {}\r\n\r\n",

@@ -3,20 +3,21 @@
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
+use axum::http::header::TRANSFER_ENCODING;
 use tokio::time::timeout;
 
 use super::asked::Asked;
 use super::tape::{Held, Tape};
 use super::upstream::Outgoing;
 use super::{Lease, Proxy, http, lock};
-use crate::policy::{Event, Hint, Progress};
+use crate::policy::{Ending, Event, Hint, Progress};
+use crate::record::Way;
 use crate::secrets::Secrets;
 use crate::server::{Tap, hint};
 
 /// How long the bytes that follow an answer's end may take.
 const LINGER: Duration = Duration::from_secs(5);
 const NO_UPSTREAM: &[u8] = b"no upstream is ready";
-const NO_UPSTREAM_HINT: Duration = Duration::from_secs(2);
 
 /// A request that the core has taken on.
 pub struct Work {
@@ -26,6 +27,8 @@ pub struct Work {
     pub secrets: Secrets,
     /// Gone once it has been answered, as the answer may be kept for minutes.
     pub request: Mutex<Option<(Outgoing, Lease)>>,
+    /// The upstream that a retry should keep away from.
+    pub failed_at: Mutex<Option<usize>>,
 }
 
 pub struct Flight {
@@ -66,31 +69,40 @@ impl Flight {
             lock(&self.work.request).as_ref().map(|(request, _)| request.clone()).ok_or(None)?;
         // A request that reached no server can go to the next one, whatever the policy.
         for tries_left in (0..proxy.settings.upstreams.len()).rev() {
-            let Some(seat) = Seat::take(proxy, demand) else { break };
-            if self.was_sent.set(()).is_ok() {
+            let avoid = *lock(&self.work.failed_at);
+            let Some(seat) = Seat::take(proxy, demand, avoid) else { break };
+            let _ = self.was_sent.set(());
+            let log = |way| {
                 proxy
                     .recording
                     .iter()
-                    .for_each(|recording| recording.forwarded(proxy.now(), &self.work));
-            }
+                    .for_each(|recording| recording.pass(proxy.now(), &self.work, way))
+            };
+            log(Way::Forwarded);
             self.tap.sent(proxy.now());
             let upstream = &proxy.settings.upstreams[seat.member];
             match upstream.send(request.clone()).await {
-                Err(failure) if failure.never_sent && !failure.is_ours => {
-                    lock(&proxy.pool).lost(seat.member);
-                    if tries_left == 0 {
+                Err(failure) if failure.never_sent => {
+                    log(Way::Undelivered);
+                    if !failure.is_ours {
+                        lock(&proxy.pool).lost(seat.member);
+                    }
+                    if tries_left == 0 || failure.is_ours {
                         return Err(Some(failure.words));
                     }
                 }
                 sent => {
                     proxy.metrics.sent_to(&upstream.endpoint.shown);
+                    if sent.is_err() {
+                        self.settle(&seat, Ending::ConnectionFailed);
+                    }
                     return sent
                         .map(|response| (response, seat))
                         .map_err(|failure| Some(failure.words));
                 }
             }
         }
-        let hint = Hint { retry_after: Some(NO_UPSTREAM_HINT), should_retry: None };
+        let hint = Hint { retry_after: Some(http::varied_wait()), should_retry: None };
         self.tap.headers(503, hint, proxy.now(), drop);
         self.tap.feed(NO_UPSTREAM, proxy.now(), drop);
         Err(None)
@@ -108,7 +120,15 @@ impl Flight {
         let hint = hint(response.headers(), SystemTime::now());
         self.tap.headers(status.as_u16(), hint, proxy.now(), |event| events.push(event));
         let mut is_committed = !events.is_empty() && proxy.settings.policy.gateway.is_none();
-        proxy.tell(events.drain(..));
+        let tell = |events: &mut Vec<Event>| {
+            if let Some(&Event::Answered { ending, .. }) = events.last() {
+                self.settle(seat, ending);
+            }
+            proxy.tell(events.drain(..));
+        };
+        tell(&mut events);
+        let is_framed = response.content_length().is_some()
+            || response.headers().contains_key(TRANSFER_ENCODING);
         let mut is_settled = false;
         loop {
             let chunk = match is_settled {
@@ -130,7 +150,7 @@ impl Flight {
                             is_settled || self.tap.feed(&bytes, at, |event| events.push(event));
                         is_committed |= is_settled || events.iter().any(is_first_token);
                         // Before the bytes: a client that hangs up on the last of them has its answer.
-                        proxy.tell(events.drain(..));
+                        tell(&mut events);
                         self.tape.release(is_committed);
                         continue;
                     }
@@ -141,9 +161,33 @@ impl Flight {
                 }
             };
             let is_clean = cut.is_none();
-            proxy.tell((!is_settled).then(|| self.tap.finish(at, cut)));
+            events.extend((!is_settled).then(|| self.tap.finish(at, cut)));
+            // A whole reply in a shape that the decoder does not know is still the server's answer.
+            if let Some(Event::Answered { ending: ending @ Ending::BrokenStream, .. }) =
+                events.last_mut()
+                && is_clean
+                && is_framed
+                && !self.work.asked.streams
+            {
+                *ending = Ending::Completed;
+            }
+            tell(&mut events);
             return is_clean;
         }
+    }
+
+    /// An upstream that fails at once always looks the least loaded, so its failures must count.
+    fn settle(&self, seat: &Seat, ending: Ending) {
+        let is_healthy = match ending {
+            Ending::Completed => Some(true),
+            // A bad request is the sender's fault, and a refusal is no sickness.
+            Ending::Empty | Ending::Status { code: ..500 | 503, .. } => None,
+            _ => Some(false),
+        };
+        *lock(&self.work.failed_at) = Some(seat.member);
+        is_healthy
+            .into_iter()
+            .for_each(|is_healthy| lock(&seat.proxy.pool).judge(seat.member, is_healthy));
     }
 }
 
@@ -152,13 +196,13 @@ fn is_first_token(event: &Event) -> bool {
 }
 
 impl<'a> Seat<'a> {
-    fn take(proxy: &'a Proxy, demand: u64) -> Option<Self> {
+    fn take(proxy: &'a Proxy, demand: u64, avoid: Option<usize>) -> Option<Self> {
         let mut pool = lock(&proxy.pool);
         if !proxy.has_choice() {
             // Its own answer, or its refusal of the connection, says more than we could.
             return Some(Self { proxy, member: pool.occupy(0) });
         }
-        pool.pick(proxy.now(), demand).map(|member| Self { proxy, member })
+        pool.pick(proxy.now(), demand, avoid).map(|member| Self { proxy, member })
     }
 }
 

@@ -1,6 +1,8 @@
 //! The headers that a proxy passes on, and the replies that it makes itself.
 
+use std::hash::{BuildHasher, RandomState};
 use std::net::IpAddr;
+use std::time::Duration;
 
 use axum::body::Body;
 use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
@@ -59,6 +61,11 @@ pub fn error(path: &str, status: StatusCode, words: &str) -> Response<Body> {
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
     response
+}
+
+/// For a refusal that is not the policy's. Varied, or all who get it would come back together.
+pub fn varied_wait() -> Duration {
+    Duration::from_millis(1000 + RandomState::new().hash_one(()) % 3000)
 }
 
 /// A wait that the server has asked for stands.

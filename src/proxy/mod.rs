@@ -9,6 +9,7 @@ mod metrics;
 mod pool;
 mod recording;
 mod routes;
+mod sender;
 mod switchboard;
 mod tape;
 mod upstream;

@@ -7,6 +7,9 @@ use crate::units::Time;
 /// A spare goes back to rest once the others could have done without it for this long.
 const SPARE_LINGER: Duration = Duration::from_secs(60);
 
+/// After so many in a row, an upstream must be warmed up and eased in again.
+const MOST_FAILURES: u32 = 3;
+
 #[derive(Clone, Copy)]
 pub struct PoolRule {
     /// A newcomer's share grows from nothing to full over this time.
@@ -34,6 +37,7 @@ struct Member {
     /// While it starts slowly, it gets an execution only when this has reached one.
     credit: f64,
     last_pick: u64,
+    failures_in_a_row: u32,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
@@ -83,6 +87,17 @@ impl Pool {
         (self.members[member].state, self.members[member].credit) = (State::Down, 0.0);
     }
 
+    /// An execution has ended. The last upstream that is up stays, as the fault may be the requests'.
+    pub fn judge(&mut self, member: usize, is_healthy: bool) {
+        let up = self.members.iter().filter(|member| member.state.is_up()).count();
+        let failures = &mut self.members[member].failures_in_a_row;
+        *failures = if is_healthy { 0 } else { failures.saturating_add(1) };
+        if *failures >= MOST_FAILURES && up > 1 {
+            *failures = 0;
+            self.lost(member);
+        }
+    }
+
     pub fn serving(&self) -> impl Iterator<Item = usize> {
         (0..self.members.len())
             .filter(|&member| matches!(self.state(member), State::Serving { .. }))
@@ -116,7 +131,7 @@ impl Pool {
     }
 
     /// The least loaded of those that may take more. `release` must follow.
-    pub fn pick(&mut self, now: Time, demand: u64) -> Option<usize> {
+    pub fn pick(&mut self, now: Time, demand: u64, avoid: Option<usize>) -> Option<usize> {
         self.review(now, demand);
         let weights: Vec<_> =
             self.serving().map(|member| (member, self.weight(member, now))).collect();
@@ -125,9 +140,9 @@ impl Pool {
             let credit = &mut self.members[member].credit;
             *credit = if weight < 1.0 { (*credit + weight / total).min(2.0) } else { 2.0 };
         }
-        let rank = |&(member, _): &(usize, f64)| {
-            let member = &self.members[member];
-            (member.credit < 1.0, member.in_flight, member.last_pick)
+        let rank = |&(place, _): &(usize, f64)| {
+            let member = &self.members[place];
+            (avoid == Some(place), member.credit < 1.0, member.in_flight, member.last_pick)
         };
         let (chosen, _) = weights.into_iter().min_by_key(rank)?;
         Some(self.occupy(chosen))
@@ -176,7 +191,7 @@ mod tests {
     fn shares(pool: &mut Pool, at_s: u64, demand: u64) -> Vec<u64> {
         let mut shares = vec![0; pool.members.len()];
         for _ in 0..100 {
-            let member = pool.pick(Time::from_secs(at_s), demand).unwrap();
+            let member = pool.pick(Time::from_secs(at_s), demand, None).unwrap();
             pool.release(member);
             shares[member] += 1;
         }
@@ -186,18 +201,18 @@ mod tests {
     #[test]
     fn the_least_loaded_is_chosen_and_none_that_is_down() {
         let mut pool = pool(&[false; 3], 2);
-        let picks = [(); 4].map(|()| pool.pick(Time::ZERO, 0).unwrap());
+        let picks = [(); 4].map(|()| pool.pick(Time::ZERO, 0, None).unwrap());
         assert_eq!(picks, [0, 1, 0, 1]);
         (0..2).for_each(|_| pool.release(1));
-        assert_eq!([(); 2].map(|()| pool.pick(Time::ZERO, 0)), [Some(1); 2]);
+        assert_eq!([(); 2].map(|()| pool.pick(Time::ZERO, 0, None)), [Some(1); 2]);
         (0..2).for_each(|member| pool.lost(member));
-        assert_eq!(pool.pick(Time::ZERO, 0), None);
+        assert_eq!(pool.pick(Time::ZERO, 0, None), None);
     }
 
     #[test]
     fn a_newcomers_share_grows_even_though_it_is_the_least_loaded() {
         let mut pool = pool(&[false; 2], 1);
-        pool.pick(Time::ZERO, 0);
+        pool.pick(Time::ZERO, 0, None);
         pool.warmed(1);
         let grown = [0, 10, 20, 30].map(|at_s| shares(&mut pool, at_s, 0)[1]);
         assert_eq!(grown, [0, 20, 34, 43]);

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::asked;
 use super::calls::Attempt;
 use super::flight::{Flight, Work};
-use super::{Settings, lock};
+use super::{Settings, lock, sender};
 use crate::error::Result;
 use crate::policy::{Outcome, Served};
 use crate::record::{self, AttemptRecord, CallContext, CallRecord, Caller, Claim, ExecutionRecord};
@@ -109,11 +109,12 @@ impl Recording {
         body: &[u8],
         secrets: &Secrets,
     ) -> Arrived {
-        let text = self.keeps_text.then(|| secrets.mask(&String::from_utf8_lossy(body)));
+        let mut messages = self.keeps_text.then(|| asked::messages_of(body)).flatten();
+        messages.iter_mut().flatten().for_each(|message| mask_texts(message, secrets));
         Arrived {
-            client: console::excerpt(&secrets.mask(&asked::client_name(head, peer)), LONGEST_NAME),
+            client: console::excerpt(&secrets.mask(&sender::name(head, peer)), LONGEST_NAME),
             body_sha256: digest::of(body),
-            messages: text.and_then(|text| asked::messages_of(text.as_bytes())),
+            messages,
             text_bytes: if self.keeps_text { body.len() } else { 0 },
         }
     }
@@ -133,10 +134,6 @@ impl Recording {
             Some(call) => call.attempts.push(record),
             None => drop(open.stragglers.insert((attempt.call, attempt.number), record)),
         }
-    }
-
-    pub fn forwarded(&self, now: Time, work: &Work) {
-        self.pass(now, work, Way::Forwarded);
     }
 
     pub fn attempt_ended(
@@ -161,14 +158,17 @@ impl Recording {
         }
         let Some(call) = open.calls.get_mut(&attempt.call) else { return };
         end(&mut call.attempts[attempt.number as usize]);
-        (call.outcome, call.ended_us, call.decided_by) =
-            (outcome, micros(at), Some(attempt.number as usize));
-        call.last_execution = seen;
-        if matches!(outcome, Outcome::Completed | Outcome::Empty) {
+        // The first answer decides the call, whatever becomes of its other attempts.
+        if !call.outcome.is_answer() {
+            (call.outcome, call.ended_us) = (outcome, micros(at));
+            (call.decided_by, call.last_execution) = (Some(attempt.number as usize), seen);
             let reason =
                 call.last_execution.as_ref().and_then(|last| last.finish_reason.as_deref());
-            let answer = flight.filter(|_| !work.asked.is_opaque).map(|flight| flight.tap.answer());
-            call.quality = answer.map(|answer| quality::assess(&answer, reason, None));
+            let answered = flight.filter(|_| outcome.is_answer() && reason.is_some());
+            call.quality =
+                answered.map(|flight| quality::assess(&flight.tap.answer(), reason, None));
+        }
+        if call.outcome.is_answer() && !call.attempts.iter().any(|attempt| attempt.abandoned) {
             drop(open);
             self.call_ended(attempt.call);
         }
@@ -177,10 +177,7 @@ impl Recording {
     /// Writes it, unless its answer has had it written already.
     pub fn call_ended(&self, id: u64) {
         let open = &mut *lock(&self.open);
-        let Some(mut call) = open.calls.remove(&id) else { return };
-        for attempt in call.attempts.iter_mut().filter(|attempt| attempt.abandoned) {
-            attempt.ended_us = call.ended_us.max(attempt.sent_us);
-        }
+        let Some(call) = open.calls.remove(&id) else { return };
         open.calls_written += 1;
         self.write(Record::Call(call.into()));
     }
@@ -191,6 +188,7 @@ impl Recording {
             execution: flight.execution,
             gateway_retry: flight.is_retry,
             estimated_prompt_tokens: flight.work.asked.prompt_tokens,
+            max_tokens: flight.work.asked.max_tokens,
             outcome,
             // The call's line has the text.
             observed: Observed { answer: None, ..flight.tap.observed(at, &flight.work.secrets) },
@@ -253,18 +251,27 @@ impl Recording {
     }
 
     /// Written at once, for a run on the other side of a proxy to count.
-    fn pass(&self, now: Time, work: &Work, way: Way) {
+    pub fn pass(&self, now: Time, work: &Work, way: Way) {
         let passage = Passage { way, at_us: micros(now), call: work.call, request_id: id_of(work) };
         self.write(Record::Passage(passage.into()));
     }
 
-    /// A full disk must not stop the service.
+    /// A full or hung disk must not stop the service.
     fn write(&self, record: Record) {
-        self.recorder.record(record);
+        self.recorder.record_or_fail(record);
         if let Err(error) = self.recorder.health() {
             self.warn_of_failure
                 .call_once(|| console::warning(format_args!("the recording has stopped: {error}")));
         }
+    }
+}
+
+fn mask_texts(value: &mut Value, secrets: &Secrets) {
+    match value {
+        Value::String(text) => *text = secrets.mask(text),
+        Value::Array(items) => items.iter_mut().for_each(|item| mask_texts(item, secrets)),
+        Value::Object(fields) => fields.values_mut().for_each(|field| mask_texts(field, secrets)),
+        _ => {}
     }
 }
 

@@ -23,7 +23,7 @@ use super::asked::{self, Asked};
 use super::flight::Work;
 use super::switchboard::Reply;
 use super::upstream::Outgoing;
-use super::{Lease, Proxy, http, lock};
+use super::{Lease, Proxy, http, lock, sender};
 use crate::policy::Hint;
 use crate::server::CLASS_HEADER;
 use crate::units::count;
@@ -90,8 +90,7 @@ async fn any_other(
         let mut response = http::error(head.uri.path(), status, &words);
         // The rest of its body may still be on the way.
         response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-        let retry_after =
-            (status == StatusCode::SERVICE_UNAVAILABLE).then_some(Duration::from_secs(1));
+        let retry_after = (status == StatusCode::SERVICE_UNAVAILABLE).then(http::varied_wait);
         http::add_hint(response.headers_mut(), Hint { retry_after, should_retry: None });
         response
     })
@@ -159,15 +158,22 @@ async fn govern(
     // A compressed answer would show no first token.
     request.headers.remove(ACCEPT_ENCODING);
     let (class, asked, secrets) =
-        (class_of(proxy, head)?, Asked::read(route, head, &request.body), asked::secrets_of(head));
+        (class_of(proxy, head)?, Asked::read(route, head, &request.body), sender::secrets(head));
     let arrived = proxy
         .recording
         .as_ref()
         .map(|recording| recording.describe((head, peer), &request.body, &secrets));
-    let (call_key, (sender, reply)) = (asked.call_key(), oneshot::channel());
-    let work = Work { call: 0, class, asked, secrets, request: Some((request, lease)).into() };
+    let (call_key, (answer, reply)) = (asked.call_key(), oneshot::channel());
+    let work = Work {
+        call: 0,
+        class,
+        asked,
+        secrets,
+        request: Some((request, lease)).into(),
+        failed_at: Default::default(),
+    };
     let request = proxy
-        .switch(|board, proxy, now| board.request((proxy, now), (work, call_key), arrived, sender));
+        .switch(|board, proxy, now| board.request((proxy, now), (work, call_key), arrived, answer));
     let line = Line { proxy: proxy.clone(), request };
     Ok(match reply.await.map_err(|_| no_room())? {
         Reply::Played(response) => response.map(|playback| playback.into_body(line)),

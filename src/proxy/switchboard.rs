@@ -9,10 +9,11 @@ use axum::http::{Response, StatusCode};
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
-use super::asked::{Asked, Key};
+use super::asked::Asked;
 use super::calls::{Attempt, Calls};
 use super::flight::{Flight, Work};
 use super::recording::Arrived;
+use super::sender::Key;
 use super::tape::{Playback, Tape};
 use super::{ALLOWANCE_BYTES, Proxy, Settings, http, lock};
 use crate::error::Result;
@@ -160,7 +161,12 @@ impl Switchboard {
         self.requests += 1;
         let listener = Listener { work: work.clone(), attempt, reply: Some(reply), arrived: now };
         self.listeners.insert(self.requests, listener);
-        let deadline = class.deadline.map(|deadline| attempt.call_began + deadline);
+        // With no id, a like request that comes after the deadline may well be a new call, and would
+        // otherwise be refused as too late for as long as it keeps coming.
+        let deadline = class.deadline.map(|deadline| match attempt.call_began + deadline {
+            due if due <= now && work.asked.id.is_none() => now + deadline,
+            due => due,
+        });
         let request = Request {
             identity: attempt.call,
             content,
@@ -259,10 +265,16 @@ impl Switchboard {
             }
             Out::Answer { request, at, ending, served } => {
                 let flight = self.flight(served);
+                // Here `timed_out` is kept for a client that hangs up.
+                let outcome = if ending == Ending::TimedOut {
+                    Outcome::BrokenStream
+                } else {
+                    ending.outcome()
+                };
                 self.begin_reply(proxy, now, request, || {
                     last_word(flight.as_deref(), ending, served, now)
                 });
-                self.end_attempt(proxy, at, request, ending.as_status().outcome(), served);
+                self.end_attempt(proxy, at, request, outcome, served);
             }
         }
     }
@@ -309,7 +321,7 @@ impl Switchboard {
                 self.flight(served).as_deref(),
             );
         }
-        self.calls.leave(at, attempt.call, matches!(outcome, Outcome::Completed | Outcome::Empty));
+        self.calls.leave(at, attempt.call, outcome.is_answer());
     }
 }
 

@@ -138,6 +138,9 @@ pub struct ExecutionRecord {
     pub execution: u64,
     pub gateway_retry: bool,
     pub estimated_prompt_tokens: u64,
+    /// Where it is not its class's.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub max_tokens: Option<u64>,
     pub outcome: Outcome,
     #[serde(flatten)]
     pub observed: Observed,

@@ -27,6 +27,8 @@ pub enum Way {
     Received,
     /// To the model server.
     Forwarded,
+    /// Takes one of those back: no connection could be made.
+    Undelivered,
 }
 
 /// A line of a run's `relayed.jsonl`: a passage, on the run's clock.

@@ -3,7 +3,7 @@
 use std::fs::{self, File};
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
-use std::sync::mpsc::{Receiver, SyncSender, sync_channel};
+use std::sync::mpsc::{Receiver, SyncSender, TrySendError, sync_channel};
 use std::sync::{Arc, OnceLock};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -116,6 +116,15 @@ impl Recorder {
     /// A failure to write shows in `health`.
     pub fn record(&self, record: Record) {
         let _ = self.sender.send(Some(record));
+    }
+
+    /// For a caller that must never wait: a disk that falls behind ends the recording.
+    pub fn record_or_fail(&self, record: Record) {
+        if self.failure.get().is_none()
+            && let Err(TrySendError::Full(_)) = self.sender.try_send(Some(record))
+        {
+            let _ = self.failure.set(io::Error::other("the disk does not keep up"));
+        }
     }
 
     pub fn event(&self, event: RunEvent) {

@@ -127,7 +127,7 @@ impl<'a> Ledger<'a> {
                 let attempt =
                     self.calls.get_mut(&call)?.iter_mut().rev().find(|attempt| attempt.id == id)?;
                 attempt.seen = end(&mut attempt.record);
-                let is_answered = matches!(outcome, Outcome::Completed | Outcome::Empty);
+                let is_answered = outcome.is_answer();
                 attempt.answer = execution.filter(|_| is_answered).map(|one| one.tap.answer());
             }
             Action::Execute { execution, arrival, is_retry } => {
@@ -146,6 +146,7 @@ impl<'a> Ledger<'a> {
                 return Some(Happening::Execution(Box::new(ExecutionRecord {
                     place: self.place(*arrival),
                     execution,
+                    max_tokens: self.pass.target.job.prompts.prompts[arrival.prompt].max_tokens(),
                     gateway_retry: *is_retry,
                     estimated_prompt_tokens: self.pass.target.job.prompts.prompts[arrival.prompt]
                         .tokens_after(arrival.carried_tokens),

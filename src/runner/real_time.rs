@@ -94,7 +94,7 @@ impl Upstream for Connections<'_> {
         let mut request =
             self.server.load_request(&requests, &self.pass.prompt(arrival, past), &id);
         if let Some(class) = &self.pass.classes[arrival.class].name {
-            request = request.header(CLASS_HEADER, class);
+            request = request.header(CLASS_HEADER, class.as_bytes());
         }
         let exchange = Exchange { server: self.server.clone(), tap, clock: self.pass.clock };
         let task = tokio::spawn(exchange.run(request, move |event| drop(tell.send(event))));

@@ -58,6 +58,11 @@ pub struct TransportFailure {
 
 impl Endpoint {
     pub fn new(workload: &Workload) -> Result<Self> {
+        Self::connecting_within(workload, None)
+    }
+
+    /// A limit is for a caller that has another server to turn to.
+    pub fn connecting_within(workload: &Workload, limit: Option<Duration>) -> Result<Self> {
         let url = workload.server.url.clone();
         let mut secrets = Secrets::default();
         let headers = headers(workload, &mut secrets)?;
@@ -65,14 +70,14 @@ impl Endpoint {
         let in_settings = urls().flat_map(secrets::in_url).chain(workload.server.command_secrets());
         in_settings.for_each(|secret| secrets.add(secret));
 
-        let load = client(workload, &headers, usize::MAX)?;
+        let load = client(workload, &headers, usize::MAX, limit)?;
         // reqwest turns the URL's credentials into a Basic header, which can be echoed too.
         for request in urls().filter_map(|url| load.get(url.clone()).build().ok()) {
             let basic = request.headers().get(AUTHORIZATION).and_then(|basic| basic.to_str().ok());
             basic.into_iter().for_each(|basic| secrets.add(basic));
         }
         let (own, via) = (Base::of(&url), workload.server.via.as_ref().map(Base::of));
-        let (shown, side) = (secrets::masked_url(&url), client(workload, &headers, 0)?);
+        let (shown, side) = (secrets::masked_url(&url), client(workload, &headers, 0, limit)?);
         Ok(Self { url, shown, secrets, own, via, load, side })
     }
 
@@ -243,7 +248,12 @@ fn headers(workload: &Workload, secrets: &mut Secrets) -> Result<HeaderMap> {
 }
 
 /// A client that retries nothing, and contacts no address but the one that it is given.
-fn client(workload: &Workload, headers: &HeaderMap, idle_connections: usize) -> Result<Client> {
+fn client(
+    workload: &Workload,
+    headers: &HeaderMap,
+    idle_connections: usize,
+    connect_timeout: Option<Duration>,
+) -> Result<Client> {
     #[allow(deprecated, reason = "ring lacks post-quantum key exchange; aws-lc is a long C build")]
     let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = Client::builder()
@@ -255,6 +265,9 @@ fn client(workload: &Workload, headers: &HeaderMap, idle_connections: usize) -> 
         .pool_idle_timeout(IDLE_CONNECTION)
         .pool_max_idle_per_host(idle_connections)
         .resolve_to_addrs("localhost", &local::loopbacks());
+    if let Some(limit) = connect_timeout {
+        builder = builder.connect_timeout(limit);
+    }
     #[cfg(target_os = "linux")]
     {
         // The policy's timeout must be the only one: an overloaded server may not read for long.

@@ -13,7 +13,7 @@ fn hang_up(gateway: &Gateway, connection: Connection, hang_ups: u32) {
 fn a_retry_with_an_id_is_replayed_what_it_missed_during_the_answer_and_after_it() {
     let (sandbox, latch) = (Sandbox::new(), Latch::default());
     let server = two_tokens(&latch);
-    let gateway = Gateway::with(&sandbox, &server, COALESCING, "");
+    let gateway = Gateway::with(&sandbox, &server, COALESCING, "--record run");
     let ids = ["Idempotency-Key: 7", "X-Request-Id: 8"];
     let open = ids.map(|id| [(); 2].map(|()| gateway.ask("q", &[id]).until("one")));
     latch.open();
@@ -23,6 +23,11 @@ fn a_retry_with_an_id_is_replayed_what_it_missed_during_the_answer_and_after_it(
 
     gateway.ask("another body", &ids[..1]).finish();
     assert_eq!(prompts(&server).len(), 3);
+    gateway.stop();
+    let summary = sandbox.report("run");
+    let (warm, client) = (&summary["warm"], &summary["clients"][0]);
+    assert_eq!([&warm["attached"], &client["retried_calls"], &client["most_attempts"]], [3, 2, 3]);
+    assert!(client["hung_up_after_ms"].is_null());
 }
 
 #[test]
@@ -83,4 +88,19 @@ fn a_client_that_leaves_cancels_its_work_at_once_or_after_the_grace() {
         noticed.wait();
         gateway.assert_no_slot_leaked();
     }
+}
+
+#[test]
+fn a_body_that_once_went_unanswered_is_not_too_late_for_good() {
+    let (sandbox, latch) = (Sandbox::new(), Latch::default());
+    let server = two_tokens(&latch);
+    let gateway =
+        Gateway::with(&sandbox, &server, "max_in_flight = 1\ndrop_late = true", "--deadline 2s");
+    hang_up(&gateway, gateway.ask("canary", &[]).until("one"), 1);
+    let _busy = gateway.ask("other", &[]).until("one");
+    crate::harness::pause(2000);
+    let again = gateway.ask("canary", &[]);
+    gateway.wait_for("retries", 1);
+    latch.open();
+    assert!(again.finish().is_both_tokens());
 }

@@ -52,6 +52,7 @@ fn an_upstream_that_dies_in_mid_stream_breaks_only_that_answer() {
     assert_eq!(prompts(&server).len(), 3, "a token that was passed on is not retried");
     gateway.ask("doomed", &["x-request-id: 1"]).finish();
     assert_eq!(prompts(&server).len(), 4, "nor is a failure kept");
+    gateway.wait_for(r#"attempts_total{class="normal",outcome="broken_stream""#, 2);
     gateway.assert_no_slot_leaked();
 }
 

@@ -108,3 +108,20 @@ fn a_spare_is_warmed_and_gets_calls_only_past_the_threshold() {
     );
     latch.open();
 }
+
+#[test]
+fn one_that_fails_every_call_at_once_does_not_draw_the_traffic() {
+    let (sandbox, [latch, is_sick]) = (Sandbox::new(), [(); 2].map(|()| Latch::default()));
+    let fails = is_sick.clone();
+    let sick = upstream(move |_, reply| {
+        reply.whole(if fails.is_open() { "500 Oops" } else { "200 OK" }, "{}")
+    });
+    let good = holding(&latch);
+    sandbox.write("p.toml", "gateway.retry.attempts = 2");
+    let gateway = start(&sandbox, [&good, &sick], "--policy p.toml --upstream");
+    gateway.wait_for("upstream_serving", 2);
+    is_sick.open();
+    let _open: Vec<_> = (0..10).map(|_| gateway.ask("q", &[]).until("one")).collect();
+    assert_eq!(prompts(&sick).iter().filter(|prompt| *prompt == "q").count(), 3);
+    latch.open();
+}

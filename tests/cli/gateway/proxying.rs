@@ -96,6 +96,15 @@ fn an_answer_of_unknown_shape_is_passed_on_and_counts_as_completed() {
 }
 
 #[test]
+fn a_whole_reply_that_the_decoder_does_not_know_is_passed_on_and_not_retried() {
+    let (sandbox, server) =
+        (Sandbox::new(), upstream(|_, reply| reply.json(json!([{ "content": "a" }]))));
+    let gateway = Gateway::with(&sandbox, &server, "retry.attempts = 2", "");
+    let heard = Connection::send(&gateway.url, &format!("POST {CHAT}"), &[], "{}").finish();
+    assert_eq!((heard.body.as_str(), gateway.metric("executions")), (r#"[{"content":"a"}]"#, 1.0));
+}
+
+#[test]
 fn until_the_first_token_it_can_retry_and_as_the_owner_tells_clients_not_to() {
     let (sandbox, latch, tries) = (Sandbox::new(), Latch::default(), AtomicU32::new(0));
     let held = latch.clone();

@@ -83,9 +83,23 @@ fn text_is_kept_on_request_and_credentials_never() {
         r#"{"messages":[{"content":"q"}]}"#,
     )
     .finish();
+    gateway
+        .ask(
+            "true to ollama",
+            &["authorization: Bearer ollama", "user-agent: ollama-python", "cookie: a=true"],
+        )
+        .finish();
     let all = [gateway.get("/metrics").body, gateway.stop(), sandbox.everything_in(".")].concat();
     assert_says(&all, &["private question with *** in it", "private answer", "bad key"]);
-    assert!(!all.contains("s3cret"));
+    assert!(
+        !all.contains("s3cret") && all.contains("ollama-python") && all.contains("true to ollama")
+    );
+    let unkeyed =
+        server.requests().into_iter().find(|request| request.target.contains("?key=")).unwrap();
+    assert!(
+        !unkeyed.headers.contains_key("authorization"),
+        "the address's key was lent to a client"
+    );
 }
 
 #[test]
@@ -148,7 +162,11 @@ fn a_run_tells_the_gateway_its_classes() {
     gateway.stop();
     let (seen, sent) = (sandbox.report("seen")["classes"].take(), &sent["classes"]);
     for class in ["chat", "stapel-ü"] {
-        assert!(number(&seen[class]["calls"]) > 1.0);
+        assert!(
+            number(&seen[class]["calls"]) > 1.0,
+            "{class}: {}",
+            sandbox.read("seen/calls.jsonl")
+        );
         assert_eq!(sent[class]["executions"], sent[class]["calls"]);
     }
 }

@@ -169,3 +169,30 @@ fn a_closed_loops_agent_waits_for_its_whole_fan() {
     assert_eq!(tasks.iter().map(Vec::len).collect::<Vec<_>>(), [5, 5]);
     assert_eq!(each(&tasks[0], "/ended_us").into_iter().max(), tasks[1][0]["planned_us"].as_u64());
 }
+
+#[test]
+fn the_report_has_figures_for_each_turn_and_for_whole_tasks() {
+    let simulate = |settings: &str| {
+        let sandbox = Sandbox::new();
+        sandbox.write(
+            "w.toml",
+            format!("{CHATS}\n{settings}\nphase = [{{ concurrency = 1, calls = 6 }}]"),
+        );
+        let table = sandbox.expect(0, "run w.toml --simulate vllm --warm 1 --out run").stdout;
+        (sandbox.report("run"), table)
+    };
+    let (summary, table) = simulate("conversation.turns = 3");
+    let turns = summary["turns"].as_array().unwrap();
+    assert_eq!(
+        [each(turns, "/calls"), each(turns, "/prompt_tokens")],
+        [[2, 2, 2], [200, 440, 680]]
+    );
+    assert!(table.contains("turn 3") && summary["tasks"].is_null());
+
+    let (summary, table) = simulate("fan_out.calls = 3");
+    let (tasks, slowest) = (&summary["tasks"], &summary["warm"]["e2e_ms"]["max"]);
+    assert_eq!([&tasks["count"], &tasks["completed"]], [2, 2]);
+    assert!(
+        number(&tasks["e2e_all_ms"]["max"]) >= number(slowest) && table.contains("whole tasks")
+    );
+}

@@ -1,0 +1,81 @@
+//! Who sent a request: what keeps its answer from others, what is secret, and what to call them.
+
+use std::borrow::Cow;
+use std::net::IpAddr;
+
+use axum::http::request::Parts;
+use sha2::{Digest, Sha256};
+
+use crate::secrets::Secrets;
+
+/// A header with one of these in its name may differ between the attempts of a call. Any other
+/// could say who is asking, so a difference in it keeps two requests apart.
+const OF_ONE_ATTEMPT: &str = "request-id idempotency-key correlation-id invocation-id retry attempt \
+    timeout trace span-id x-b3- x-datadog- baggage cf-ray request-start";
+const OF_ONE_ATTEMPT_WHOLE: [&str; 7] =
+    ["b3", "connection", "content-length", "date", "expect", "keep-alive", "transfer-encoding"];
+/// A header with one of these in its name holds a secret.
+const OF_SECRETS: &str =
+    "auth key token secret password cookie session jwt oidc assertion credential";
+/// What clients send when the server wants no key. Masking them would garble prompts and names.
+const PLACEHOLDERS: [&str; 7] =
+    ["ollama", "none", "empty", "dummy", "no-key", "not-needed", "lm-studio"];
+/// A shorter value in a cookie or a query is a setting, such as `false`.
+const SHORTEST_PART: usize = 6;
+const MOST_PARTS: usize = 64;
+
+pub type Key = [u8; 32];
+
+fn has_any(name: &str, words: &str) -> bool {
+    words.split(' ').any(|word| name.contains(word))
+}
+
+fn is_secret(name: &str) -> bool {
+    name != "idempotency-key" && has_any(name, OF_SECRETS)
+}
+
+/// Requests that share it may share an answer.
+pub fn content_key(route: &str, head: &Parts, body: &[u8]) -> Key {
+    let varies = |name: &str| OF_ONE_ATTEMPT_WHOLE.contains(&name) || has_any(name, OF_ONE_ATTEMPT);
+    let all = head.headers.iter().map(|(name, value)| (name.as_str(), value.as_bytes()));
+    let mut headers: Vec<_> = all.filter(|&(name, _)| is_secret(name) || !varies(name)).collect();
+    headers.sort_by_key(|&(name, _)| name);
+    let headers = headers.into_iter().flat_map(|(name, value)| [name.as_bytes(), value]);
+    let query = head.uri.query().unwrap_or_default();
+    let parts = [route.as_bytes(), query.as_bytes(), body].into_iter().chain(headers);
+    // With their lengths, so that no part can pass for the end of another.
+    let add = |hasher: Sha256, part: &[u8]| {
+        hasher.chain_update(part.len().to_le_bytes()).chain_update(part)
+    };
+    parts.fold(Sha256::new(), add).finalize().into()
+}
+
+/// What this request holds that no record may, should the server echo it.
+pub fn secrets(head: &Parts) -> Secrets {
+    let values = head.headers.iter().filter(|(name, _)| is_secret(name.as_str()));
+    let values: Vec<_> =
+        values.map(|(_, value)| String::from_utf8_lossy(value.as_bytes())).collect();
+    let is_real = |value: &&str| {
+        let key = value.rsplit(' ').next().unwrap_or_default();
+        !PLACEHOLDERS.iter().any(|placeholder| placeholder.eq_ignore_ascii_case(key))
+    };
+    let wholes = values.iter().map(Cow::as_ref).filter(is_real);
+    let pairs = wholes.clone().chain(head.uri.query()).flat_map(|list| list.split([';', '&']));
+    let parts = pairs.filter_map(|pair| Some(pair.split_once('=')?.1));
+    let mut found = Secrets::default();
+    let parts = parts.filter(|part| part.len() >= SHORTEST_PART).take(MOST_PARTS);
+    wholes.chain(parts).for_each(|secret| found.add(secret));
+    found
+}
+
+/// What a report calls the sender. It is the sender's own word, and decides nothing.
+pub fn name(head: &Parts, peer: IpAddr) -> String {
+    let header =
+        |name| head.headers.get(name).map(|value| String::from_utf8_lossy(value.as_bytes()));
+    header("x-stormgauge-client").map(Cow::into_owned).unwrap_or_else(|| {
+        let first_hop =
+            header("x-forwarded-for").and_then(|hops| hops.split(',').next()?.trim().parse().ok());
+        let agent = header("user-agent").unwrap_or("a client".into());
+        format!("{agent} at {}", first_hop.unwrap_or(peer))
+    })
+}
