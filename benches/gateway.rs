@@ -23,7 +23,7 @@ const END: &[u8] = b"0\r\n\r\n";
 
 fn main() {
     rlimit::increase_nofile_limit(u64::MAX).unwrap();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    let runtime = own_runtime();
     let listener = runtime.block_on(async {
         let socket = TcpSocket::new_v4().unwrap();
         socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
@@ -58,8 +58,8 @@ fn main() {
         let load: Vec<_> =
             (0..STREAMS).map(|stream| handle.spawn(keep_asking(address.clone(), stream))).collect();
         thread::sleep(TOKEN_GAP * TOKENS + Duration::from_secs(1));
-        let [direct, proxied] =
-            handle.block_on(handle.spawn(probe([server.clone(), address]))).unwrap();
+        // On a thread of its own, and off the timer that paces the tokens, as a real client is.
+        let [direct, proxied] = own_runtime().block_on(probe([server.clone(), address]));
         assert!(load.iter().all(|stream| !stream.is_finished()), "a stream of the load failed");
         let status = fs::read_to_string(format!("/proc/{}/status", gateway.id())).unwrap();
         let peak_kib: f64 = status
@@ -87,6 +87,10 @@ fn main() {
     }
 }
 
+fn own_runtime() -> tokio::runtime::Runtime {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap()
+}
+
 async fn connect(address: &str) -> TcpStream {
     let socket = TcpStream::connect(address).await.unwrap();
     socket.set_nodelay(true).unwrap();
@@ -106,7 +110,7 @@ async fn probe(addresses: [String; 2]) -> [Vec<f64>; 2] {
     let (mut sockets, mut times) =
         ([connect(&addresses[0]).await, connect(&addresses[1]).await], [Vec::new(), Vec::new()]);
     for turn in 0..2 * PROBES {
-        sleep(Duration::from_millis(5)).await;
+        thread::sleep(Duration::from_micros(4000 + turn as u64 * 377 % 2000));
         times[turn % 2].push(ask(&mut sockets[turn % 2], "probe").await.as_secs_f64() * 1e3);
     }
     times.iter_mut().for_each(|times| times.sort_by(f64::total_cmp));

@@ -43,7 +43,7 @@ pub struct Evidence<'a> {
     /// could not put down to a call.
     pub joined: BTreeMap<Repeat, Option<u64>>,
     /// The phases in which calls waited for the client's own cap.
-    capped: BTreeSet<usize>,
+    pub capped: BTreeSet<usize>,
     series: Series,
     delivered: Delivered,
     surge: Option<usize>,
@@ -108,7 +108,7 @@ impl<'a> Evidence<'a> {
         if run.workload.server.via.is_some() {
             evidence.look_behind_proxy()?;
         }
-        evidence.limit_tested_rate();
+        evidence.tested.calls_per_s = evidence.tested_rate();
         Ok(evidence)
     }
 
@@ -152,21 +152,6 @@ impl<'a> Evidence<'a> {
             }
             Ok(())
         })
-    }
-
-    /// A rate was tested only if its phase ran to the end, and no cap held its calls back.
-    fn limit_tested_rate(&mut self) {
-        let reached =
-            self.timelines.values().map(|timeline| timeline.phase_ends_us.len()).max().unwrap_or(0);
-        let phases = &self.run.schedule.phases;
-        if reached < phases.len() || !self.capped.is_empty() {
-            let sent = phases
-                .iter()
-                .enumerate()
-                .take(reached)
-                .filter(|(phase, _)| !self.capped.contains(phase));
-            self.tested.calls_per_s = sent.filter_map(|(_, plan)| plan.rate()).reduce(f64::max);
-        }
     }
 
     pub fn take_series(&mut self) -> Series {
@@ -222,7 +207,13 @@ impl<'a> Evidence<'a> {
             last_phase_us: timeline.bounds_us(self.run.schedule.phases.len() - 1),
             calls: self.after_surge.remove(repeat).unwrap_or_default(),
         });
-        Some(Recovery { surge: name, ..Recovery::judge(aftermaths.collect()) })
+        let judged = match Recovery::judge(aftermaths.collect()) {
+            Recovery { recovered: Some(true), .. } if self.was_no_surge(surge) => {
+                Recovery::undecided("the surge did not arrive as it was planned")
+            }
+            judged => judged,
+        };
+        Some(Recovery { surge: name, ..judged })
     }
 
     /// A kill can fall between the flush of a repeat's first records and that of its start.

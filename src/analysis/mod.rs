@@ -5,6 +5,7 @@ mod demand;
 mod distribution;
 mod evidence;
 mod figure;
+mod load;
 mod measure;
 mod paired;
 mod parts;

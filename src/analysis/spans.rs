@@ -55,6 +55,13 @@ impl RepeatSpans {
         }
     }
 
+    /// Of a phase that ran to its end: its calls, and its length.
+    pub fn arrivals(&self, phase: usize) -> Option<(u64, u64)> {
+        let (start, end) = self.bounds_us(phase);
+        (phase < self.phase_ends_us.len())
+            .then(|| (self.phases[phase].calls, end.saturating_sub(start)))
+    }
+
     pub fn is_whole(&self) -> bool {
         self.whole_with_calls == Some(self.phases.iter().map(|phase| phase.calls).sum())
     }

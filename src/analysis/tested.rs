@@ -26,7 +26,12 @@ impl Tested {
             context_tokens: None,
             estimated_context_tokens: None,
             concurrent_calls: None,
-            calls_per_s: run.schedule.phases.iter().filter_map(PlannedPhase::rate).reduce(f64::max),
+            calls_per_s: run
+                .schedule
+                .phases
+                .iter()
+                .filter_map(PlannedPhase::peak_rate)
+                .reduce(f64::max),
         }
     }
 

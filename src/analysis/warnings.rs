@@ -9,10 +9,11 @@ use crate::workload::Reuse;
 
 type Check = fn(&Summary, &Evidence) -> Option<String>;
 
-const CHECKS: [(&str, Check); 18] = [
+const CHECKS: [(&str, Check); 19] = [
     ("server_died", |_, evidence| verdict::death(evidence)),
     ("incomplete", incomplete),
     ("generator_lag", generator_lag),
+    ("load_off_plan", load_off_plan),
     ("hidden_retries", hidden_retries),
     ("joined_by_time", joined_by_time),
     ("policy_idle", blind_policy),
@@ -30,7 +31,7 @@ const CHECKS: [(&str, Check); 18] = [
     ("below_capacity", below_capacity),
 ];
 
-pub const MISLEADING: [&str; 13] = [
+pub const MISLEADING: [&str; 14] = [
     "server_died",
     "generator_lag",
     "pin_drift",
@@ -42,6 +43,7 @@ pub const MISLEADING: [&str; 13] = [
     "unjudged",
     "judge_passed_none",
     "policy_idle",
+    "load_off_plan",
     "hidden_retries",
     "joined_by_time",
 ];
@@ -90,6 +92,14 @@ fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
         })
     };
     summary.states().iter().rev().find_map(lagging)
+}
+
+fn load_off_plan(_: &Summary, evidence: &Evidence) -> Option<String> {
+    let phases = Some(evidence.off_plan()).filter(|phases| !phases.is_empty())?.join("; ");
+    Some(format!(
+        "{phases}; make each phase long beside a conversation, and give it many tasks. A failed turn \
+         also ends its conversation"
+    ))
 }
 
 fn hidden_retries(summary: &Summary, evidence: &Evidence) -> Option<String> {

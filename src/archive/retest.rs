@@ -1,11 +1,12 @@
 //! Whether a run still speaks for the present, trigger by trigger.
 
+use std::iter::successors;
 use std::time::Duration;
 
 use chrono::{DateTime, TimeDelta, Utc};
 use serde::Serialize;
 
-use crate::analysis::{Summary, Tested};
+use crate::analysis::Summary;
 use crate::compare::policy_differences;
 use crate::console::excerpt;
 use crate::error::Result;
@@ -16,6 +17,7 @@ use crate::record::Run;
 use crate::runner::Job;
 use crate::schedule::PlannedPhase;
 use crate::units::{count, figure};
+use crate::workload::{Habit, Workload};
 
 /// Each trigger, and the fields of the pin that it watches. A bare section stands for all of its.
 const PINNED: [(&str, &[&str]); 8] = [
@@ -148,7 +150,7 @@ pub fn triggers(run: &Run, summary: &Summary, now: &Present) -> Result<Vec<Trigg
     all.extend([
         context(run, summary, now),
         concurrency(run, summary, now),
-        rate(run, &summary.tested, now),
+        rate(run, summary, now),
     ]);
     all.extend([policy(run, now.policy)?, age(run, now)]);
     Ok(all)
@@ -217,7 +219,13 @@ fn context(run: &Run, Summary { tested, demand: asked, .. }: &Summary, now: &Pre
         let traced = &set.prompts[set.traced.first..][..set.traced.size];
         let all = set.by_class().zip(classes).chain([(traced, &classes[0])]);
         let lengths = all.flat_map(|(prompts, class)| {
-            prompts.iter().map(|one| one.tokens_after(one.max_tokens().unwrap_or(class.max_tokens)))
+            // A conversation's last turn carries all before it.
+            prompts.iter().map(|first| {
+                let turns = successors(Some(first), |turn| set.prompts.get(turn.next_turn()?));
+                turns
+                    .map(|turn| turn.tokens_after(turn.max_tokens().unwrap_or(class.max_tokens)))
+                    .sum::<u64>()
+            })
         });
         let longest = lengths.max().map(|tokens| tokens as f64);
         let mut classes = job.workload.classes.iter().zip(&run.workload.classes);
@@ -243,10 +251,15 @@ fn concurrency(run: &Run, Summary { tested, complete, .. }: &Summary, now: &Pres
     for demand in now.demands {
         trigger.check_size(tried, demand.concurrent_calls, demand.source, "calls at once");
     }
-    match now.job.map(|job| &job.workload.phases) {
-        Some(phases) if *complete && *phases == run.workload.phases => trigger.check(None),
-        Some(phases) => {
-            let at_once = phases.iter().filter_map(|phase| phase.calls_at_once()).max();
+    match now.job.map(|job| &job.workload) {
+        Some(workload) if *complete && has_same_load(run, workload) => trigger.check(None),
+        Some(workload) => {
+            let fans = workload.classes.iter().filter_map(|class| match class.habit {
+                Habit::FanOut { calls: [_, most], .. } => Some(most),
+                _ => None,
+            });
+            let tasks = workload.phases.iter().filter_map(|phase| phase.calls_at_once()).max();
+            let at_once = [tasks, fans.max()].into_iter().flatten().reduce(u64::saturating_mul);
             trigger.check_size(
                 tried,
                 at_once.map(|calls| calls as f64),
@@ -259,7 +272,18 @@ fn concurrency(run: &Run, Summary { tested, complete, .. }: &Summary, now: &Pres
     trigger.or_needs("--traffic, --users, or a --workload with a burst or a closed loop")
 }
 
-fn rate(run: &Run, tested: &Tested, now: &Present) -> Trigger {
+fn has_same_load(run: &Run, now: &Workload) -> bool {
+    let habits = |workload: &Workload| {
+        workload
+            .classes
+            .iter()
+            .map(|class| (class.habit.conversation(), class.habit.fan_out()))
+            .collect::<Vec<_>>()
+    };
+    now.phases == run.workload.phases && habits(now) == habits(&run.workload)
+}
+
+fn rate(run: &Run, Summary { tested, complete, .. }: &Summary, now: &Present) -> Trigger {
     let words = tested
         .calls_per_s
         .map_or("unknown".to_owned(), |rate| format!("up to {} calls/s", figure(rate)));
@@ -268,11 +292,17 @@ fn rate(run: &Run, tested: &Tested, now: &Present) -> Trigger {
         trigger.check_size(tested.calls_per_s, demand.calls_per_s, demand.source, "calls/s");
     }
     let capacity = run.header.capacity.map(|capacity| capacity.calls_per_s);
-    for phase in now.job.iter().flat_map(|job| &job.workload.phases) {
+    let is_unchanged = |job: &&Job| *complete && has_same_load(run, &job.workload);
+    if now.job.filter(is_unchanged).is_some() && tested.calls_per_s.is_some() {
+        trigger.check(None);
+    }
+    for phase in
+        now.job.filter(|job| !is_unchanged(job)).iter().flat_map(|job| &job.workload.phases)
+    {
         match PlannedPhase::new(phase, capacity) {
             Some(plan) => trigger.check_size(
                 tested.calls_per_s,
-                plan.rate(),
+                plan.peak_rate(),
                 &format!("the workload's phase {}", phase.name),
                 "calls/s",
             ),

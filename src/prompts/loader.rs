@@ -6,9 +6,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value;
-use sha2::{Digest, Sha256};
 
 use super::entry::{Content, Entry, Text};
+use super::hasher::SetHasher;
 use super::{BUILTIN, Part, Prompt, PromptSet, Recipe, Ruler, file, synthetic, trace};
 use crate::digest;
 use crate::error::{Error, Result};
@@ -26,7 +26,7 @@ pub struct Loader<'a> {
     pub set: PromptSet,
     /// They go after all else, and their links count from 1 until then.
     later_turns: Vec<Entry>,
-    hasher: Sha256,
+    hasher: SetHasher,
     part: Part,
     opening: Option<Opening>,
 }
@@ -34,7 +34,8 @@ pub struct Loader<'a> {
 /// A prompt on its way into the set.
 pub struct Draft {
     pub text: Text,
-    pub sha256: String,
+    /// What its hash is taken of.
+    pub canonical: Vec<u8>,
     pub estimated_tokens: u64,
     pub max_tokens: Option<u64>,
     pub expect: Option<Arc<Expect>>,
@@ -44,15 +45,15 @@ pub struct Draft {
 /// What the prompts of a part have in common so far.
 struct Opening {
     messages: Vec<Value>,
-    first_sha256: String,
+    first_canonical: Vec<u8>,
     has_variety: bool,
 }
 
 impl Draft {
     pub fn written(prompt: Prompt) -> Self {
-        let (sha256, estimated_tokens) = (prompt.sha256(), prompt.estimated_tokens());
+        let (canonical, estimated_tokens) = (prompt.canonical(), prompt.estimated_tokens());
         let text = Text::Written(prompt);
-        Self { text, sha256, estimated_tokens, max_tokens: None, expect: None, marked: false }
+        Self { text, canonical, estimated_tokens, max_tokens: None, expect: None, marked: false }
     }
 
     /// The hash is of the lengths, and so the same whichever tokenizer they are met in.
@@ -60,9 +61,9 @@ impl Draft {
     pub fn made_up(recipe: Recipe, max_tokens: Option<u64>, rest: u64) -> Self {
         let Recipe { tokens, shared_tokens, stream: [part, place], .. } = recipe;
         let words = [tokens, shared_tokens, part, place, max_tokens.unwrap_or(0), rest];
-        let sha256 = digest::of(words.map(u64::to_le_bytes).as_flattened());
+        let canonical = words.map(u64::to_le_bytes).concat();
         let text = Text::MadeUp(recipe);
-        Self { text, sha256, estimated_tokens: tokens, max_tokens, expect: None, marked: false }
+        Self { text, canonical, estimated_tokens: tokens, max_tokens, expect: None, marked: false }
     }
 }
 
@@ -123,7 +124,7 @@ impl<'a> Loader<'a> {
         for link in self.set.prompts.iter_mut().flat_map(|prompt| &mut prompt.next_turn) {
             *link = link.saturating_add(before);
         }
-        PromptSet { sha256: digest::finish(self.hasher), ..self.set }
+        PromptSet { sha256: self.hasher.finish(), ..self.set }
     }
 
     fn read_class(&mut self, index: usize, class: &Class) -> Result<()> {
@@ -139,6 +140,7 @@ impl<'a> Loader<'a> {
             Source::Synthetic(Synthetic::Words(shape)) => synthetic::in_words(*shape, index)
                 .try_for_each(|prompt| self.add(vec![Draft::written(prompt)])),
             Source::Synthetic(Synthetic::Tokens(shape)) => {
+                self.set.notes.extend(synthetic::raised(*shape));
                 synthetic::in_tokens(*shape, index, class.habit)
                     .try_for_each(|turns| self.add(turns))
                     .map_err(|error| error.at(self.workload.origin("prompts.synthetic")))
@@ -173,8 +175,8 @@ impl<'a> Loader<'a> {
     }
 
     fn entry(&mut self, draft: Draft) -> Result<Entry> {
-        let Draft { text, sha256, estimated_tokens, max_tokens, expect, marked } = draft;
-        self.hasher.update(&sha256);
+        let Draft { text, canonical, estimated_tokens, max_tokens, expect, marked } = draft;
+        self.hasher.update_with_hash_of(&canonical);
         self.set.needs_ruler |= matches!(text, Text::MadeUp(_));
         let is_plain_asked = self.workload.prompts.endpoint == Api::Completions;
         if matches!(&text, Text::Written(prompt) if is_plain_asked && !prompt.is_plain()) {
@@ -188,7 +190,7 @@ impl<'a> Loader<'a> {
                 Text::Written(prompt) => prompt.least_tokens(),
                 Text::MadeUp(recipe) => recipe.tokens * 3 / 4,
             };
-            Box::new(Content { text, sha256, least_tokens, marked })
+            Box::new(Content { text, sha256: digest::of(canonical), least_tokens, marked })
         });
         let max_tokens = max_tokens.and_then(|tokens| NonZeroU32::new(tokens.try_into().ok()?));
         Ok(Entry { estimated_tokens, expect, max_tokens, next_turn: None, content })
@@ -203,12 +205,12 @@ impl<'a> Loader<'a> {
             |message: &&Value| matches!(message["role"].as_str(), Some("system" | "developer"));
         let opening = self.opening.get_or_insert_with(|| Opening {
             messages: before_last.iter().take_while(is_system).cloned().collect(),
-            first_sha256: draft.sha256.clone(),
+            first_canonical: draft.canonical.clone(),
             has_variety: false,
         });
         let alike = opening.messages.iter().zip(before_last).take_while(|(a, b)| a == b).count();
         opening.messages.truncate(alike);
-        opening.has_variety |= draft.sha256 != opening.first_sha256;
+        opening.has_variety |= draft.canonical != opening.first_canonical;
     }
 
     pub fn end_part(&mut self, source: &Source) -> Part {

@@ -2,6 +2,7 @@
 
 mod entry;
 mod file;
+mod hasher;
 mod loader;
 mod prompt;
 mod recipe;

@@ -22,11 +22,14 @@ impl Prompt {
         Self::new(vec![message("user", text)], Map::new())
     }
 
-    /// Of the content, whatever the order of its keys.
     pub fn sha256(&self) -> String {
+        digest::of(self.canonical())
+    }
+
+    /// The content, whatever the order of its keys.
+    pub(super) fn canonical(&self) -> Vec<u8> {
         let messages: Vec<_> = self.messages.iter().map(Sorted).collect();
-        let canonical = serde_json::to_vec(&(messages, sorted(&self.tools)));
-        digest::of(canonical.unwrap_or_default())
+        serde_json::to_vec(&(messages, sorted(&self.tools))).unwrap_or_default()
     }
 
     /// A count that no tokenizer should go under. A server that does has cut the prompt.

@@ -7,6 +7,7 @@ use super::prompt::message;
 use super::recipe::random_words;
 use super::{Prompt, Recipe};
 use crate::schedule::{Purpose, Random};
+use crate::units::counted;
 use crate::workload::{Habit, InTokens, InWords, Lengths};
 
 pub fn in_words(shape: InWords, class: usize) -> impl Iterator<Item = Prompt> {
@@ -25,12 +26,25 @@ pub fn in_words(shape: InWords, class: usize) -> impl Iterator<Item = Prompt> {
     })
 }
 
+/// In words, if the shared tokens make some prompts longer than their distribution says.
+pub fn raised(shape: InTokens) -> Option<String> {
+    let is_raised = |&rank: &u64| shape.tokens.quantile(middle(shape, rank)) < shape.shared_tokens;
+    let prompts = (0..shape.count).take_while(is_raised).count() as u64;
+    (prompts > 0).then(|| {
+        let prompts = counted(prompts, "synthetic prompt");
+        format!("{prompts} would be shorter than shared_tokens, and will be that long; set `min` above it")
+    })
+}
+
+fn middle(shape: InTokens, rank: u64) -> f64 {
+    (rank as f64 + 0.5) / shape.count as f64
+}
+
 /// The turns of each conversation, which are all as long as its first.
 pub fn in_tokens(shape: InTokens, class: usize, habit: Habit) -> impl Iterator<Item = Vec<Draft>> {
     let turns = if let Habit::Conversation { turns: Some(turns), .. } = habit { turns } else { 1 };
     // Quantiles and not draws, so that even a few prompts have the distribution asked for.
-    let length =
-        move |lengths: Lengths, rank| lengths.quantile((rank as f64 + 0.5) / shape.count as f64);
+    let length = move |lengths: Lengths, rank| lengths.quantile(middle(shape, rank));
     let mut answer_ranks: Vec<u64> = (0..shape.count).collect();
     Random::new(0, Purpose::Lengths, [class as u64, 0]).shuffle(&mut answer_ranks);
     (0..).zip(answer_ranks).map(move |(rank, answer_rank)| {

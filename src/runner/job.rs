@@ -119,7 +119,7 @@ impl Job {
                 earlier.folder.display()
             ))
             .at(self.workload.origin("prompts.file"))
-            .help("name that run's prompts with --prompts, or run without --like"));
+            .help("give the prompts and traces as they were then, or run without --like"));
         }
         if self.schedule(header.capacity)?.sha256(&self.prompts.sha256) != header.schedule_sha256 {
             return Err(Error::input("these settings do not give this run's schedule")

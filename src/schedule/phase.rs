@@ -132,6 +132,11 @@ impl PlannedPhase {
         [drawn, replayed].into_iter().flatten().reduce(|a, b| a + b)
     }
 
+    /// The same at the top of a ramp.
+    pub fn peak_rate(&self) -> Option<f64> {
+        if self.ramp == 1.0 { self.rate() } else { self.weight().map(|(peak, _)| peak) }
+    }
+
     pub fn is_paced(&self) -> bool {
         self.rate().is_some()
     }

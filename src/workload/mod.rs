@@ -29,7 +29,7 @@ pub use server::{Kind, ServerSettings, variable_name};
 pub use synthetic::{InTokens, InWords, Lengths, Synthetic};
 pub use trace::{Cue, Replay, TimeUnit, Trace};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::input::{FORMAT, Node, Origin, Table, scale_time, written, written_age};
 use crate::pin;
 
@@ -128,6 +128,14 @@ impl Workload {
         if workload.classes.iter().any(|class| class.prompts.sets_output_lengths()) {
             workload.sampling = Sampling::read(&section_of(&workload.source, "sampling"), true)?;
         }
+        let has_tasks = workload.classes.iter().any(|class| class.habit != Habit::OneCall);
+        if has_tasks && workload.phases.iter().all(|phase| phase.load == Load::Trace) {
+            return Err(Error::input(
+                "a trace's rows are single calls, so conversations and fan-outs have no effect",
+            )
+            .at(workload.origin("phase"))
+            .help("remove them, or add a rate on top of the trace"));
+        }
         if workload.time_scale != 1.0 {
             workload.scale_times()?;
         }
@@ -144,7 +152,7 @@ impl Workload {
         let times = lengths.chain(deadlines).chain(&mut self.deadline).chain([&mut self.drain]);
         times.for_each(|time| *time = scale_time(*time, scale));
         for trace in self.phases.iter_mut().flat_map(|phase| &mut phase.trace) {
-            trace.from = scale_time(trace.from, scale);
+            trace.from = trace.anchor + scale_time(trace.from - trace.anchor, scale);
         }
         self.classes.iter_mut().for_each(|class| class.habit.scale_times(scale));
         for (rule, origin) in self.classes.iter_mut().flat_map(|class| &mut class.layers) {

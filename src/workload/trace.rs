@@ -22,6 +22,8 @@ pub struct Trace {
     pub speed: f64,
     /// In the trace's own time, from its first row.
     pub from: Duration,
+    /// The `from` that was last written. What lies after it was played by earlier phases.
+    pub anchor: Duration,
     pub time_unit: Option<TimeUnit>,
     /// Longer rows are cut to fit.
     pub max_context: Option<u64>,
@@ -89,10 +91,12 @@ impl Trace {
             })
             .unzip();
         let stored = |key, most| found.get(key, |node| node.whole(0..=most));
+        let from = phase.get("from", Node::age)?;
         Ok(Some(Self {
             origin: node.origin.clone(),
             speed: phase.get("speed", |node| node.number(0.001..=1e6))?.unwrap_or(1.0),
-            from: phase.get("from", Node::age)?.or(stop).unwrap_or_default(),
+            from: from.or(stop).unwrap_or_default(),
+            anchor: from.or(earlier.map(|trace| trace.anchor)).unwrap_or_default(),
             time_unit: phase
                 .get("time_unit", |node| node.choice(&TimeUnit::ALL))?
                 .or(earlier.and_then(|trace| trace.time_unit)),

@@ -67,8 +67,14 @@ fn known_header(lines: &[(u64, &str)], wanted: &Wanted, is_named_table: bool) ->
         };
         let is_believable = is_named_table
             || (cells.iter().all(|cell| is_label(cell)) && (index == 0 || cells.len() > 1));
-        (known > 1 || (known == 1 && is_believable && lines[..index].iter().all(is_title)))
-            .then_some(((Reverse(known), Reverse(cells.len()), line), Header { line, separator }))
+        // Or a row whose cells happen to read like names could outrank the header above it.
+        let is_no_header = |above: &(u64, &str)| {
+            let mut cells = cells_of(above.1, separator).into_iter().flatten();
+            is_title(above) || !cells.any(|cell| (wanted.is_column)(&cell))
+        };
+        ((known > 1 && lines[..index].iter().all(is_no_header))
+            || (known == 1 && is_believable && lines[..index].iter().all(is_title)))
+        .then_some(((Reverse(known), Reverse(cells.len()), line), Header { line, separator }))
     };
     let places = (0..lines.len()).flat_map(|index| SEPARATORS.map(|separator| (index, separator)));
     places.filter_map(candidate).min_by_key(|&(rank, _)| rank).map(|(_, header)| header)

@@ -17,8 +17,15 @@ const RANKS: [&[&str]; 3] = [
 ];
 
 /// Fields that a reader could take for a part of that one call.
-const NOT_SENT: [&str; 11] = [
+const NOT_SENT: [&str; 18] = [
     "system",
+    "system_prompt",
+    "text",
+    "passage",
+    "document",
+    "article",
+    "choices",
+    "options",
     "instruction",
     "input",
     "context",

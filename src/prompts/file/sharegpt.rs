@@ -11,7 +11,7 @@ use crate::prompts::prompt::message;
 /// Its own field may be empty, or hold roles of its own under OpenAI's keys.
 pub fn is_it(turns: &[Value], is_in_its_field: bool) -> bool {
     let is_openai = |turn: &Value| turn["role"].is_string();
-    let has_sender = |turn: &Value| turn["from"].is_string();
+    let has_sender = |turn: &Value| turn["from"].is_string() && !is_openai(turn);
     turns.iter().any(has_sender) || (is_in_its_field && !turns.iter().any(is_openai))
 }
 

@@ -61,6 +61,15 @@ impl Clock {
             text => {
                 let number = value.as_f64().or_else(|| self.read_decimal(text?, line));
                 let number = number.filter(|number| *number >= 0.0).ok_or_else(no_time)?;
+                let digits =
+                    text.and_then(|text| text.split_once(['e', 'E'])).map(|(front, _)| front.len());
+                if (1e9..1e19).contains(&number) && digits.is_some_and(|digits| digits < 11) {
+                    return Err(Error::input(format!(
+                        "the time {} has lost its last digits",
+                        quoted(value)
+                    ))
+                    .help("a spreadsheet does that; save the column again as whole numbers"));
+                }
                 let (kind, at_us) = self.in_micros(number)?;
                 (kind, Some(at_us).filter(|at_us| *at_us < LATEST_US).ok_or_else(no_time)? as i64)
             }
@@ -112,7 +121,9 @@ impl Clock {
         let is_unix_time = |&unit: &TimeUnit| (1e15..LATEST_US).contains(&(number * scale(unit)));
         let unix =
             TimeUnit::ALL.into_iter().find(is_unix_time).filter(|_| self.stated_unit.is_none());
-        let unit = self.stated_unit.or(unix).or(self.usual_unit).ok_or_else(|| {
+        // Mooncake's milliseconds are whole, so a fraction is more likely someone else's seconds.
+        let usual = self.usual_unit.filter(|&unit| unit != TimeUnit::Ms || number.fract() == 0.0);
+        let unit = self.stated_unit.or(unix).or(usual).ok_or_else(|| {
             Error::input(format!("the time {number} does not show its unit")).help(
                 r#"give the phase a time_unit, "s" or "ms", or name the column like timestamp_ms"#,
             )

@@ -87,8 +87,14 @@ impl Columns {
             Error::input(format!("this row lacks {what}; its fields are {}", fields.names()))
                 .help(COLUMNS)
         };
-        let (time, named_unit) =
-            time_names().find(|(name, _)| fields.has(name)).ok_or_else(|| lacking("a time"))?;
+        let mut times = time_names().filter(|(name, _)| fields.has(name));
+        let (time, named_unit) = times.next().ok_or_else(|| lacking("a time"))?;
+        if let Some((other, _)) = times.next() {
+            return Err(Error::input(format!(
+                "both `{time}` and `{other}` could be when a call arrived"
+            ))
+            .help("rename or remove the one that is not"));
+        }
         let (lengths, usual_unit) = (LENGTHS.into_iter())
             .find(|(names, _)| names.iter().all(|name| fields.has(name)))
             .ok_or_else(|| lacking("its tokens in and out"))?;

@@ -162,11 +162,7 @@ fn a_run_tells_the_gateway_its_classes() {
     gateway.stop();
     let (seen, sent) = (sandbox.report("seen")["classes"].take(), &sent["classes"]);
     for class in ["chat", "stapel-ü"] {
-        assert!(
-            number(&seen[class]["calls"]) > 1.0,
-            "{class}: {}",
-            sandbox.read("seen/calls.jsonl")
-        );
+        assert!(number(&seen[class]["calls"]) > 1.0, "{class}");
         assert_eq!(sent[class]["executions"], sent[class]["calls"]);
     }
 }

@@ -193,3 +193,17 @@ fn a_plain_completion_has_a_prompt_and_no_messages() {
     let run = "run --simulate vllm --prompts p.jsonl --endpoint completions";
     sandbox.expect(2, run).complains(&["p.jsonl:2:", "cannot carry this prompt's tools"]);
 }
+
+#[test]
+fn a_row_that_reads_like_a_header_and_a_message_with_a_from_are_plain_prompts() {
+    let sandbox = Sandbox::new();
+    sandbox.write(
+        "p.csv",
+        "prompt,task,modality\nWhy is it so?,question,text\nSum it up,summary,text",
+    );
+    sandbox.write("p.jsonl", r#"{"messages": [{"role": "user", "content": "hi", "from": "web"}]}"#);
+    for (file, prompts) in [("p.csv", 2), ("p.jsonl", 1)] {
+        workload(&sandbox, NOWHERE, &format!("prompts.file = '{file}'\nphase = [{{ burst = 1 }}]"));
+        assert_eq!(sandbox.expect(0, "check w.toml --json").json()["prompts"], prompts);
+    }
+}

@@ -196,3 +196,36 @@ fn the_report_has_figures_for_each_turn_and_for_whole_tasks() {
         number(&tasks["e2e_all_ms"]["max"]) >= number(slowest) && table.contains("whole tasks")
     );
 }
+
+#[test]
+fn a_surge_of_tasks_that_never_arrived_is_neither_survived_nor_tested() {
+    let sandbox = Sandbox::new();
+    let load = "deadline = '5s'\nphase = [{ rate = 30, duration = '20s' }, { rate = 5, duration = '300s' }]";
+    let talking = |turns: u32, think: &str| {
+        format!("{CHATS}\nconversation = {{ turns = {turns}, think_time = '{think}' }}\n{load}")
+    };
+    simulate(&sandbox, &talking(10, "0s"));
+    assert_eq!(sandbox.report("run")["recovery"]["recovered"], true);
+
+    simulate(&sandbox, &talking(10, "20s"));
+    let summary = sandbox.report("run");
+    assert_eq!(summary["recovery"]["recovered"], Value::Null);
+    assert!(crate::harness::warning(&summary, "load_off_plan").contains("not the 30.0 planned"));
+    sandbox.expect(0, "retest run --workload w.toml");
+    sandbox.expect(1, "retest run --rate 25");
+    let outgrown = [
+        (talking(99, "20s"), "context: the workload has"),
+        (
+            format!("{CHATS}\nfan_out.calls = 200\nphase = [{{ concurrency = 4, calls = 800 }}]"),
+            "has 800 calls at once",
+        ),
+        (
+            format!("{CHATS}\nphase = [{{ rate = 0.1, ramp_to = 9, duration = '1m' }}]"),
+            "has 9 calls/s",
+        ),
+    ];
+    for (settings, words) in outgrown {
+        workload(&sandbox, NOWHERE, &settings);
+        sandbox.expect(1, "retest run --workload w.toml").prints(&["Fired", words]);
+    }
+}

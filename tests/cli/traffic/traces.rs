@@ -137,3 +137,28 @@ fn failed_and_oversized_rows_are_skipped_or_clamped_with_a_count() {
     assert_eq!(tokens_of(smaller.attempts().last().unwrap()), tokens_of(&sent[1]));
     assert_says(warning(&sandbox.report("like"), "trace_too_long"), &["2,048"]);
 }
+
+#[test]
+fn times_that_could_be_misread_are_refused() {
+    let sandbox = Sandbox::new();
+    workload(&sandbox, NOWHERE, WHOLE);
+    let cases = [
+        ("start_time,time,input_tokens,output_tokens\n0,2.5,9,9", "both `time` and `start_time`"),
+        ("timestamp,input_tokens,output_tokens\n1.70016E+12,9,9", "lost its last digits"),
+        ("timestamp,input_length,output_length\n0.52,9,9", "does not show its unit"),
+    ];
+    for (trace, words) in cases {
+        sandbox.write("t", trace);
+        sandbox.expect(2, "check w.toml").complains(&["t:2:", words]);
+    }
+}
+
+#[test]
+fn a_time_scale_shortens_the_phases_from_the_same_place_in_the_trace() {
+    let sandbox = Sandbox::new();
+    sandbox.write("t", burstgpt((0..200).map(|at| [at, 100, at + 1])));
+    let phases =
+        "[{ trace = 't', from = '100s', duration = '20s' }, { trace = 't', duration = '10s' }]";
+    let calls = simulate(&sandbox, &format!("time_scale = 0.1\nphase = {phases}"));
+    assert_eq!(each(&calls, "/max_tokens"), [101, 102, 103]);
+}

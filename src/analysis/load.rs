@@ -1,0 +1,65 @@
+//! The load that arrived, where it was not the load that was planned.
+
+use super::evidence::Evidence;
+use crate::units::{figure, seconds};
+
+/// Beyond this factor, a phase is not the one that was asked for.
+const OFF_PLAN: f64 = 1.25;
+
+impl Evidence<'_> {
+    /// Calls a second, over the repeats in which the phase ran to its end.
+    fn arrived(&self, phase: usize) -> Option<f64> {
+        let all = self.timelines.values().filter_map(|timeline| timeline.arrivals(phase));
+        let (calls, span_us) = all.reduce(|a, b| (a.0 + b.0, a.1.saturating_add(b.1)))?;
+        (span_us > 0).then(|| calls as f64 / seconds(span_us))
+    }
+
+    /// Planned and arrived. Tasks come whole, and their later calls fall into later phases or none.
+    fn rates_of_tasks(&self, phase: usize) -> Option<(f64, f64)> {
+        let plan =
+            Some(&self.run.schedule.phases[phase]).filter(|plan| plan.calls_per_task != 1.0)?;
+        plan.rate().zip(self.arrived(phase))
+    }
+
+    /// In words, for each phase that is.
+    pub fn off_plan(&self) -> Vec<String> {
+        let words = |(phase, name): (usize, &String)| {
+            let (planned, arrived) = self.rates_of_tasks(phase)?;
+            ((arrived / planned).max(planned / arrived) > OFF_PLAN).then(|| {
+                format!(
+                    "phase {name} got {} calls/s, and not the {} planned",
+                    figure(arrived),
+                    figure(planned)
+                )
+            })
+        };
+        self.run
+            .workload
+            .phases
+            .iter()
+            .map(|phase| &phase.name)
+            .enumerate()
+            .filter_map(words)
+            .collect()
+    }
+
+    /// Whether it fell short of its plan, or was no heavier than what came last.
+    pub fn was_no_surge(&self, phase: usize) -> bool {
+        let last = self.arrived(self.run.schedule.phases.len() - 1).unwrap_or(0.0);
+        self.rates_of_tasks(phase)
+            .is_some_and(|(planned, arrived)| arrived * OFF_PLAN < planned || arrived <= last)
+    }
+
+    /// A rate was tested only if its phase ran to the end, no cap held its calls back, and they came.
+    pub fn tested_rate(&self) -> Option<f64> {
+        let phases = self.run.schedule.phases.iter().enumerate();
+        let sent = phases
+            .filter(|&(phase, _)| !self.capped.contains(&phase) && self.arrived(phase).is_some());
+        let rates = sent.filter_map(|(phase, plan)| {
+            let came =
+                self.rates_of_tasks(phase).map_or(1.0, |(planned, arrived)| arrived / planned);
+            Some(plan.peak_rate()? * came.min(1.0))
+        });
+        rates.reduce(f64::max)
+    }
+}
