@@ -29,7 +29,9 @@ const STALL_TIMEOUT: Duration = Duration::from_secs(60);
 const LARGEST_HEAD: usize = 64 << 10;
 /// Refusals under way. Further connections wait in the kernel's backlog.
 const MOST_REFUSALS: usize = 256;
-const REFUSAL_PATIENCE: Duration = Duration::from_millis(250);
+const REFUSAL_PATIENCE: Duration = Duration::from_secs(2);
+/// How long the rest of a refused request is read.
+const REFUSAL_LINGER: Duration = Duration::from_millis(250);
 const REFUSAL_BODY: &str = r#"{"error":{"message":"stormgauge gateway: too many connections","type":"gateway_error","code":503}}"#;
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -138,5 +140,5 @@ async fn refuse(mut stream: TcpStream) -> io::Result<()> {
     stream.write_all((head + REFUSAL_BODY).as_bytes()).await?;
     stream.shutdown().await?;
     // Closing with the request unread would reset the connection, and lose the reply.
-    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await.map(drop)
+    timeout(REFUSAL_LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await?.map(drop)
 }

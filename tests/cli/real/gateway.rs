@@ -10,6 +10,8 @@ use crate::gateway::via::{refusing_twice, run_via};
 use crate::gateway::{CHAT, Gateway};
 use crate::harness::{REPOSITORY, warning};
 
+type Watcher = Box<dyn FnMut(&[u8]) + Send>;
+
 fn python(sandbox: &Sandbox, arguments: &str) -> String {
     let script = format!("'{REPOSITORY}/tests/cli/real/clients.py'");
     sandbox.shell(&format!("env -i '{}' {script} {arguments}", installed("openai/bin/python")))
@@ -24,7 +26,7 @@ fn tee(server: &Real) -> (String, Arc<Mutex<Vec<u8>>>) {
         server.url[7..].to_owned(),
         latest.clone(),
     );
-    let copy = |mut from: TcpStream, mut to: TcpStream, mut see: Box<dyn FnMut(&[u8]) + Send>| {
+    let copy = |mut from: TcpStream, mut to: TcpStream, mut see: Watcher| {
         thread::spawn(move || {
             let mut bytes = [0; 4096];
             while let Ok(length @ 1..) = from.read(&mut bytes) {
@@ -40,7 +42,9 @@ fn tee(server: &Real) -> (String, Arc<Mutex<Vec<u8>>>) {
             let (is_post, kept) = (crate::gateway::Latch::default(), kept.clone());
             let seen_post = is_post.clone();
             let asks = move |bytes: &[u8]| {
-                bytes.starts_with(b"POST").then(|| seen_post.open()).unwrap_or_default()
+                if bytes.starts_with(b"POST") {
+                    seen_post.open()
+                }
             };
             copy(near.try_clone().unwrap(), far.try_clone().unwrap(), Box::new(asks));
             copy(
