@@ -35,10 +35,12 @@ need_system_tools() {
   apt_install ca-certificates curl python3-venv
 }
 
-# The tests have other programs check what stormgauge signs and draws.
+# The tests have other programs check what stormgauge signs and draws, start shards, and set the clock.
 need_checkers() {
   command -v ssh-keygen >/dev/null || apt_install openssh-client
   command -v chromium >/dev/null || apt_install chromium
+  command -v mpirun >/dev/null || apt_install openmpi-bin
+  command -v faketime >/dev/null || apt_install faketime
 }
 
 # make_venv REQUIREMENT... FOLDER
@@ -152,6 +154,29 @@ unpack_deb() (
 
 need_nginx() {
   once nginx unpack_deb nginx
+}
+
+# unpack_vllm_rs VERSION FOLDER: the binary needs nothing else of its wheel.
+unpack_vllm_rs() {
+  make_venv pip "$2"
+  "$2/bin/pip" download --quiet --no-deps --only-binary :all: --dest "$2" "vllm==$1"
+  python3 -c 'import sys, zipfile; zipfile.ZipFile(sys.argv[1]).extract("vllm/vllm-rs", sys.argv[2])' "$2"/vllm-*.whl "$2"
+  chmod +x "$2/vllm/vllm-rs"
+  rm "$2"/vllm-*.whl
+}
+
+# install_with_uv REQUIREMENT FOLDER
+install_with_uv() {
+  make_venv uv "$2"
+  "$2/bin/uv" pip install --quiet --no-cache --compile-bytecode --python "$2/bin/python" "$1"
+}
+
+need_peers() {
+  need_safetensors
+  command -v wrk >/dev/null || apt_install wrk
+  once vllm-rs unpack_vllm_rs 0.33.0
+  once aiperf install_with_uv aiperf==0.13.0
+  once guidellm install_with_uv guidellm==0.8.1
 }
 
 # Builds a release, and sets what a workload needs to start llama-server itself, listening at $url.

@@ -45,6 +45,11 @@ impl Error {
             .help("choose a folder that you may write to, on a disk with free space")
     }
 
+    pub fn unstartable(cause: &io::Error) -> Self {
+        Self::failed(format!("cannot start: {cause}"))
+            .help("raise the limits on open files and processes (ulimit -n, ulimit -u)")
+    }
+
     /// Names the `file:line` or flag at fault, unless a more exact place is known already.
     pub fn at(mut self, place: impl Display) -> Self {
         self.place.get_or_insert_with(|| place.to_string());

@@ -8,8 +8,12 @@ mod console;
 mod digest;
 mod error;
 mod files;
+#[cfg(any(test, feature = "fuzzing"))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod gate;
 mod input;
+mod merge;
 mod pin;
 mod policy;
 mod prompts;

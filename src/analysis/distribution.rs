@@ -39,12 +39,15 @@ pub struct Times {
 
 impl Times {
     pub fn add(&mut self, micros: Option<u64>) {
-        let Some(micros) = micros else { return };
+        micros.into_iter().for_each(|micros| self.add_many(micros, 1));
+    }
+
+    pub fn add_many(&mut self, micros: u64, times: u64) {
         let histogram =
             self.histogram.get_or_insert_with(|| Histogram::new(3).expect("3 digits are valid"));
         // It can grow to half the range of a u64, which is far more than any clock shows.
-        histogram.record(micros.min(u64::MAX >> 2)).expect("the histogram grows");
-        self.sum_us += u128::from(micros);
+        histogram.record_n(micros.min(u64::MAX >> 2), times).expect("the histogram grows");
+        self.sum_us += u128::from(micros) * u128::from(times);
         self.max_us = self.max_us.max(micros);
     }
 
@@ -88,6 +91,11 @@ impl Times {
             .into_iter()
             .map(|rank| (rank as f64 * 100.0 / count as f64, self.at_rank(rank)))
             .collect()
+    }
+
+    /// `None` if there are fewer.
+    pub fn nth_slowest_ms(&self, nth: u64) -> Option<f64> {
+        self.at_rank(self.count().checked_sub(nth)? + 1).ms()
     }
 
     fn at_rank(&self, rank: u64) -> Latency {

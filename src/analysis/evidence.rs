@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::clients::Clients;
 use super::demand::DemandTally;
+use super::generator::Efforts;
 use super::parts::Parts;
 use super::quality::Rulings;
 use super::recovery::{self, Aftermath, Recovery};
@@ -24,6 +25,7 @@ pub struct Evidence<'a> {
     pub run: &'a Run,
     pub tallies: Tallies,
     pub gpu: GpuTally,
+    pub efforts: Efforts,
     pub timelines: BTreeMap<Repeat, RepeatSpans>,
     pub made_cold: Option<(ColdMethod, Option<u64>, Option<String>)>,
     /// How long the first cold request waited for its model, where the server tells.
@@ -74,6 +76,7 @@ impl<'a> Evidence<'a> {
             run,
             tallies: Tallies::new(run, slices),
             gpu: GpuTally::default(),
+            efforts: Efforts::default(),
             timelines: BTreeMap::new(),
             made_cold: None,
             first_load_us: None,
@@ -192,7 +195,9 @@ impl<'a> Evidence<'a> {
 
     pub fn is_complete(&self) -> bool {
         let ran_out = matches!(self.end.0, RunEnd::Finished | RunEnd::Failed);
-        ran_out && self.whole_repeats() == self.run.schedule.repeats.len()
+        ran_out
+            && self.run.header.part().is_none()
+            && self.whole_repeats() == self.run.schedule.repeats.len()
     }
 
     pub fn recovery(&mut self) -> Option<Recovery> {
@@ -261,6 +266,7 @@ impl<'a> Evidence<'a> {
             RunEvent::Unavailable { figure, why } => {
                 self.unavailable.entry(figure).or_insert(why);
             }
+            RunEvent::Effort { repeat, effort } => self.efforts.add(repeat.state, effort),
             RunEvent::Warning(warning) => self.warnings.push(warning),
             RunEvent::PinChecked { .. } | RunEvent::SimulatedWork { .. } => {}
             RunEvent::RunEnded { how, detail } => self.end = (how, detail),

@@ -5,6 +5,7 @@ mod demand;
 mod distribution;
 mod evidence;
 mod figure;
+mod generator;
 mod load;
 mod measure;
 mod paired;
@@ -30,6 +31,7 @@ use serde::{Serialize, Serializer};
 pub use clients::Client;
 pub use distribution::{Curve, Distribution, Latency};
 pub use figure::{Figure, Unit, Way};
+pub use generator::{Generator, TOLERATED_DELAY_MS};
 pub use measure::{Among, Measure, Measured, Point, Value};
 pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
 pub use parts::Part;
@@ -93,6 +95,8 @@ pub struct Summary {
     /// Of the warm repeats.
     pub simulated_work: Option<Work>,
     pub gpu: Option<GpuSummary>,
+    /// Null in a simulation and in a recording.
+    pub generator: Option<Generator>,
     pub tested: Tested,
     #[serde(skip)]
     pub demand: Demand,
@@ -151,6 +155,7 @@ impl Summary {
             timeline,
             simulated_work: evidence.simulated_work,
             gpu: evidence.gpu.summary(&run.header.machine.gpus),
+            generator: evidence.efforts.summary(),
             tested: evidence.tested.clone(),
             demand: evidence.demand.finish(Tested::planned(run).calls_per_s),
             max_tokens: evidence

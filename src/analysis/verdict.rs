@@ -117,6 +117,9 @@ pub fn why_incomplete(evidence: &Evidence) -> String {
             format!("the run failed ({})", detail.as_deref().unwrap_or_default())
         }
         (RunEnd::CutOff, _) => "the run was killed or is still going".to_owned(),
-        (RunEnd::Finished, _) => "records are missing from the folder".to_owned(),
+        (RunEnd::Finished, _) => match evidence.run.header.part() {
+            Some(shard) => format!("this is only {shard}, to be merged with the others"),
+            None => "records are missing from the folder".to_owned(),
+        },
     }
 }

@@ -2,17 +2,19 @@
 
 use super::evidence::Evidence;
 use super::storm::VIA;
-use super::{Stats, Summary, verdict};
+use super::{Stats, Summary, TOLERATED_DELAY_MS, generator, verdict};
 use crate::record::{ColdMethod, RunEnd, Warning};
 use crate::units::{count, counted, figure, millis, share, time_ms};
 use crate::workload::Reuse;
 
 type Check = fn(&Summary, &Evidence) -> Option<String>;
 
-const CHECKS: [(&str, Check); 19] = [
+const CHECKS: [(&str, Check); 21] = [
     ("server_died", |_, evidence| verdict::death(evidence)),
     ("incomplete", incomplete),
     ("generator_lag", generator_lag),
+    ("generator_bound", |summary, _| generator::bottleneck(summary)),
+    ("generator_limits", |summary, _| generator::crowding(summary)),
     ("load_off_plan", load_off_plan),
     ("hidden_retries", hidden_retries),
     ("joined_by_time", joined_by_time),
@@ -31,9 +33,11 @@ const CHECKS: [(&str, Check); 19] = [
     ("below_capacity", below_capacity),
 ];
 
-pub const MISLEADING: [&str; 14] = [
+pub const MISLEADING: [&str; 16] = [
     "server_died",
     "generator_lag",
+    "generator_bound",
+    "shards_apart",
     "pin_drift",
     "pin_unchecked",
     "not_drained",
@@ -81,7 +85,7 @@ fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
         let rates = stats.sent_per_s.zip(stats.offered_per_s).map(|(sent, offered)| {
             format!(", and sent {} calls/s of the {} planned", figure(sent), figure(offered))
         });
-        (p99 > (typical / 10.0).max(5.0) || max > 100.0).then(|| {
+        (p99 > (typical / 10.0).max(TOLERATED_DELAY_MS) || max > 100.0).then(|| {
             format!(
                 "the generator sent {state} calls late (p99 {}, at worst {}){}; the delay is part \
                  of their latency, so give stormgauge a core of its own",

@@ -38,7 +38,13 @@ fn show(out: &Path) -> Result<()> {
     let policies = [Policy::builtin("stacked")?, Policy::builtin("one-owner")?];
     let arms = arms(&jobs, &policies, out)?;
     console::result(INTRODUCTION)?;
-    let plan = Plan { jobs, arms, allow_drift: false, simulation: Some(Model::named("llamacpp")?) };
+    let plan = Plan {
+        jobs,
+        arms,
+        allow_drift: false,
+        simulation: Some(Model::named("llamacpp")?),
+        sharding: None,
+    };
     carry_out(plan, |run, summary| console::result(&render::brief(run, summary)))?;
     console::result(&format!("\n{NEXT}"))
 }

@@ -7,11 +7,13 @@ mod flags;
 mod gate;
 mod gateway;
 mod init;
+mod merge;
 mod pin;
 mod report;
 mod retest;
 mod run;
 mod schema;
+mod shard;
 mod sign;
 mod verify;
 
@@ -21,7 +23,8 @@ use clap::{Parser, Subcommand};
 
 use crate::console;
 use crate::error::{Error, Exit, Result};
-use crate::runner::Interrupt;
+use crate::runner::event_loop::{self, Aside};
+use crate::runner::{self, Interrupt};
 
 /// Load-tests a local model server through surges and retries, and reports where the time went.
 #[derive(Parser)]
@@ -56,6 +59,8 @@ enum Command {
     Pin(pin::Args),
     /// Send the load, cold and warm, and report
     Run(Box<run::Args>),
+    /// Make one run of the shards of a load from several machines
+    Merge(merge::Args),
     /// Print a run's report again, from its records
     Report(report::Args),
     /// Set runs beside a baseline: what differs, what changed, and how surely
@@ -98,6 +103,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Check(args) => check::execute(&args),
         Command::Pin(args) => online(async |interrupt| interrupt.or(pin::execute(args)).await),
         Command::Run(args) => run::execute(&args),
+        Command::Merge(args) => merge::execute(&args),
         Command::Report(args) => report::execute(&args),
         Command::Sign(args) => sign::execute(&args),
         Command::Gateway(args) => gateway::execute(&args),
@@ -113,10 +119,20 @@ fn execute(command: Command) -> Result<Exit> {
 
 /// Runs work that talks to a server.
 fn online<T>(work: impl AsyncFnOnce(&Interrupt) -> Result<T>) -> Result<T> {
-    let runtime = tokio::runtime::Runtime::new()
-        .map_err(|cause| Error::failed(format!("cannot start: {cause}")))?;
+    let runtime = tokio::runtime::Runtime::new().map_err(|cause| Error::unstartable(&cause))?;
     let result = runtime.block_on(async { work(&Interrupt::listen()?).await });
     // An interrupted hash of large weights is not worth waiting for.
+    runtime.shutdown_background();
+    result
+}
+
+/// Runs work that sends load, with no hand-over between threads in its way.
+fn sending_load<T>(work: impl AsyncFnOnce(&Interrupt) -> Result<T>) -> Result<T> {
+    runner::make_room_for_files();
+    // Signals are heard apart, as a simulation never lets go of its thread.
+    let loops = Aside::start().and_then(|aside| Ok((aside, event_loop::on_this_thread()?)));
+    let (aside, runtime) = loops.map_err(|cause| Error::unstartable(&cause))?;
+    let result = runtime.block_on(work(&aside.within(Interrupt::listen)?));
     runtime.shutdown_background();
     result
 }

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use chrono::Utc;
 
 use super::flags::{LoadFlags, TargetFlags, TrafficFlags, set};
-use super::{check, online, report};
+use super::shard::{ShardFlags, own_folder};
+use super::{check, report, sending_load};
 use crate::analysis::Summary;
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin};
@@ -44,6 +45,8 @@ pub struct Args {
     traffic: TrafficFlags,
     #[command(flatten)]
     load: LoadFlags,
+    #[command(flatten)]
+    shard: ShardFlags,
 }
 
 const AFTER_HELP: &str = "\
@@ -51,9 +54,11 @@ Examples:
   stormgauge run workloads/chat.toml --policy backoff --out reports/before
   stormgauge run workloads/chat.toml --policy my-fix.toml --like reports/before
   stormgauge run workloads/storm.toml --policy stacked --policy one-owner
-  stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300";
+  stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300
+  mpirun -n 4 stormgauge run w.toml --shard auto --start-at $START --out 'parts/{shard}'";
 
 pub fn execute(args: &Args) -> Result<()> {
+    let sharding = args.shard.read()?;
     let earlier = args.like.as_deref().map(Run::open).transpose()?;
     let simulation = args.simulate.as_deref().map(Model::load).transpose()?;
     if earlier.as_ref().is_some_and(|earlier| earlier.header.simulated) && simulation.is_none() {
@@ -71,8 +76,20 @@ pub fn execute(args: &Args) -> Result<()> {
     let jobs = args.jobs(earlier.as_ref())?;
     let stored = earlier.filter(|_| args.policy.is_empty() && args.workloads.is_empty());
     let policies = args.policy.iter().map(|path| Policy::load(path)).collect::<Result<Vec<_>>>()?;
-    let name = format!("{}{}", jobs[0].name, if simulation.is_some() { "-simulated" } else { "" });
-    let out = args.out.clone().unwrap_or_else(|| dated_folder(&name));
+    let name = match (&simulation, sharding) {
+        (Some(_), _) => format!("{}-simulated", jobs[0].name),
+        (_, Some(own)) => format!("{}-shard-{}", jobs[0].name, own.shard.index),
+        _ => jobs[0].name.clone(),
+    };
+    let out = args
+        .out
+        .as_ref()
+        .map_or_else(|| dated_folder(&name), |out| own_folder(out, sharding.as_ref()));
+    if sharding.is_some_and(|own| own.start_at.is_none()) {
+        console::warning(
+            "with no --start-at each shard starts when it is ready, which may be apart",
+        );
+    }
     let mut arms = arms(&jobs, &policies, &out)?;
     if let Some(stored) = stored {
         // It is scaled already.
@@ -83,12 +100,17 @@ pub fn execute(args: &Args) -> Result<()> {
         console::progress(format_args!("Plan: {}", check::outline(job)));
     }
     let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
-    carry_out(Plan { jobs, arms, allow_drift: args.allow_drift, simulation }, |run, summary| {
-        report::print_table(run, summary)?;
-        console::progress(format_args!("Saved in {}, with {REPORT}", run.folder.display()));
-        Ok(())
-    })?;
-    if folders.len() > 1 {
+    carry_out(
+        Plan { jobs, arms, allow_drift: args.allow_drift, simulation, sharding },
+        |run, summary| {
+            report::print_table(run, summary)?;
+            console::progress(format_args!("Saved in {}, with {REPORT}", run.folder.display()));
+            Ok(())
+        },
+    )?;
+    if sharding.is_some() {
+        console::progress("\nNext: stormgauge merge, with the folder of every shard");
+    } else if folders.len() > 1 {
         console::progress(format_args!("\nNext: stormgauge compare {}", folders.join(" ")));
     }
     Ok(())
@@ -96,7 +118,7 @@ pub fn execute(args: &Args) -> Result<()> {
 
 /// Runs the plan, saves each arm's summary and has it shown, then sets the arms side by side.
 pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary) -> Result<()>) -> Result<()> {
-    let finished = online(async |interrupt| runner::run(plan, interrupt).await)?;
+    let finished = sending_load(async |interrupt| runner::run(plan, interrupt).await)?;
     let mut summaries = Vec::new();
     let mut conclude = |folder: &PathBuf| {
         let (run, summary, saved) = report::conclude(folder)?;

@@ -2,11 +2,10 @@
 
 use super::limit::{Bound, Limit};
 use super::ruling::Ruling;
-use crate::analysis::{Figure, Measured, Point, Slice, Summary, Unit, Way};
+use crate::analysis::{Figure, Measured, Point, Slice, Summary, TOLERATED_DELAY_MS, Unit, Way};
 use crate::compare::{self, Kind, Mismatch};
 use crate::units::{share, time_ms};
 
-const TOLERATED_LAG_MS: f64 = 5.0;
 /// With more, some latency will fail by chance too often.
 const MOST_LATENCIES: usize = 3;
 
@@ -43,7 +42,11 @@ impl Case<'_> {
                 .extend(drift.map(|_| {
                     format!("the {name} drifted from its pin; pin it anew and run again")
                 }));
-            doubts.extend(points.and_then(|points| lag(name, &side.summary, limit, points)));
+            let warned =
+                |code| Some(format!("in the {name}, {}", side.summary.warning(code)?.message));
+            let lag = points.and_then(|points| lag(name, &side.summary, limit, points));
+            doubts.extend(lag.or_else(|| warned("generator_bound")));
+            doubts.extend(warned("shards_apart"));
         }
         doubts.extend(self.other_checks(limit));
         doubts.extend(self.other_streams(limit));
@@ -234,12 +237,14 @@ fn lag(name: &str, summary: &Summary, limit: &Limit, points: &[Point]) -> Option
         Figure::Time(..) => limit.measure.typical(points),
         _ => stats.e2e_ms.and_then(|times| times.p95.ms()).unwrap_or(0.0),
     };
-    let lag_ms = stats.send_lag_ms?.p99.ms()?;
-    (lag_ms > TOLERATED_LAG_MS.max(gated_ms / 10.0)).then(|| {
-        format!(
-            "the {name}'s generator fell behind: p99 send lag is {}, over both {TOLERATED_LAG_MS} ms and a tenth of {}; give it a core of its own",
-            time_ms(lag_ms),
-            time_ms(gated_ms)
-        )
-    })
+    let lag_ms =
+        stats.send_lag_ms?.p99.ms().filter(|&lag| lag > TOLERATED_DELAY_MS.max(gated_ms / 10.0));
+    let loop_ms = summary.generator.as_ref().and_then(|own| own.telling_delay_ms(gated_ms));
+    let (what, ms) =
+        lag_ms.map(|ms| ("send lag", ms)).or(loop_ms.map(|ms| ("event-loop delay", ms)))?;
+    Some(format!(
+        "the {name}'s generator fell behind: p99 {what} is {}, over both {TOLERATED_DELAY_MS} ms and a tenth of {}; give it a core of its own",
+        time_ms(ms),
+        time_ms(gated_ms)
+    ))
 }

@@ -344,6 +344,8 @@ mod tests {
     }
 
     proptest! {
+        #![proptest_config(crate::policy::tests::seeded())]
+
         #[test]
         fn no_text_panics(text in "(ttft|failed|é|\\.p|[0-9e.,{}<>=+%s ≤−-]|phase|pt){0,12}") {
             if let Err(error) = read(&[&text]) {

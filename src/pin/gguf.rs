@@ -63,7 +63,7 @@ pub fn read(path: &Path) -> io::Result<Header> {
     parse(&mut BufReader::new(File::open(path)?).take(LARGEST_HEADER))
 }
 
-fn parse(input: &mut impl Read) -> io::Result<Header> {
+pub fn parse(input: &mut impl Read) -> io::Result<Header> {
     if &bytes(input)? != b"GGUF" || !(2..=3).contains(&word(input)?) {
         return Err(io::ErrorKind::InvalidData.into());
     }
@@ -125,10 +125,10 @@ fn bytes<const N: usize>(input: &mut impl Read) -> io::Result<[u8; N]> {
 }
 
 #[cfg(test)]
-mod tests {
+pub mod tests {
     use super::*;
 
-    fn sample() -> Vec<u8> {
+    pub fn sample() -> Vec<u8> {
         let text = |text: &str| [&(text.len() as u64).to_le_bytes(), text.as_bytes()].concat();
         let (word, length) = (|n: u32| n.to_le_bytes().to_vec(), |n: u64| n.to_le_bytes().to_vec());
         [

@@ -2,7 +2,7 @@
 
 mod field;
 mod file;
-mod gguf;
+pub mod gguf;
 mod hash_cache;
 mod hub;
 pub mod probes;

@@ -163,6 +163,11 @@ impl<'a> Engine<'a> {
         wakes.into_iter().flatten().min()
     }
 
+    /// For a driver that builds a request before it is due.
+    pub fn next_arrival(&mut self) -> Option<Arrival> {
+        self.feed.peek()
+    }
+
     pub fn calls_let_out(&self) -> usize {
         self.started.len()
     }

@@ -83,6 +83,8 @@ impl Recording {
             schedule_sha256: digest::of(&id),
             like: None,
             machine: Machine::this(Vec::new()),
+            sharding: None,
+            merged_from: Vec::new(),
             id,
         };
         let writer = Claim::new(folder)?.start(&header)?;

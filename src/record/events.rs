@@ -42,6 +42,12 @@ pub enum RunEvent {
         /// The same, without those that waited for the client's own cap.
         peak_let_out: Option<u64>,
     },
+    Effort {
+        #[serde(flatten)]
+        repeat: Repeat,
+        #[serde(flatten)]
+        effort: Effort,
+    },
     ServerDied {
         #[serde(flatten)]
         repeat: Repeat,
@@ -75,6 +81,22 @@ pub enum RunEvent {
         how: RunEnd,
         detail: Option<String>,
     },
+}
+
+/// What one repeat took of the generator.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Effort {
+    pub shard: u64,
+    pub wall_us: u64,
+    pub cpu_us: u64,
+    pub loops: u64,
+    pub busiest_loop_pct: Option<f64>,
+    /// Of the slowest loop: each delay, and how many beats had it.
+    pub loop_delays_us: Vec<(u64, u64)>,
+    pub peak_connections: u64,
+    pub open_file_limit: Option<u64>,
+    pub peak_ports: u64,
+    pub port_limit: Option<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -8,8 +8,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::pin::Pin;
+use crate::schedule::Shard;
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
     pub format: u64,
     /// The release that made the run.
@@ -40,9 +41,36 @@ pub struct Header {
     /// The id of the run whose schedule this one replays.
     pub like: Option<String>,
     pub machine: Machine,
+    /// Only if the run is one shard of a load.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sharding: Option<Sharding>,
+    /// The shards that it was made of, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub merged_from: Vec<Source>,
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Sharding {
+    #[serde(flatten)]
+    pub shard: Shard,
+    pub start_at: Option<DateTime<Utc>>,
+    pub repeat_gap_us: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Source {
+    pub id: String,
+    pub machine: Machine,
+}
+
+impl Header {
+    /// `None` if the run holds the whole load.
+    pub fn part(&self) -> Option<Shard> {
+        self.sharding.map(|own| own.shard).filter(|shard| shard.count > 1)
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct PromptsInfo {
     pub count: usize,
     pub per_class: Vec<usize>,
@@ -64,7 +92,7 @@ pub struct Capacity {
 }
 
 /// Where the load came from.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Machine {
     pub os: String,
     pub kernel: String,

@@ -14,13 +14,13 @@ mod writer;
 
 pub use calls::{Assessment, AttemptRecord, CallRecord, ExecutionRecord, Observed};
 pub use calls::{CallContext, Caller, Place, Straggler, Verdict};
-pub use events::{ColdMethod, RunEnd, RunEvent, Warning};
+pub use events::{ColdMethod, Effort, RunEnd, RunEvent, Warning};
 pub use figures::Figures;
-pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo};
+pub use header::{Capacity, GpuInfo, Header, Machine, PromptsInfo, Sharding, Source};
 pub use reader::Run;
 pub use relay::{Join, Passage, Relayed, Way};
 pub use samples::{GpuReading, Reading, Sample, ServerReading, Total, Totals};
-pub use writer::{Claim, Record, Recorder, Writer};
+pub use writer::{Claim, Record, Recorder, Writer, next_in_batches};
 
 pub const FORMAT: u64 = 1;
 

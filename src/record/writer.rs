@@ -20,6 +20,7 @@ use crate::files;
 const LINE_FILES: [&str; 6] = [CALLS, EXECUTIONS, SAMPLES, EVENTS, STRAGGLERS, VERDICTS];
 /// Records are flushed whenever none is waiting, and under a steady flow at least this often.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
+const BATCH: Duration = Duration::from_millis(10);
 /// Past this backlog the generator waits for the disk, which then shows as send lag.
 const BACKLOG: usize = 1 << 16;
 
@@ -87,7 +88,8 @@ impl Claim {
             .map_err(|cause| Error::failed(cause.to_string()))?;
         files::replace(&self.folder.join(HEADER), &format!("{text}\n"))?;
         self.made_folders.clear();
-        let files = self.files.drain(..).map(BufWriter::new).collect();
+        let files =
+            self.files.drain(..).map(|file| BufWriter::with_capacity(1 << 16, file)).collect();
         let (sender, receiver) = sync_channel(BACKLOG);
         let recorder =
             Recorder { sender, folder: self.folder.as_path().into(), failure: Arc::default() };
@@ -149,6 +151,14 @@ impl Writer {
     }
 }
 
+/// Lets work gather before it waits for more, as a thread that waits costs its sender a wake-up.
+pub fn next_in_batches<T>(receiver: &Receiver<T>) -> Option<T> {
+    receiver.try_recv().ok().or_else(|| {
+        thread::sleep(BATCH);
+        receiver.recv().ok()
+    })
+}
+
 fn write_all(
     receiver: &Receiver<Option<Record>>,
     mut files: Vec<BufWriter<File>>,
@@ -181,7 +191,7 @@ fn write_all(
             files.iter_mut().try_for_each(Write::flush)?;
             flushed = Instant::now();
         }
-        next = next.or_else(|| receiver.recv().ok());
+        next = next.or_else(|| next_in_batches(receiver));
     }
     files.iter_mut().try_for_each(|file| file.flush().and_then(|()| file.get_ref().sync_data()))
 }

@@ -1,13 +1,13 @@
 //! The labelled lines above and below the report's tables.
 
 use super::page::Facts;
-use crate::analysis::{GpuFigures, Stats, Summary};
+use crate::analysis::{Generator, GpuFigures, Stats, Summary};
 use crate::console::excerpt;
 use crate::policy::Outcome;
 use crate::record::{ColdMethod, Run};
 use crate::secrets::masked_url;
 use crate::units::{count, counted, figure, share, time_ms};
-use crate::workload::{Kind, Reuse};
+use crate::workload::{Kind, Load, Phase, Reuse};
 
 const SHOWN_ERRORS: usize = 3;
 
@@ -46,6 +46,8 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
             .map(|capacity| format!("capacity {} calls/s", figure(capacity.calls_per_s))),
         (header.time_scale != 1.0).then(|| format!("all times scaled by {}", header.time_scale)),
         header.like.as_ref().map(|id| format!("replaying run {id}")),
+        (!header.merged_from.is_empty())
+            .then(|| format!("merged from {}", counted(header.merged_from.len() as u64, "shard"))),
     ];
     let mut facts = vec![
         ("Server", joined(server, ", ")),
@@ -54,6 +56,7 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     ];
     facts.retain(|&(label, _)| label != "Model" || !summary.simulated);
     facts.extend(super::policy(&run.policy, &run.workload));
+    facts.extend(bursts(run, summary));
     if let Some(cold) = &summary.cold_start {
         let done = match cold.method {
             ColdMethod::Restart => "the server was restarted",
@@ -73,6 +76,30 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
         facts.push(("Cold", joined([Some(done.to_owned()), load, cold.why.clone()], "; ")));
     }
     facts
+}
+
+/// A burst is planned for one moment, so the latest call's lag is its real spread.
+fn bursts(run: &Run, summary: &Summary) -> Facts {
+    let phases = run.workload.phases.iter().zip(&summary.phases);
+    let spread = |(phase, (name, stats)): (&Phase, &(String, Stats))| {
+        let is_at_once = matches!(phase.load, Load::Burst(_)) && phase.concurrency.is_none();
+        let lag = stats.send_lag_ms.filter(|_| is_at_once && !summary.simulated)?;
+        Some((
+            "Burst",
+            format!("{name} left within {}, and half of it within {}", lag.max, lag.p50),
+        ))
+    };
+    phases.filter_map(spread).collect()
+}
+
+fn generator(own: &Generator, stats: &Stats) -> String {
+    let parts = [
+        stats.send_lag_ms.map(|lag| format!("p99 send lag {}", lag.p99)),
+        own.loop_delay_ms.map(|delay| format!("p99 event-loop delay {}", delay.p99)),
+        Some(format!("{}% of a core", figure(own.cpu_pct))),
+        Some(format!("up to {}", counted(own.peak_connections, "connection"))),
+    ];
+    joined(parts, ", ")
 }
 
 pub fn findings(summary: &Summary) -> Facts {
@@ -128,6 +155,7 @@ pub fn findings(summary: &Summary) -> Facts {
             )
         })),
     }
+    facts.extend(summary.generator.as_ref().map(|own| ("Generator", generator(own, stats))));
     if !summary.warnings.is_empty() {
         let mut codes: Vec<_> =
             summary.warnings.iter().map(|warning| warning.code.as_str()).collect();

@@ -20,6 +20,7 @@ pub async fn make_cold(
     host: &mut Host,
     target: &Target,
     recorder: &Recorder,
+    is_sharded: bool,
 ) -> Result<ColdMethod> {
     let workload = &target.job.workload;
     let server = match &target.site {
@@ -35,6 +36,9 @@ pub async fn make_cold(
     let not_restarted = "a restart needs server.command";
     let mut startup_us = None;
     let (method, why) = match server.kind {
+        _ if is_sharded => {
+            (ColdMethod::CacheBypassed, Some("shards leave the server as it is".to_owned()))
+        }
         _ if workload.server.is_started_by_us() => {
             startup_us = Some(micros(host.restart(workload, &server.endpoint).await?));
             (ColdMethod::Restart, None)

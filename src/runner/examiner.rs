@@ -6,7 +6,7 @@ use std::thread::{self, JoinHandle};
 use super::Job;
 use super::docket::Docket;
 use crate::quality::{self, Answer};
-use crate::record::{CallRecord, Record, Recorder};
+use crate::record::{CallRecord, Record, Recorder, next_in_batches};
 
 /// Past this backlog the generator waits, which then shows as send lag.
 const BACKLOG: usize = 1 << 14;
@@ -23,7 +23,7 @@ impl Examiner {
         let (recorder, stores_text) = (recorder.clone(), job.workload.store_text);
         let (sender, receiver) = sync_channel::<(Box<CallRecord>, Option<Answer>)>(BACKLOG);
         let thread = thread::spawn(move || {
-            for (mut call, answer) in receiver {
+            while let Some((mut call, answer)) = next_in_batches(&receiver) {
                 if let Some(answer) = answer {
                     let reason =
                         call.last_execution.as_ref().and_then(|last| last.finish_reason.as_deref());

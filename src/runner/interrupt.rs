@@ -16,6 +16,8 @@ impl Interrupt {
         };
         let (mut interrupt, mut terminate) =
             (listen(SignalKind::interrupt())?, listen(SignalKind::terminate())?);
+        // Past `ulimit -f` a write then fails like one to a full disk, and does not kill us.
+        _ = listen(SignalKind::from_raw(rustix::process::Signal::XFSZ.as_raw()))?;
         let (raise, raised) = watch::channel(false);
         tokio::spawn(async move {
             loop {

@@ -9,8 +9,8 @@ use crate::pin::Pin;
 use crate::policy::Policy;
 use crate::prompts::PromptSet;
 use crate::quality::{self, Judge};
-use crate::record::{Capacity, Run};
-use crate::schedule::Schedule;
+use crate::record::{Capacity, Run, Sharding};
+use crate::schedule::{Schedule, Shard};
 use crate::sim::Model;
 use crate::workload::{Habit, Load, Workload};
 
@@ -23,6 +23,13 @@ pub struct Plan {
     pub allow_drift: bool,
     /// Stands in for every workload's server.
     pub simulation: Option<Model>,
+    pub sharding: Option<Sharding>,
+}
+
+impl Plan {
+    pub fn shard(&self) -> Shard {
+        self.sharding.map_or(Shard::WHOLE, |own| own.shard)
+    }
 }
 
 /// A workload with the files that it names.
@@ -158,7 +165,7 @@ impl Job {
     }
 
     /// Refuses up front a load that this process could not hold open.
-    pub fn check_open_files(&self, limit: u64) -> Result<()> {
+    pub fn check_open_files(&self, limit: u64, shards: u64) -> Result<()> {
         let widths = self.workload.classes.iter().map(|class| match class.habit {
             Habit::FanOut { calls: [_, most], .. } => most,
             _ => 1,
@@ -170,7 +177,7 @@ impl Job {
                 (Load::Closed, workers) => workers.unwrap_or(1) * widest,
                 (_, cap) => cap.unwrap_or(0),
             });
-        let at_once = at_once.max().unwrap_or(0);
+        let at_once = at_once.max().unwrap_or(0).div_ceil(shards);
         if at_once + OWN_FILES <= limit {
             return Ok(());
         }

@@ -50,7 +50,7 @@ impl Live {
             label,
             phases: schedule.phases.iter().map(|phase| phase.name.clone()).collect(),
             planned_length: lengths.sum(),
-            planned_calls: schedule.calls(),
+            planned_calls: schedule.calls().map(|calls| calls.div_ceil(schedule.shard.count)),
             started: Instant::now(),
             phase: 0,
             open: 0,

@@ -1,24 +1,30 @@
 //! A run from start to end: pins, capacity, then the arms in turn, cold and warm.
 
+mod alarm;
 mod answers;
 mod between;
 mod docket;
 mod doubts;
+pub mod event_loop;
 mod examiner;
 mod host;
 mod interrupt;
 mod job;
+mod lanes;
 mod ledger;
 mod live;
+mod outbox;
 mod pass;
 mod real_time;
 mod repeat;
 mod sampling;
 mod session;
+mod sharding;
 mod sizing;
 mod target;
 mod unmeasured;
 mod virtual_time;
+mod vitals;
 
 use std::hash::{BuildHasher, RandomState};
 use std::path::PathBuf;
@@ -40,9 +46,12 @@ pub struct Finished {
 
 /// An error means that no measured load was sent and no folder is left behind.
 pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
-    let open_files = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+    if plan.sharding.is_some() {
+        plan.arms.iter().try_for_each(|arm| sharding::check(&plan.jobs[arm.job], &arm.policy))?;
+    }
     if plan.simulation.is_none() {
-        plan.jobs.iter().try_for_each(|job| job.check_open_files(open_files))?;
+        let (limit, shards) = (make_room_for_files(), plan.shard().count);
+        plan.jobs.iter().try_for_each(|job| job.check_open_files(limit, shards))?;
     }
     let mut claims =
         plan.arms.iter().map(|arm| Claim::new(&arm.folder)).collect::<Result<Vec<_>>>()?;
@@ -52,6 +61,14 @@ pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
     let mut session = interrupt.or(Session::prepare(plan, &mut claims, interrupt)).await?;
     let ending = session.run_repeats().await;
     Ok(session.close(ending).await)
+}
+
+/// Returns the limit. Linux grows a process's table of files by doubling, and once there are
+/// threads each doubling stalls for some 10 ms, so it is grown before the load.
+pub fn make_room_for_files() -> u64 {
+    let limit = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+    let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), limit.min(1 << 16) as i32 - 1);
+    limit
 }
 
 /// How a run that sent load came to its end.

@@ -12,7 +12,7 @@ use crate::error::Result;
 use crate::policy::{Gauges, Policy, Traffic};
 use crate::prompts::Prompt;
 use crate::quality::Answer;
-use crate::record::{CallRecord, ExecutionRecord, Reading, Straggler};
+use crate::record::{CallRecord, Effort, ExecutionRecord, Reading, Straggler};
 use crate::schedule::{Arrival, Repeat, Schedule};
 use crate::server::Freshness;
 use crate::sim::Work;
@@ -48,6 +48,8 @@ pub enum Happening {
         all: usize,
         let_out: usize,
     },
+    /// At the end of a measured pass on a real server.
+    Effort(Box<Effort>),
     /// These two come from a simulated server only.
     Sample {
         at: Time,

@@ -1,31 +1,20 @@
 //! Runs the core against a real server, on tokio.
 
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Instant;
 
-use tokio::sync::mpsc::{Receiver, UnboundedSender, unbounded_channel};
-use tokio::task::JoinHandle;
+use tokio::sync::mpsc::{Receiver, unbounded_channel};
 
-use super::Interrupt;
-use super::answers::Past;
-use super::ledger::{Ledger, Upstream};
+use super::alarm::Alarm;
+use super::lanes::Lanes;
+use super::ledger::Ledger;
+use super::outbox::Outbox;
 use super::pass::{Happening, Pass};
+use super::vitals::Vitals;
+use super::{Interrupt, event_loop};
 use crate::error::Result;
-use crate::policy::{Engine, Event, Gauges, Traffic};
-use crate::schedule::Arrival;
-use crate::server::{CLASS_HEADER, Exchange, Freshness, Requests, Server, Tap};
+use crate::policy::{Engine, Event, Gauges};
+use crate::server::Server;
 use crate::units::Time;
-
-struct Connections<'a> {
-    pass: &'a Pass<'a>,
-    server: &'a Arc<Server>,
-    traffic: &'a Traffic<'a>,
-    /// For each class.
-    requests: Vec<Requests>,
-    tell: UnboundedSender<Result<Event>>,
-    tasks: HashMap<u64, JoinHandle<()>>,
-}
 
 pub async fn run(
     pass: &Pass<'_>,
@@ -40,22 +29,20 @@ pub async fn run(
     let mut ledger = Ledger::new(pass, server.endpoint.secrets.clone());
     // Bounded by the open executions: each tells of a few events, and of its bytes only by the grain.
     let (tell, mut told) = unbounded_channel();
-    let workload = &pass.target.job.workload;
-    let requests = pass.classes.iter().map(|class| {
-        Requests::new(server, &class.sampling(&workload.sampling), Freshness::AsIs)
-            .to(workload.prompts.endpoint)
-    });
-    let (requests, tasks) = (requests.collect(), HashMap::new());
-    let mut connections = Connections { pass, server, traffic: &traffic, requests, tell, tasks };
-    let mut interrupted = std::pin::pin!(interrupt.raised());
+    let vitals = pass.is_measured.then(|| Vitals::start(server.endpoint.dialler.sockets.clone()));
+    let mut outbox = Outbox::new(pass, server, &traffic, Lanes::new(tell, vitals.as_ref()));
+    let (mut alarm, mut interrupted) = (Alarm::new(), std::pin::pin!(interrupt.raised()));
     let mut verdict = Ok(());
     // Once the pass must stop: how many events had come by then, and still count.
     let mut events_left = None;
 
-    while let Some(wake) = engine.next_wake() {
+    while let Some(wake) = engine.next_wake().map(|wake| pass.clock + wake) {
         if verdict.is_err() {
             events_left.get_or_insert(told.len());
+        } else if told.is_empty() && outbox.is_empty() {
+            engine.next_arrival().into_iter().for_each(|arrival| outbox.prepare(arrival));
         }
+        event_loop::be_awake_at(wake);
         let next = match &mut events_left {
             Some(0) => Ok(Event::Stop),
             Some(left) => {
@@ -68,48 +55,20 @@ pub async fn run(
                 error = &mut interrupted => Err(error),
                 Some(event) = told.recv() => event,
                 Some(read) = async { gauges.as_mut()?.recv().await } => Ok(Event::Read(read)),
-                () = sleep_until(pass.clock + wake) => Ok(Event::Wake),
+                () = alarm.at(wake) => Ok(Event::Wake),
+                () = std::future::ready(()), if !outbox.is_empty() => Ok(Event::Wake),
             },
         };
         verdict = verdict.and(next.and_then(|event| {
-            ledger.step(&mut engine, pass.clock.elapsed(), event, &mut connections, &mut sink)
+            ledger.step(&mut engine, pass.clock.elapsed(), event, &mut outbox, &mut sink)
         }));
-    }
-    verdict
-}
-
-/// tokio rounds a deadline up to its next tick, even one that has passed.
-async fn sleep_until(deadline: Instant) {
-    if deadline > Instant::now() {
-        tokio::time::sleep_until(deadline.into()).await;
-    }
-}
-
-impl Upstream for Connections<'_> {
-    fn send(&mut self, _: Time, execution: u64, (arrival, past): (Arrival, Past), tap: Tap) {
-        let (id, tell) = (self.pass.request_id(arrival.call), self.tell.clone());
-        let (_, max_tokens) = self.traffic.tokens(arrival);
-        let requests =
-            self.requests[arrival.class].for_call(self.pass.freshness_of(arrival), max_tokens);
-        let mut request =
-            self.server.load_request(&requests, &self.pass.prompt(arrival, past), &id);
-        if let Some(class) = &self.pass.classes[arrival.class].name {
-            request = request.header(CLASS_HEADER, class.as_bytes());
-        }
-        let exchange = Exchange { server: self.server.clone(), tap, clock: self.pass.clock };
-        let task = tokio::spawn(exchange.run(request, move |event| drop(tell.send(event))));
-        self.tasks.insert(execution, task);
-    }
-
-    fn close(&mut self, _: Time, execution: u64, tap: &Tap) {
-        if let Some(task) = self.tasks.remove(&execution).filter(|_| !tap.has_ended()) {
-            task.abort();
+        if verdict.is_ok() && !outbox.is_empty() {
+            outbox.send_some();
+            // The requests leave now, before any more is done here.
+            event_loop::be_awake_at(std::time::Instant::now());
+            tokio::task::yield_now().await;
         }
     }
-}
-
-impl Drop for Connections<'_> {
-    fn drop(&mut self) {
-        self.tasks.values().for_each(JoinHandle::abort);
-    }
+    let effort = vitals.as_ref().map(|vitals| vitals.finish(pass.schedule.shard.index));
+    verdict.and(effort.map_or(Ok(()), |effort| sink(Happening::Effort(effort.into()))))
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc;
 
+use super::alarm::Alarm;
 use super::examiner::Examiner;
 use super::live::Live;
 use super::pass::{Happening, Pass};
@@ -74,6 +75,8 @@ pub struct Measured<'a> {
     /// `None` for a simulated server, whose answers have no words.
     pub examiner: Option<&'a Examiner>,
     pub interrupt: &'a Interrupt,
+    /// The moment that all shards have agreed on.
+    pub start: Option<Instant>,
 }
 
 impl Measured<'_> {
@@ -119,6 +122,9 @@ impl Measured<'_> {
                         Sample { repeat, at_us: micros(at), reading }.into(),
                     ));
                 }
+                Happening::Effort(effort) => {
+                    recorder.event(RunEvent::Effort { repeat, effort: *effort })
+                }
                 Happening::Work(work) => recorder.event(RunEvent::SimulatedWork { repeat, work }),
                 Happening::Open { all: 0, .. } if reception.is_hopeless() => {
                     reception.require_some_work()?
@@ -153,8 +159,12 @@ impl Measured<'_> {
         let mut join =
             pass.target.job.workload.server.recording.as_deref().map(Join::begin).transpose()?;
         let (read, gauges) = mpsc::channel(4);
-        let starting = Samplers::start(host, server, recorder, (repeat, clock), read);
-        let samplers = interrupt.or(async { Ok(starting.await) }).await?;
+        let starting = async {
+            let samplers = Samplers::start((host, server), recorder, pass, read).await?;
+            Alarm::new().at(self.start.unwrap_or(began)).await;
+            Ok(samplers)
+        };
+        let samplers = interrupt.or(starting).await?;
         let live = Live::start(label.clone(), pass.schedule);
 
         let (suspect, mut suspicions) = mpsc::channel(1);

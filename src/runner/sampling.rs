@@ -7,9 +7,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use tokio::sync::mpsc::Sender;
-use tokio::task::JoinHandle;
 
 use super::Host;
+use super::event_loop::Aside;
+use super::pass::Pass;
+use crate::error::{Error, Result};
 use crate::policy::Gauges;
 use crate::record::{GpuInfo, Reading, Record, Recorder, RunEvent, Sample};
 use crate::schedule::Repeat;
@@ -25,7 +27,8 @@ const LAST_SCRAPE_PATIENCE: Duration = Duration::from_secs(2);
 /// Dropping it stops the sampling.
 pub struct Samplers {
     log: Log,
-    scraper: Option<(Arc<Server>, JoinHandle<()>)>,
+    /// On a thread of its own, as vLLM's metrics take a millisecond to read.
+    scraper: Option<(Arc<Server>, Aside)>,
     /// The GPU thread ends when this is dropped. It is never joined, as a driver can hang.
     _gpu_lifeline: mpsc::Sender<()>,
 }
@@ -41,20 +44,23 @@ struct Log {
 
 impl Samplers {
     pub async fn start(
-        host: &Host,
-        server: &Arc<Server>,
+        (host, server): (&Host, &Arc<Server>),
         recorder: &Recorder,
-        (repeat, clock): (Repeat, Instant),
+        &Pass { repeat, clock, schedule, .. }: &Pass<'_>,
         gateway: Sender<Gauges>,
-    ) -> Self {
+    ) -> Result<Self> {
         let surroundings = host.surroundings(server).await;
         let gpus = surroundings.1.iter().flat_map(|gpus| gpus.devices.clone()).collect();
         let log = Log { recorder: recorder.clone(), repeat, clock, gateway, gpus };
+        let mut scraper = None;
         // Before the load, so that counters have a starting point.
-        let scraper = log
-            .scrape(server)
-            .await
-            .then(|| (server.clone(), tokio::spawn(keep_scraping(server.clone(), log.clone()))));
+        if schedule.shard.index > 0 {
+            log.unavailable("server_metrics", "shard 0 reads them".to_owned());
+        } else if log.scrape(server).await {
+            let aside = Aside::start().map_err(|cause| Error::unstartable(&cause))?;
+            aside.spawn(keep_scraping(server.clone(), log.clone()));
+            scraper = Some((server.clone(), aside));
+        }
         let (_gpu_lifeline, alive) = mpsc::channel();
         match surroundings {
             (Ok(local), Ok(gpus)) => {
@@ -63,21 +69,15 @@ impl Samplers {
             }
             (_, Err(why)) | (Err(why), _) => log.unavailable("gpu", why),
         }
-        Self { log, scraper, _gpu_lifeline }
+        Ok(Self { log, scraper, _gpu_lifeline })
     }
 
     /// Scrapes once more, so that counters include the last calls.
     pub async fn finish(self) {
-        if let Some((server, task)) = &self.scraper {
-            task.abort();
-            let _ = tokio::time::timeout(LAST_SCRAPE_PATIENCE, self.log.scrape(server)).await;
+        if let Some((server, aside)) = self.scraper {
+            drop(aside);
+            let _ = tokio::time::timeout(LAST_SCRAPE_PATIENCE, self.log.scrape(&server)).await;
         }
-    }
-}
-
-impl Drop for Samplers {
-    fn drop(&mut self) {
-        self.scraper.iter().for_each(|(_, task)| task.abort());
     }
 }
 

@@ -9,15 +9,16 @@ use chrono::{DateTime, Utc};
 use super::examiner::Examiner;
 use super::pass::Pass;
 use super::repeat::{Aftermath, Measured, Reception};
+use super::sharding::{self, RUN_UP, Timetable};
 use super::target::{Caching, Site, Target};
 use super::unmeasured::Unmeasured;
 use super::{Arm, Ending, Finished, Host, Interrupt, Plan, between, doubts, unique_id};
 use crate::error::{Error, Exit, Result};
 use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo};
-use crate::record::{RunEnd, RunEvent, Warning, Writer};
+use crate::record::{RunEnd, RunEvent, Sharding, Warning, Writer};
 use crate::schedule::{Repeat, Schedule, State};
 use crate::workload::Kind;
-use crate::{console, files, render};
+use crate::{console, files, render, units};
 
 const LEAST_DRAIN: Duration = Duration::from_secs(10);
 
@@ -34,6 +35,7 @@ pub struct Session<'a> {
     drift_at_end: Option<String>,
     /// For the repeat that comes next.
     not_drained: Option<Warning>,
+    sharding: Option<(Sharding, Timetable)>,
 }
 
 struct RunningArm {
@@ -53,7 +55,7 @@ impl<'a> Session<'a> {
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
         let (clock, started_at) = (Instant::now(), Utc::now());
-        let mut host = Host::default();
+        let (mut host, shard) = (Host::default(), plan.shard());
         let mut targets = Vec::new();
         for job in plan.jobs {
             targets.push(match &plan.simulation {
@@ -75,6 +77,7 @@ impl<'a> Session<'a> {
             allow_drift: plan.allow_drift,
             drift_at_end: None,
             not_drained: None,
+            sharding: plan.sharding.map(|own| (own, Timetable::new(&own, (clock, started_at)))),
         };
 
         let capacities = session.capacities().await?;
@@ -86,7 +89,8 @@ impl<'a> Session<'a> {
         let schedules = schedules.collect::<Result<Vec<_>>>()?;
         let mut said = BTreeSet::new();
         for (arm, claim) in plan.arms.into_iter().zip(claims.drain(..).rev()) {
-            let schedule = schedules[arm.job].clone();
+            let mut schedule = schedules[arm.job].clone();
+            schedule.shard = shard;
             let header = session
                 .header(&arm, &schedule, capacities[arm.job], claim.folder(), started_at)
                 .await;
@@ -152,10 +156,14 @@ impl<'a> Session<'a> {
                 (Some(serde_json::json!(simulated.model)), Ok(simulated.gpus()))
             }
         };
+        let schedule_sha256 = schedule.sha256(&job.prompts.sha256);
+        let sharding = self.sharding.as_ref().map(|&(own, _)| own);
+        let common_id =
+            sharding.and_then(|own| sharding::common_id(&own, &arm.name, &schedule_sha256));
         Header {
             format: record::FORMAT,
             stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
-            id: unique_id(),
+            id: common_id.unwrap_or_else(unique_id),
             started_at,
             simulated: simulation.is_some(),
             simulation,
@@ -179,9 +187,11 @@ impl<'a> Session<'a> {
             checks_sha256: job.checks_sha256.clone(),
             pin: pin.clone(),
             capacity,
-            schedule_sha256: schedule.sha256(&job.prompts.sha256),
+            schedule_sha256,
             like: job.like.as_ref().map(|like| like.id.clone()),
             machine: Machine::this(gpus.unwrap_or_default()),
+            sharding,
+            merged_from: Vec::new(),
         }
     }
 
@@ -228,6 +238,7 @@ impl<'a> Session<'a> {
                 &mut self.host,
                 &self.targets[job],
                 &self.arms[index].writer.recorder,
+                self.sharding.is_some(),
             );
             if interrupt.or(making_cold).await? == ColdMethod::CacheBypassed {
                 caching = Caching::Bypassed;
@@ -237,6 +248,7 @@ impl<'a> Session<'a> {
             interrupt.or(self.make_warm(job)).await?;
         }
 
+        let start = interrupt.or(self.wait_for_other_shards(index)).await?;
         let RunningArm { arm, id, schedule, writer, examiner, .. } = &self.arms[index];
         let target = &self.targets[job];
         let pass = Pass {
@@ -253,8 +265,32 @@ impl<'a> Session<'a> {
         };
         let label = format!("{} {repeat}", arm.name).trim_start().to_owned();
         let (recorder, examiner) = (&writer.recorder, examiner.as_ref());
-        let measured = Measured { pass, label, host: &self.host, recorder, examiner, interrupt };
+        let measured =
+            Measured { pass, label, host: &self.host, recorder, examiner, interrupt, start };
         measured.run(&mut self.receptions[arm.job]).await
+    }
+
+    /// Until just before the repeat's start, which it returns.
+    async fn wait_for_other_shards(&mut self, index: usize) -> Result<Option<Instant>> {
+        let Some((_, timetable)) = &mut self.sharding else { return Ok(None) };
+        let RunningArm { arm, schedule, .. } = &self.arms[index];
+        let start = timetable.book(&self.targets[arm.job].job, schedule);
+        match start.checked_duration_since(Instant::now()) {
+            Some(wait) => {
+                console::progress(format_args!(
+                    "{} starts in {}",
+                    schedule.shard,
+                    units::time(wait)
+                ));
+                tokio::time::sleep(wait.saturating_sub(RUN_UP)).await;
+            }
+            None => console::warning(format_args!(
+                "{} starts {} late",
+                schedule.shard,
+                units::time(start.elapsed())
+            )),
+        }
+        Ok(Some(start))
     }
 
     async fn make_warm(&mut self, job: usize) -> Result<()> {

@@ -62,6 +62,8 @@ pub struct Feed {
     schedule: Schedule,
     repeat: Repeat,
     deck: Dealer,
+    /// The class and the prompts of the next task, once they have been asked for.
+    dealt: Option<(usize, Vec<usize>)>,
     drain: Duration,
     phase: usize,
     phase_start: Time,
@@ -83,8 +85,9 @@ pub struct Feed {
 
 impl Feed {
     pub fn new(schedule: Schedule, repeat: Repeat, start: Time, drain: Duration) -> Self {
-        Self {
+        let mut feed = Self {
             deck: schedule.deck(repeat),
+            dealt: None,
             offsets: schedule.offsets(repeat, 0).peekable(),
             schedule,
             repeat,
@@ -100,7 +103,9 @@ impl Feed {
             open_tasks: 0,
             ready_workers: BinaryHeap::new(),
             last_call_end: start,
-        }
+        };
+        feed.pass_over_other_shards();
+        feed
     }
 
     pub fn is_exhausted(&self) -> bool {
@@ -117,17 +122,28 @@ impl Feed {
         self.upcoming().map(|(at, _)| at)
     }
 
+    /// What `pop` is likely to give next, if that is the first call of a task.
+    pub fn peek(&mut self) -> Option<Arrival> {
+        let is_paced = matches!(self.pace(), Some(Pace::Open { .. }));
+        let (at, _) = self.upcoming().filter(|(_, next)| is_paced && matches!(next, Next::Task))?;
+        Some(self.first_call(at))
+    }
+
     pub fn pop(&mut self, now: Time) -> Option<Fed> {
         let (at, next) = self.upcoming().filter(|&(at, _)| at <= now)?;
-        Some(match next {
+        let fed = match next {
             Next::Task => Fed::Call(self.begin_task(at)),
             Next::FollowUp => {
                 let (_, arrival) = self.follow_ups.pop_first()?;
-                Fed::Call(self.numbered(arrival))
+                let arrival = self.placed(arrival);
+                self.calls += 1;
+                Fed::Call(arrival)
             }
             Next::PhaseEnd => self.end_phase(at),
             Next::Stuck => Fed::Stuck,
-        })
+        };
+        self.pass_over_other_shards();
+        Some(fed)
     }
 
     /// A conversation goes on only from an answer.
@@ -206,36 +222,68 @@ impl Feed {
         self.ready_workers.peek().map(|&Reverse(at)| at)
     }
 
+    /// Another shard's calls are drawn and numbered as if they were sent, so that all agree.
+    fn pass_over_other_shards(&mut self) {
+        let shard = self.schedule.shard;
+        if shard.count == 1 {
+            return;
+        }
+        loop {
+            let next_task = self.follow_ups.keys().next().map(|&(_, task, _)| task);
+            match self.upcoming() {
+                Some((at, Next::Task)) if !shard.sends(self.tasks) => {
+                    self.begin_task(at);
+                    self.fans.remove(&(self.tasks - 1));
+                    self.open_tasks -= 1;
+                }
+                Some((_, Next::FollowUp)) if next_task.is_some_and(|task| !shard.sends(task)) => {
+                    self.follow_ups.pop_first();
+                    self.calls += 1;
+                }
+                _ => return,
+            }
+        }
+    }
+
+    /// The first call of the next task. Asked again, it is the same.
+    fn first_call(&mut self, planned: Time) -> Arrival {
+        let cue = self.offsets.peek().and_then(|&(_, cue)| cue);
+        let (class, prompts) = self.dealt.get_or_insert_with(|| self.deck.deal(cue));
+        let (class, prompt) = (*class, prompts[0]);
+        let habit = if cue.is_some() { Habit::OneCall } else { self.schedule.stocks[class].habit };
+        self.placed(Arrival {
+            call: 0,
+            phase: 0,
+            class,
+            prompt,
+            planned,
+            cap: None,
+            task: (habit != Habit::OneCall).then_some(self.tasks),
+            turn: habit.most_turns().map(|_| 1),
+            carried_tokens: 0,
+            is_replayed: cue.is_some(),
+        })
+    }
+
     /// Returns its first call.
     fn begin_task(&mut self, planned: Time) -> Arrival {
-        let mut cue = None;
+        let first = self.first_call(planned);
+        let (class, prompts) = self.dealt.take().unwrap_or_default();
         match self.pace() {
-            Some(Pace::Open { .. }) => cue = self.offsets.next().and_then(|(_, cue)| cue),
+            Some(Pace::Open { .. }) => drop(self.offsets.next()),
             Some(Pace::Closed { workers, .. }) if !self.has_unused_worker(workers) => {
                 self.ready_workers.pop();
             }
             _ => {}
         }
-        let task = self.tasks;
+        self.calls += 1;
         self.tasks += 1;
         self.tasks_in_phase += 1;
         self.open_tasks += 1;
         self.last_arrival = self.last_arrival.max(planned);
-        let (class, prompts) = self.deck.deal(cue);
-        let habit = if cue.is_some() { Habit::OneCall } else { self.schedule.stocks[class].habit };
-        let first = self.numbered(Arrival {
-            call: 0,
-            phase: 0,
-            class,
-            prompt: prompts[0],
-            planned,
-            cap: None,
-            task: (habit != Habit::OneCall).then_some(task),
-            turn: habit.most_turns().map(|_| 1),
-            carried_tokens: 0,
-            is_replayed: cue.is_some(),
-        });
-        if let Habit::FanOut { gap, .. } = habit {
+        if let (Some(task), Habit::FanOut { gap, .. }) =
+            (first.task, self.schedule.stocks[class].habit)
+        {
             self.fans.insert(task, prompts.len());
             for (place, &prompt) in (0u32..).zip(&prompts).skip(1) {
                 let planned = planned + gap * place;
@@ -250,15 +298,18 @@ impl Feed {
         self.follow_ups.insert((arrival.planned, task, place), arrival);
     }
 
-    /// A call belongs to the phase that it arrives in, whichever its task began in.
-    fn numbered(&mut self, arrival: Arrival) -> Arrival {
+    /// As the next call. It belongs to the phase that it arrives in, whichever its task began in.
+    fn placed(&self, arrival: Arrival) -> Arrival {
         let phase = self.phase.min(self.schedule.phases.len() - 1);
         let cap = match self.schedule.phases[phase].pace {
             Pace::Open { cap, .. } => cap,
             Pace::Closed { .. } => None,
         };
-        self.calls += 1;
-        Arrival { call: self.calls - 1, phase, cap, ..arrival }
+        // A shard cannot count the turns of the others' conversations.
+        let are_counted_apart = self.schedule.has_conversations();
+        let call =
+            if are_counted_apart { self.schedule.shard.spread(self.calls) } else { self.calls };
+        Arrival { call, phase, cap, ..arrival }
     }
 
     fn end_phase(&mut self, at: Time) -> Fed {

@@ -5,6 +5,7 @@ mod feed;
 mod offsets;
 mod phase;
 mod random;
+mod shard;
 #[cfg(test)]
 pub mod tests;
 
@@ -20,6 +21,7 @@ pub use feed::{Arrival, Fed, Feed, NextTurn};
 pub use offsets::Spacing;
 pub use phase::{Pace, PlannedPhase};
 pub use random::{Dice, Purpose, Random};
+pub use shard::Shard;
 
 use crate::digest;
 use crate::error::{Error, Result};
@@ -63,6 +65,8 @@ pub struct Schedule {
     pub phases: Vec<PlannedPhase>,
     /// In the order that they run.
     pub repeats: Vec<Repeat>,
+    /// The part that this process sends. All else here is of the whole.
+    pub shard: Shard,
     stocks: Vec<Stock>,
 }
 
@@ -104,7 +108,13 @@ impl Schedule {
             let first = sized().take(before).map(own).fold(0, usize::saturating_add);
             Stock { share: class.share / total, first, prompts, habit: class.habit }
         };
-        Self { seed, phases, repeats, stocks: sized().enumerate().map(stock).collect() }
+        Self {
+            seed,
+            phases,
+            repeats,
+            shard: Shard::WHOLE,
+            stocks: sized().enumerate().map(stock).collect(),
+        }
     }
 
     fn prompts(&self) -> usize {
@@ -159,6 +169,10 @@ impl Schedule {
 
     pub fn dice(&self, repeat: Repeat) -> Dice {
         Dice { seed: self.seed, stream: repeat.stream() }
+    }
+
+    fn has_conversations(&self) -> bool {
+        self.stocks.iter().any(|stock| matches!(stock.habit, Habit::Conversation { .. }))
     }
 
     /// Whether no turn is sent after the last phase's end.

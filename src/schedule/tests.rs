@@ -176,3 +176,31 @@ fn the_hash_follows_ramps_burstiness_and_tasks_and_stays_as_it_is() {
     );
     assert_eq!(BTreeSet::from(hashes).len(), 7);
 }
+
+#[test]
+fn shards_share_out_exactly_the_arrivals_of_the_whole_and_keep_a_task_together() {
+    let phases =
+        "phase = [{ rate = 40, duration = '2s' }, { burst = 5 }, { rate = 9, calls = 30 }]";
+    for habit in ["", "fan_out = { calls = [2, 6], gap = '70ms' }"] {
+        let mut schedule = schedule(&format!("{phases}\n{habit}"), 7);
+        let (whole, mut parts) = (arrivals(&schedule, WARM), Vec::new());
+        for index in 0..3 {
+            schedule.shard = Shard { index, count: 3 };
+            let own = arrivals(&schedule, WARM);
+            assert!(own.iter().all(|call| call.task.unwrap_or(call.call) % 3 == index));
+            parts.extend(own);
+        }
+        parts.sort_by_key(|call| call.call);
+        assert_eq!(parts, whole);
+    }
+}
+
+#[test]
+fn a_look_ahead_is_the_next_call_and_changes_nothing() {
+    let schedule = schedule("phase = [{ rate = 40, calls = 20 }, { burst = 5 }]", 7);
+    let mut feed = Feed::new(schedule.clone(), WARM, Duration::ZERO, Duration::ZERO);
+    let ahead =
+        std::iter::from_fn(|| Some((feed.peek().and(feed.peek()), feed.pop(Duration::MAX)?)));
+    let seen: Vec<_> = ahead.filter_map(|(peeked, _)| peeked).collect();
+    assert_eq!(seen, arrivals(&schedule, WARM));
+}

@@ -1,19 +1,20 @@
 //! The server's address and credentials, and bounded requests to its side routes.
 
-use std::error::Error as _;
 use std::io;
 use std::time::Duration;
 
-use reqwest::header::{AUTHORIZATION, CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
-use reqwest::{Certificate, Client, Method, RequestBuilder};
+use reqwest::header::{ACCEPT, AUTHORIZATION, CONTENT_TYPE, USER_AGENT};
+use reqwest::header::{HeaderMap, HeaderName, HeaderValue};
+use reqwest::{Client, Method, RequestBuilder};
 use rustix::io::Errno;
+use rustls::ClientConfig;
 use serde_json::Value;
 use url::Url;
 
-use super::local;
 use super::stream::error_text;
+use super::wire::{Dialler, Outgoing};
+use super::{local, tls};
 use crate::error::{Error, Result};
-use crate::input::read_text;
 use crate::secrets::{self, Secrets};
 use crate::workload::Workload;
 
@@ -21,7 +22,7 @@ pub const SIDE_TIMEOUT: Duration = Duration::from_secs(20);
 /// Ollama's vocabulary is the largest reply: tens of megabytes for the largest tokenizers.
 const LARGEST_REPLY: usize = 128 << 20;
 /// vLLM and llama.cpp close an idle connection after 5 s; reusing it just then would fail a call.
-const IDLE_CONNECTION: Duration = Duration::from_secs(2);
+pub const IDLE_CONNECTION: Duration = Duration::from_secs(2);
 
 pub struct Endpoint {
     pub url: Url,
@@ -31,8 +32,10 @@ pub struct Endpoint {
     own: Base,
     /// The user's proxy, which gets the load in place of the server.
     via: Option<Base>,
-    load: Client,
-    /// Apart from `load`, so that a slow scrape never holds up a call.
+    pub dialler: Dialler,
+    load_headers: HeaderMap,
+    relays: Client,
+    /// Apart from the others, so that a slow scrape never holds up a call.
     side: Client,
 }
 
@@ -70,15 +73,22 @@ impl Endpoint {
         let in_settings = urls().flat_map(secrets::in_url).chain(workload.server.command_secrets());
         in_settings.for_each(|secret| secrets.add(secret));
 
-        let load = client(workload, &headers, usize::MAX, limit)?;
+        let tls = tls::settings(workload)?;
+        let relays = client((&headers, &tls), usize::MAX, limit)?;
+        let side = client((&headers, &tls), 0, limit)?;
         // reqwest turns the URL's credentials into a Basic header, which can be echoed too.
-        for request in urls().filter_map(|url| load.get(url.clone()).build().ok()) {
-            let basic = request.headers().get(AUTHORIZATION).and_then(|basic| basic.to_str().ok());
-            basic.into_iter().for_each(|basic| secrets.add(basic));
+        let basic =
+            |url: &Url| side.get(url.clone()).build().ok()?.headers_mut().remove(AUTHORIZATION);
+        for basic in urls().filter_map(basic) {
+            basic.to_str().into_iter().for_each(|basic| secrets.add(basic));
         }
+        let loaded = workload.server.via.as_ref().unwrap_or(&url);
+        let mut load_headers = headers;
+        load_headers.extend(basic(loaded).map(|basic| (AUTHORIZATION, basic)));
+        load_headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
+        let (shown, dialler) = (secrets::masked_url(&url), Dialler::new(loaded, &tls));
         let (own, via) = (Base::of(&url), workload.server.via.as_ref().map(Base::of));
-        let (shown, side) = (secrets::masked_url(&url), client(workload, &headers, 0, limit)?);
-        Ok(Self { url, shown, secrets, own, via, load, side })
+        Ok(Self { url, shown, secrets, own, via, dialler, load_headers, relays, side })
     }
 
     pub fn route(&self, route: &str) -> Url {
@@ -87,13 +97,13 @@ impl Endpoint {
 
     /// For a client's request to a gateway. Whatever `route` holds, the host stays the same.
     pub fn relay(&self, method: Method, route: &str) -> RequestBuilder {
-        self.load.request(method, self.route(route))
+        self.relays.request(method, self.route(route))
     }
 
-    pub fn load_request(&self, route: &str, request_id: &str, body: Vec<u8>) -> RequestBuilder {
-        let url = self.via.as_ref().unwrap_or(&self.own).route(route);
-        let request = self.load.post(url).header(CONTENT_TYPE, "application/json");
-        request.header("x-request-id", request_id).body(body)
+    pub fn outgoing(&self, route: &str, further: HeaderMap) -> Outgoing {
+        let mut headers = self.load_headers.clone();
+        headers.extend(further);
+        Outgoing::post(&self.via.as_ref().unwrap_or(&self.own).route(route), headers)
     }
 
     pub async fn get(&self, route: &str) -> Result<Reply, TransportFailure> {
@@ -163,18 +173,23 @@ impl Endpoint {
     }
 
     pub fn failure(&self, error: reqwest::Error) -> TransportFailure {
-        let error = error.without_url();
-        let causes: Vec<_> =
-            std::iter::successors(error.source(), |&cause| cause.source()).collect();
+        TransportFailure {
+            never_sent: error.is_connect(),
+            ..self.failure_from(&error.without_url())
+        }
+    }
+
+    pub fn failure_from(&self, error: &(dyn std::error::Error + 'static)) -> TransportFailure {
+        let causes: Vec<_> = std::iter::successors(Some(error), |&cause| cause.source()).collect();
         let errno = causes
             .iter()
             .find_map(|cause| Errno::from_io_error(cause.downcast_ref::<io::Error>()?));
-        let words = causes.last().map_or_else(|| error.to_string(), ToString::to_string);
+        let words = causes.last().unwrap_or(&error).to_string();
         let exhausted = [Errno::MFILE, Errno::NFILE, Errno::ADDRNOTAVAIL, Errno::NOBUFS];
         TransportFailure {
             words: self.secrets.quote(&words),
             refused: errno == Some(Errno::CONNREFUSED),
-            never_sent: error.is_connect(),
+            never_sent: false,
             is_ours: errno.is_some_and(|errno| exhausted.contains(&errno)),
         }
     }
@@ -236,7 +251,10 @@ fn headers(workload: &Workload, secrets: &mut Secrets) -> Result<HeaderMap> {
     }
     pairs.extend(settings.headers.iter().map(|(name, value)| (name.as_str(), value.clone())));
 
-    let mut headers = HeaderMap::new();
+    let agent = concat!("stormgauge/", env!("CARGO_PKG_VERSION"));
+    let usual = [(ACCEPT, "*/*"), (USER_AGENT, agent)];
+    let mut headers: HeaderMap =
+        usual.into_iter().map(|(name, value)| (name, HeaderValue::from_static(value))).collect();
     for (name, value) in pairs {
         secrets.add(&value);
         // Both were checked where they were read.
@@ -249,16 +267,13 @@ fn headers(workload: &Workload, secrets: &mut Secrets) -> Result<HeaderMap> {
 
 /// A client that retries nothing, and contacts no address but the one that it is given.
 fn client(
-    workload: &Workload,
-    headers: &HeaderMap,
+    (headers, tls): (&HeaderMap, &ClientConfig),
     idle_connections: usize,
     connect_timeout: Option<Duration>,
 ) -> Result<Client> {
-    #[allow(deprecated, reason = "ring lacks post-quantum key exchange; aws-lc is a long C build")]
-    let _ = rustls::crypto::ring::default_provider().install_default();
     let mut builder = Client::builder()
-        .user_agent(concat!("stormgauge/", env!("CARGO_PKG_VERSION")))
         .default_headers(headers.clone())
+        .tls_backend_preconfigured(tls.clone())
         .retry(reqwest::retry::never())
         .redirect(reqwest::redirect::Policy::none())
         .no_proxy()
@@ -273,20 +288,5 @@ fn client(
         // The policy's timeout must be the only one: an overloaded server may not read for long.
         builder = builder.tcp_user_timeout(None);
     }
-    let origin = workload.origin("server.ca_file");
-    let unusable = || Error::input("the certificates to trust could not be loaded").at(origin);
-    let cure = "set server.ca_file to a PEM file of the authority that signed the server's";
-    if let Some(path) = &workload.server.ca_file {
-        let pem = read_text(path, 8).map_err(|error| error.at(origin))?;
-        let roots = Certificate::from_pem_bundle(pem.as_bytes()).ok().filter(|all| !all.is_empty());
-        builder = builder.tls_certs_only(roots.ok_or_else(|| unusable().help(cure))?);
-    } else if [&workload.server.url]
-        .into_iter()
-        .chain(&workload.server.via)
-        .all(|url| url.scheme() == "http")
-    {
-        // Loading the system's roots is slow, and fails in containers that have none.
-        builder = builder.tls_certs_only([]);
-    }
-    builder.build().map_err(|_| unusable().help(cure))
+    builder.build().map_err(|cause| Error::failed(format!("cannot make a client: {cause}")))
 }

@@ -1,11 +1,11 @@
 //! One execution on a real server: its request, read to its end on a task of its own.
 
+use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use reqwest::RequestBuilder;
-
-use super::{Server, Tap, retry_after};
+use super::wire::reply::Part;
+use super::{Pool, Server, Tap, retry_after};
 use crate::error::{Error, Result};
 use crate::policy::Event;
 
@@ -14,44 +14,51 @@ const LINGER: Duration = Duration::from_secs(1);
 
 pub struct Exchange {
     pub server: Arc<Server>,
+    pub request: Vec<u8>,
+    pub closes: bool,
     pub tap: Tap,
     pub clock: Instant,
 }
 
 impl Exchange {
     /// Dropping the future hangs up. `tell` gets an error if this machine could not send at all.
-    pub async fn run(self, request: RequestBuilder, tell: impl Fn(Result<Event>)) {
+    pub async fn run(mut self, pool: &Pool, tell: impl Fn(Result<Event>)) {
+        let request = std::mem::take(&mut self.request);
         let Self { tap, clock, .. } = &self;
         let tell_event = |event| tell(Ok(event));
         tap.sent(clock.elapsed());
-        let mut response = match request.send().await {
-            Ok(response) => response,
-            Err(error) => return tell(self.fail(error)),
+        let mut transfer = match pool.send(&self.server.endpoint.dialler, request).await {
+            Ok(transfer) => transfer,
+            Err(cause) => return tell(self.fail(&cause)),
         };
-        let hint = retry_after::hint(response.headers(), SystemTime::now());
-        tap.headers(response.status().as_u16(), hint, clock.elapsed(), tell_event);
-        loop {
-            let bytes = response.chunk().await;
-            // Stamped before parsing, so that our own work is not counted as the server's.
-            let at = clock.elapsed();
-            match bytes {
-                Ok(Some(bytes)) if tap.feed(&bytes, at, tell_event) => break,
-                Ok(Some(_)) => {}
-                Ok(None) => return tell_event(tap.finish(at, None)),
-                Err(error) => return tell(self.fail(error)),
+        let read = transfer.read(|part, at| match part {
+            Part::Head(status, headers) => {
+                let hint = retry_after::hint(&headers, SystemTime::now());
+                tap.headers(status, hint, at - *clock, tell_event);
+                false
             }
+            Part::Body(bytes) => tap.feed(bytes, at - *clock, tell_event),
+        });
+        match read.await {
+            Err(cause) => return tell(self.fail(&cause)),
+            Ok(()) if tap.has_ended() => {}
+            Ok(()) => tell_event(tap.finish(transfer.arrived() - *clock, None)),
         }
-        let rest = async { while let Ok(Some(_)) = response.chunk().await {} };
-        let _ = tokio::time::timeout(LINGER, rest).await;
+        let _ = tokio::time::timeout(LINGER, transfer.read(|_, _| false)).await;
+        if !self.closes {
+            pool.keep(transfer);
+        }
     }
 
-    fn fail(&self, error: reqwest::Error) -> Result<Event> {
-        let failure = self.server.endpoint.failure(error);
+    fn fail(&self, cause: &io::Error) -> Result<Event> {
+        let failure = self.server.endpoint.failure_from(cause);
         if failure.is_ours {
             let words =
                 format!("this machine could not open another connection: {}", failure.words);
-            return Err(Error::failed(words)
-                .help("raise `ulimit -n`, or cap the calls in flight with `concurrency`"));
+            return Err(Error::failed(words).help(
+                "raise `ulimit -n` or the range of local ports, cap the calls in flight with \
+                 `concurrency`, or spread the load over machines with --shard",
+            ));
         }
         Ok(self.tap.finish(self.clock.elapsed(), Some(failure.words)))
     }

@@ -10,12 +10,13 @@ mod openai;
 mod process;
 mod request;
 mod retry_after;
-mod stream;
+pub mod stream;
 mod tap;
+mod tls;
 mod vllm;
+pub mod wire;
 
-use reqwest::RequestBuilder;
-use reqwest::header::CONNECTION;
+use reqwest::header::{CONNECTION, HeaderMap, HeaderValue};
 use serde_json::Value;
 
 pub use detect::{Unready, wait_until_ready};
@@ -26,9 +27,9 @@ pub use request::{Freshness, Requests};
 pub use retry_after::hint;
 pub use stream::LONGEST_REPLAY;
 pub use tap::{Tap, TapSettings};
+pub use wire::{Outgoing, Pool};
 
 use crate::pin::Found;
-use crate::prompts::Prompt;
 use crate::workload::{Kind, Sampling, Workload};
 
 /// Tells a stand-alone gateway a request's class.
@@ -54,15 +55,17 @@ impl Server {
         }
     }
 
-    pub fn load_request(&self, requests: &Requests, prompt: &Prompt, id: &str) -> RequestBuilder {
-        let body = requests.body(prompt, id).to_string().into_bytes();
-        let request = self.endpoint.load_request(requests.route, id, body);
-        match self.kind {
-            // It closes the connection after a stream although it says Keep-Alive, so a call that
-            // reused one would fail. An idle one would also hold one of its HTTP threads.
-            Kind::LlamaCpp => request.header(CONNECTION, "close"),
-            _ => request,
+    pub fn outgoing(&self, requests: &Requests, class: Option<&str>) -> Outgoing {
+        let mut headers = HeaderMap::new();
+        if let Some(class) = class.and_then(|class| HeaderValue::try_from(class.as_bytes()).ok()) {
+            headers.insert(CLASS_HEADER, class);
         }
+        // It closes the connection after a stream although it says Keep-Alive, so a call that
+        // reused one would fail. An idle one would also hold one of its HTTP threads.
+        if self.kind == Kind::LlamaCpp {
+            headers.insert(CONNECTION, HeaderValue::from_static("close"));
+        }
+        self.endpoint.outgoing(requests.route, headers)
     }
 
     /// A sentence for each sampling value that this server will not, or may not, apply.

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::stream::{Decoder, Replay};
-use crate::policy::{Ending, Event, Hint, Progress, Report};
+use crate::policy::{Ending, Event, Hint, Progress};
 use crate::quality::Answer;
 use crate::record::Observed;
 use crate::secrets::Secrets;
@@ -127,11 +127,6 @@ impl State {
 
     fn answered(&mut self, at: Time, ending: Ending) -> Event {
         self.ended = Some(at);
-        let seen = self.decoder.observed(at, &Secrets::default());
-        let report = Report {
-            queue_wait: seen.queue_wait_us().map(Duration::from_micros),
-            tokens: seen.prompt_tokens.zip(seen.output_tokens).map(|(a, b)| a.saturating_add(b)),
-        };
-        Event::Answered { execution: self.execution, at, ending, report }
+        Event::Answered { execution: self.execution, at, ending, report: self.decoder.report(at) }
     }
 }

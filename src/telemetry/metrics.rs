@@ -34,7 +34,7 @@ pub async fn scrape_endpoint(endpoint: &Endpoint) -> Result<ServerReading, Strin
     }
 }
 
-fn read(text: &str) -> Option<ServerReading> {
+pub fn read(text: &str) -> Option<ServerReading> {
     // There is a series for each engine. Requests add up; the fullest cache is the one that bites.
     let first = |names: &[&str], combine: fn(f64, f64) -> f64| {
         names

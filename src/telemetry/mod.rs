@@ -1,7 +1,7 @@
 //! Samples taken beside the load, on the run's clock.
 
 mod gpu;
-mod metrics;
+pub mod metrics;
 mod prometheus;
 
 pub use gpu::Gpus;

@@ -36,13 +36,27 @@ pub struct Frames {
 }
 
 impl Frames {
+    /// The payload of a whole one-line event or JSON line at the front of `bytes`, and its length
+    /// with its framing. A caller that finds it to be a JSON object need not feed those bytes.
+    pub fn whole_at_front<'a>(&self, bytes: &'a [u8]) -> Option<(&'a str, usize)> {
+        let is_between = self.line.is_empty() && self.block.is_empty() && !self.after_cr;
+        let end = memchr::memchr2(b'\n', b'\r', bytes).filter(|_| is_between)?;
+        let (payload, ending) = match bytes[..end].strip_prefix(b"data:") {
+            Some(data) if bytes[end] == b'\r' => (data, "\r\n\r\n"),
+            Some(data) => (data, "\n\n"),
+            None => (&bytes[..end], "\n"),
+        };
+        let is_whole = end < LARGEST_FRAME && bytes[end..].starts_with(ending.as_bytes());
+        Some((str::from_utf8(payload).ok().filter(|_| is_whole)?, end + ending.len()))
+    }
+
     pub fn feed(&mut self, mut bytes: &[u8], out: &mut Vec<Frame>) {
         while let Some((&first, rest)) = bytes.split_first() {
             if mem::take(&mut self.after_cr) && first == b'\n' {
                 bytes = rest;
                 continue;
             }
-            let end = bytes.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+            let end = memchr::memchr2(b'\n', b'\r', bytes);
             let (part, rest) = bytes.split_at(end.unwrap_or(bytes.len()));
             if self.block.len() + self.line.len() + part.len() > LARGEST_FRAME {
                 return out.push(Frame::Unreadable("one event is over 16 MiB"));

@@ -2,11 +2,14 @@
 
 mod chunk;
 mod frames;
+mod piece;
 mod replay;
 #[cfg(test)]
 mod tests;
 #[cfg(test)]
 mod wire_tests;
+
+use std::mem;
 
 use serde_json::Value;
 use sha2::{Digest, Sha256};
@@ -15,13 +18,14 @@ pub use chunk::error_text;
 pub use replay::{LONGEST_REPLAY, Replay};
 
 use crate::digest;
-use crate::policy::{Ending, Hint};
+use crate::policy::{Ending, Hint, Report};
 use crate::quality::Answer;
 use crate::record::Observed;
 use crate::secrets::Secrets;
 use crate::units::{Time, micros};
 use chunk::{Chunk, error_code};
 use frames::{Frame, Frames};
+use piece::Piece;
 
 const LARGEST_ERROR_BODY: usize = 64 << 10;
 
@@ -29,6 +33,7 @@ const LARGEST_ERROR_BODY: usize = 64 << 10;
 pub struct Decoder {
     observed: Observed,
     frames: Frames,
+    piece: Piece,
     hint: Hint,
     error_body: Vec<u8>,
     answer: Answer,
@@ -70,7 +75,7 @@ impl Decoder {
     }
 
     /// Returns the ending as soon as the bytes so far settle it.
-    pub fn feed(&mut self, bytes: &[u8], at: Time) -> Option<Ending> {
+    pub fn feed(&mut self, mut bytes: &[u8], at: Time) -> Option<Ending> {
         if self.ending.is_some() {
             return self.ending;
         }
@@ -84,6 +89,23 @@ impl Decoder {
             self.answer_hash.update(bytes);
             return None;
         }
+        while self.ending.is_none() && !bytes.is_empty() {
+            let whole = self.frames.whole_at_front(bytes);
+            let (front, rest) = bytes.split_at(whole.map_or(bytes.len(), |(_, length)| length));
+            if whole.is_some_and(|(json, _)| self.piece.read(json)) {
+                let piece = mem::take(&mut self.piece);
+                self.take_output(&piece.text, &[], piece.has_reasoning, at);
+                self.piece = piece;
+            } else {
+                self.feed_frames(front, at);
+            }
+            bytes = rest;
+        }
+        self.ending
+    }
+
+    /// The general way, which the fast path must agree with.
+    pub fn feed_frames(&mut self, bytes: &[u8], at: Time) -> Option<Ending> {
         let mut frames = Vec::new();
         self.frames.feed(bytes, &mut frames);
         self.ending = frames.into_iter().find_map(|frame| self.take(frame, at));
@@ -105,6 +127,17 @@ impl Decoder {
         observed.answer = self.keep_text.then(|| secrets.mask(&self.answer.whole()));
         observed.answer_sha256 = self.has_output.then(|| digest::finish(self.answer_hash.clone()));
         observed
+    }
+
+    /// As the core steers by it.
+    pub fn report(&self, ended: Time) -> Report {
+        let seen = &self.observed;
+        Report {
+            queue_wait: Observed { ended_us: micros(ended).max(seen.sent_us), ..seen.clone() }
+                .queue_wait_us()
+                .map(Time::from_micros),
+            tokens: seen.prompt_tokens.zip(seen.output_tokens).map(|(a, b)| a.saturating_add(b)),
+        }
     }
 
     pub fn bad_status(&self) -> Option<u16> {
@@ -164,10 +197,19 @@ impl Decoder {
     }
 
     fn take_chunk(&mut self, chunk: &Chunk, at: Time) -> Option<Ending> {
-        self.has_payload = true;
         self.observed.streamed &= !chunk.is_whole();
-        let (text, tool_calls) = (chunk.text(), chunk.tool_calls());
-        let (answers, reasons) = (text.is_some() || !tool_calls.is_empty(), chunk.has_reasoning());
+        let text = chunk.text().unwrap_or_default();
+        self.take_output(text, chunk.tool_calls(), chunk.has_reasoning(), at);
+        chunk.report_into(&mut self.observed);
+        if let Some(reason) = chunk.finish_reason() {
+            self.observed.finish_reason = Some(reason.to_owned());
+        }
+        chunk.is_last().then(|| self.conclude(false, None))
+    }
+
+    fn take_output(&mut self, text: &str, tool_calls: &[Value], reasons: bool, at: Time) {
+        let answers = !text.is_empty() || !tool_calls.is_empty();
+        self.has_payload = true;
         self.has_output |= answers || reasons;
         self.observed.saw_reasoning |= reasons;
         if self.observed.streamed && (answers || reasons) {
@@ -177,14 +219,9 @@ impl Decoder {
             observed.last_token_us = Some(micros(at));
             observed.first_answer_us = observed.first_answer_us.or(answers.then_some(micros(at)));
         }
-        self.answer_hash.update(text.unwrap_or_default());
-        self.answer.add_text(text.unwrap_or_default());
+        self.answer_hash.update(text);
+        self.answer.add_text(text);
         tool_calls.iter().for_each(|call| self.take_tool_call(call));
-        chunk.report_into(&mut self.observed);
-        if let Some(reason) = chunk.finish_reason() {
-            self.observed.finish_reason = Some(reason.to_owned());
-        }
-        chunk.is_last().then(|| self.conclude(false, None))
     }
 
     fn take_tool_call(&mut self, call: &Value) {

@@ -1,0 +1,186 @@
+"""Sets stormgauge beside its peers, and prints medians, ratios and whether each target is met."""
+
+import argparse
+import math
+import os
+import resource
+import sys
+import tempfile
+from collections import defaultdict
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from statistics import median
+
+from bench_rig import Rig
+from bench_tools import TOKENS, Order, Tool, own_command, prepare, tools
+
+OURS, FASTEST = "stormgauge", "vllm-rs"
+# In tokens a second. On one core the Python tools cannot keep up with much more than the first.
+LIGHT, MEDIUM, HEAVY = 2_000, 20_000, 60_000
+LADDER = [LIGHT, 10_000, MEDIUM, 30_000, 40_000, HEAVY, 80_000, 100_000, 130_000, 160_000]
+TOLERATED_ERROR_MS = 5
+
+
+@dataclass(frozen=True)
+class Figures:
+    cpu_us: float
+    error_p50_ms: float
+    error_p99_ms: float
+    jitter_ms: float
+    peak_mb: float
+    first_request_s: float
+    # How long the calls took to arrive, over how long they should have.
+    stretch: float
+
+    @property
+    def is_exact(self) -> bool:
+        return self.error_p99_ms < TOLERATED_ERROR_MS and self.stretch < 1.05
+
+
+Medians = dict[tuple[int, str], Figures]
+
+
+def measure(rig: Rig, tool: Tool, load: int, seconds: int) -> Figures:
+    rate = load // TOKENS
+    with rig.serving(100, 10) as server:
+        ran = rig.run(tool.command(Order(server.url, rate, rate * seconds)), server)
+        truth = server.truth()
+    cpu_us = truth["client_cpu_s"] / truth["tokens"] * 1e6
+    if tool.result is None:
+        return Figures(cpu_us, math.nan, math.nan, math.nan, ran.peak_mb, math.nan, math.nan)
+    if truth["requests"] < 0.95 * rate * seconds:
+        raise SystemExit(f"{tool.name} sent only {truth['requests']} of {rate * seconds} calls")
+    name, read = tool.result
+    p50, p99 = read(rig.result(name))
+    return Figures(
+        cpu_us,
+        abs(p50 - truth["ttft_p50_ms"]),
+        abs(p99 - truth["ttft_p99_ms"]),
+        truth["arrival_jitter_p99_ms"],
+        ran.peak_mb,
+        ran.first_request_s,
+        truth["arrival_span_s"] * rate / (truth["requests"] - 1),
+    )
+
+
+def climb(rig: Rig, chosen: list[Tool], loads: list[int], rounds: int) -> Medians:
+    """At each load the tools take turns. One that is inexact at two loads in a row goes no higher."""
+    medians: Medians = {}
+    misses: dict[str, int] = defaultdict(int)
+    for load in loads:
+        is_published = load in (LIGHT, MEDIUM, HEAVY)
+        named = {LIGHT: [OURS, FASTEST, "AIPerf", "GuideLLM"]}.get(load, [OURS, FASTEST, "wrk"])
+        if not is_published:
+            named = [name for name in (OURS, FASTEST) if misses[name] < 2]
+        runs: dict[str, list[Figures]] = defaultdict(list)
+        for turn in range(rounds):
+            for tool in (one for one in chosen[:: (-1) ** turn] if one.name in named):
+                runs[tool.name].append(measure(rig, tool, load, 8 if is_published else 4))
+                print(row(load, tool.name, runs[tool.name][-1]), file=sys.stderr)
+        for name, all_rounds in runs.items():
+            medians[load, name] = Figures(*map(median, zip(*map(astuple, all_rounds), strict=True)))
+            misses[name] = 0 if medians[load, name].is_exact else misses[name] + 1
+    return medians
+
+
+def shown(value: float) -> str:
+    return "" if math.isnan(value) else f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
+def row(load: int, name: str, figures: Figures) -> str:
+    return f"| {load:,} | {name} | {' | '.join(map(shown, astuple(figures)[:-1]))} |"
+
+
+def verdict(figure: str, ours: str, target: str, is_met: bool) -> None:
+    print(f"| {figure} | {ours} | {target} | {'met' if is_met else 'MISSED'} |", flush=True)
+
+
+def judge(medians: Medians) -> None:
+    def against(figure: str, load: int, field: str, most: float, floor_ms: float = 0) -> None:
+        if (load, OURS) in medians and (load, FASTEST) in medians:
+            ours, theirs = (getattr(medians[load, name], field) for name in (OURS, FASTEST))
+            target = f"at most {most} x" + (f", or under {floor_ms} ms" if floor_ms else "")
+            is_met = ours <= most * theirs or ours < floor_ms
+            verdict(f"{figure} at {load:,}", f"{ours / theirs:.2f} x", target, is_met)
+
+    for load in (MEDIUM, HEAVY):
+        against("CPU per token", load, "cpu_us", 0.8)
+        against("p99 TTFT error", load, "error_p99_ms", 0.5, 1)
+        against("p99 arrival jitter", load, "jitter_ms", 0.5, 1)
+    against("Peak memory", HEAVY, "peak_mb", 0.5)
+    against("Command to first request", MEDIUM, "first_request_s", 0.5)
+    ours, theirs = (
+        max((load for (load, own), at in medians.items() if own == name and at.is_exact), default=0)
+        for name in (OURS, FASTEST)
+    )
+    figure = f"Highest load with p99 TTFT error under {TOLERATED_ERROR_MS} ms"
+    verdict(figure, f"{ours:,} against {theirs:,}", "at least 1.5 x", ours >= 1.5 * theirs > 0)
+
+
+def burst(rig: Rig, binary: Path) -> None:
+    calls = 10_000
+    with rig.serving(5000, 10) as server:
+        load = f"--burst {calls} --max-tokens {TOKENS}"
+        ran, truth = rig.run(own_command(binary, server.url, load), server), server.truth()
+    warm = rig.result("summary.json")["warm"]
+    ours = (
+        f"{warm['completed']:,} completed, {truth['most_open']:,} open, {ran.peak_mb:.0f} MB; spread "
+        f"{warm['send_lag_ms']['max']:.0f} ms, by the server {truth['arrival_span_s'] * 1e3:.0f} ms"
+    )
+    is_met = warm["completed"] == truth["most_open"] == calls and ran.peak_mb < 500
+    verdict(f"{calls:,} calls in one burst", ours, "none lost, under 500 MB", is_met)
+
+
+def scale(rig: Rig, binary: Path) -> None:
+    def at(calls: int) -> tuple[float, float]:
+        with rig.serving(0, 0) as server:
+            load = f"--concurrency 64 --calls {calls} --max-tokens 2"
+            ran = rig.run(own_command(binary, server.url, load))
+        if rig.result("summary.json")["warm"]["completed"] != calls:
+            raise SystemExit(f"not all of {calls} calls completed")
+        return ran.peak_mb, rig.run([str(binary), "report", "out"]).seconds
+
+    (small_mb, small_s), (large_mb, large_s) = at(100_000), at(1_000_000)
+    memory = f"{large_mb / small_mb:.2f} x: {large_mb:.0f} MB against {small_mb:.0f}"
+    verdict(
+        "Memory, a million calls against 100,000",
+        memory,
+        "at most 1.5 x",
+        large_mb <= 1.5 * small_mb,
+    )
+    time = f"{large_s / small_s:.1f} x: {large_s:.1f} s against {small_s:.1f}"
+    verdict("`report` on the same two", time, "linear: at most 12 x", large_s <= 12 * small_s)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="ci/bench", description=__doc__)
+    parser.add_argument("--stormgauge", type=Path, required=True)
+    parser.add_argument("--server", type=Path, required=True, help="one with the same /truth")
+    parser.add_argument("--cache", type=Path, required=True)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--loads", type=int, nargs="*", default=LADDER, help="in tokens a second")
+    parser.add_argument("--skip", nargs="+", default=[], help="tools, `burst` or `scale`")
+    asked = parser.parse_args()
+    os.sched_setaffinity(0, {0})
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    binary = asked.stormgauge.resolve()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        rig = Rig(asked.server, folder, prepare(folder, asked.cache / "safetensors"))
+        chosen = [tool for tool in tools(binary, asked.cache) if tool.name not in asked.skip]
+        medians = climb(rig, chosen, asked.loads, asked.rounds)
+        print("| Tokens/s | Tool | CPU per token, µs | TTFT error p50, ms | p99, ms ", end="")
+        print("| Arrival jitter p99, ms | Memory, MB | First request, s |\n" + "|---" * 8 + "|")
+        for (load, name), figures in sorted(medians.items(), key=lambda entry: entry[0][0]):
+            print(row(load, name, figures))
+        print(f"\n| Figure | {OURS} against {FASTEST} | Target | |\n" + "|---" * 4 + "|")
+        judge(medians)
+        for check in (burst, scale):
+            if check.__name__ not in asked.skip:
+                check(rig, binary)
+
+
+if __name__ == "__main__":
+    main()

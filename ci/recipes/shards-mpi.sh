@@ -1,0 +1,11 @@
+#!/usr/bin/env bash
+# Sends one load from several machines with MPI, and merges it. Start it in a folder that all share.
+# usage: shards-mpi.sh WORKLOAD OUT MPIRUN_ARGUMENT...
+set -euo pipefail
+workload=$1 out=$2
+
+# The lead must cover the launch, the pin and the warm-up.
+start=$(($(date +%s) + ${LEAD_SECONDS:-60}))
+mpirun --bind-to none "${@:3}" \
+  stormgauge run "$workload" --shard auto --start-at "$start" --out "$out-shards/{shard}"
+stormgauge merge "$out-shards"/* --out "$out"

@@ -1,0 +1,125 @@
+//! Whether the generator kept up, from its own account of each repeat.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::Serialize;
+
+use super::Summary;
+use super::distribution::{Distribution, Times};
+use crate::record::Effort;
+use crate::schedule::State;
+use crate::units::{count, time_ms};
+
+/// A delay matters if it is over both this and a tenth of the time that is measured.
+pub const TOLERATED_DELAY_MS: f64 = 5.0;
+/// In a short run the p99 is a single beat, and one hiccup is no bottleneck.
+const FEWEST_LATE_BEATS: u64 = 5;
+const SATURATED_PCT: f64 = 95.0;
+const CROWDED_SHARE: f64 = 0.8;
+
+/// Of the warm repeats. Of a merged run, each is the worst of any shard.
+#[derive(Debug, Default, Serialize, JsonSchema)]
+pub struct Generator {
+    /// Of the whole process, where 100 is one core.
+    pub cpu_pct: f64,
+    /// Threads that read replies.
+    pub loops: u64,
+    /// The most CPU that one of them used in a second. Null if no repeat was that long.
+    pub busiest_loop_pct: Option<f64>,
+    /// How late the slowest of them noticed a timer.
+    pub loop_delay_ms: Option<Distribution>,
+    #[serde(skip)]
+    lasting_delay_ms: Option<f64>,
+    pub peak_connections: u64,
+    pub open_file_limit: Option<u64>,
+    /// Those of open connections, and of those closed in the last minute.
+    pub peak_ports: u64,
+    pub port_limit: Option<u64>,
+}
+
+#[derive(Default)]
+pub struct Efforts(BTreeMap<State, BTreeMap<u64, Vec<Effort>>>);
+
+impl Efforts {
+    pub fn add(&mut self, state: State, effort: Effort) {
+        self.0.entry(state).or_default().entry(effort.shard).or_default().push(effort);
+    }
+
+    /// Of the cold repeats, if the run got no further.
+    pub fn summary(&self) -> Option<Generator> {
+        let (_, shards) = self.0.last_key_value()?;
+        let all = || shards.values().flatten();
+        let cpu_pct = |efforts: &Vec<Effort>| {
+            let sum =
+                |part: fn(&Effort) -> u64| efforts.iter().map(|one| part(one) as f64).sum::<f64>();
+            (sum(|one| one.cpu_us) * 1000.0 / sum(|one| one.wall_us).max(1.0)).round() / 10.0
+        };
+        let delays = |efforts: &Vec<Effort>| {
+            let mut times = Times::default();
+            let beats = efforts.iter().flat_map(|one| &one.loop_delays_us);
+            beats.for_each(|&(delay_us, beats)| {
+                times.add_many(delay_us, beats.min(u32::MAX.into()))
+            });
+            times
+        };
+        let p99 = |delays: &Times| delays.distribution().and_then(|delays| delays.p99.ms());
+        let slowest =
+            shards.values().map(delays).reduce(|a, b| if p99(&b) > p99(&a) { b } else { a })?;
+        Some(Generator {
+            cpu_pct: shards.values().map(cpu_pct).fold(0.0, f64::max),
+            loops: all().map(|one| one.loops).max()?,
+            busiest_loop_pct: all().filter_map(|one| one.busiest_loop_pct).reduce(f64::max),
+            loop_delay_ms: slowest.distribution(),
+            lasting_delay_ms: slowest.nth_slowest_ms(FEWEST_LATE_BEATS),
+            peak_connections: all().map(|one| one.peak_connections).max()?,
+            open_file_limit: all().filter_map(|one| one.open_file_limit).min(),
+            peak_ports: all().map(|one| one.peak_ports).max()?,
+            port_limit: all().filter_map(|one| one.port_limit).min(),
+        })
+    }
+}
+
+impl Generator {
+    /// The p99, if it is too long beside a time of `measured_ms`.
+    pub fn telling_delay_ms(&self, measured_ms: f64) -> Option<f64> {
+        let p99 = self.loop_delay_ms?.p99.ms()?;
+        (p99.min(self.lasting_delay_ms?) > TOLERATED_DELAY_MS.max(measured_ms / 10.0))
+            .then_some(p99)
+    }
+}
+
+pub fn bottleneck(summary: &Summary) -> Option<String> {
+    let (generator, (_, stats)) = (summary.generator.as_ref()?, summary.headline());
+    let e2e_ms = stats.e2e_ms.and_then(|times| times.p95.ms());
+    let signs = [
+        (generator.busiest_loop_pct.filter(|&busy| busy >= SATURATED_PCT))
+            .map(|busy| format!("one of its threads was {busy}% busy for a second or more")),
+        (e2e_ms.and_then(|e2e_ms| generator.telling_delay_ms(e2e_ms)))
+            .map(|p99| format!("its event loop ran late (p99 {})", time_ms(p99))),
+    ];
+    let signs: Vec<_> = signs.into_iter().flatten().collect();
+    (!signs.is_empty()).then(|| {
+        format!(
+            "the generator was a bottleneck, so the figures are not the server's alone: {}; give \
+             it cores of its own, or spread the load with --shard",
+            signs.join(", and ")
+        )
+    })
+}
+
+pub fn crowding(summary: &Summary) -> Option<String> {
+    let own = summary.generator.as_ref()?;
+    let uses = [
+        (own.peak_connections, own.open_file_limit, "open files", "`ulimit -n`"),
+        (own.peak_ports, own.port_limit, "local ports", "net.ipv4.ip_local_port_range"),
+    ];
+    uses.into_iter().find_map(|(used, limit, what, setting)| {
+        let limit = limit.filter(|&limit| used as f64 > limit as f64 * CROWDED_SHARE)?;
+        Some(format!(
+            "the generator held up to {} of its {} {what}, and a run that needs more stops; raise {setting}",
+            count(used),
+            count(limit)
+        ))
+    })
+}

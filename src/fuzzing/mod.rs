@@ -1,0 +1,105 @@
+//! Each of our own parsers behind a function that takes any bytes, and panics if it misbehaves.
+//!
+//! The targets in `fuzz/` call these, and so do the seeded tests beside this file.
+
+mod run_folder;
+#[cfg(test)]
+mod tests;
+
+use std::fs;
+use std::path::Path;
+
+pub use run_folder::run_folder;
+
+use crate::error::Result;
+use crate::gate::Limit;
+use crate::input::{Node, Origin};
+use crate::policy::Hint;
+use crate::runner::Job;
+use crate::secrets::Secrets;
+use crate::server::stream::Decoder;
+use crate::server::wire::reply;
+use crate::units::Time;
+use crate::workload::Workload;
+use crate::{pin, telemetry};
+
+/// A size of read that changes with the input.
+fn read_size(bytes: &[u8]) -> usize {
+    bytes.iter().map(|&byte| usize::from(byte)).sum::<usize>() % 300 + 1
+}
+
+/// However a reply is cut, its framing comes off alike, and the fast path agrees with the general one.
+pub fn stream(bytes: &[u8]) {
+    let whole = reply::read([bytes]);
+    assert_eq!(reply::read(bytes.chunks(read_size(bytes))), whole);
+
+    let body = if whole.0.is_some() { &whole.1 } else { bytes };
+    let decoded = |feed: &dyn Fn(&mut Decoder)| {
+        let mut decoder = Decoder::new(Time::ZERO, true, true);
+        decoder.headers(200, Hint::default());
+        feed(&mut decoder);
+        (decoder.finish(Time::ZERO, None), decoder.observed(Time::ZERO, &Secrets::default()))
+    };
+    let general = decoded(&|decoder| _ = decoder.feed_frames(body, Time::ZERO));
+    for size in [usize::MAX, read_size(bytes)] {
+        let fast = decoded(&|decoder| {
+            body.chunks(size).for_each(|read| _ = decoder.feed(read, Time::ZERO))
+        });
+        assert_eq!(fast, general);
+    }
+}
+
+/// A reading is stored as JSON, which has no infinity.
+pub fn prometheus(bytes: &[u8]) {
+    let reading = telemetry::metrics::read(&String::from_utf8_lossy(bytes));
+    let stored = serde_json::to_string(&reading).unwrap();
+    assert_eq!(reading, serde_json::from_str(&stored).unwrap());
+}
+
+/// What follows a header changes nothing.
+pub fn gguf(bytes: &[u8]) {
+    if let Ok(header) = pin::gguf::parse(&mut &*bytes) {
+        assert_eq!(pin::gguf::parse(&mut &*[bytes, b"weights"].concat()).unwrap(), header);
+    }
+}
+
+/// One on each line. A refusal names its place and a cure.
+pub fn limits(bytes: &[u8]) {
+    let settings = "prompts.builtin = true\ndeadline = '1s'\nphase = [{ name = 'after', burst = 1 }]\n\
+                    class = [{ name = 'chat', share = '100%' }]";
+    let text = String::from_utf8_lossy(bytes);
+    let written: Vec<_> =
+        text.lines().map(|line| (line.to_owned(), Origin::flag("--limit"))).collect();
+    if let Err(error) = Limit::read_all(&written, &workload(settings, Path::new("")).unwrap()) {
+        let words = error.to_string();
+        assert!(words.starts_with("--limit") && words.contains("help:"), "{words}");
+    }
+}
+
+/// As a prompt file and as a trace. `check` and `run` read it alike, and a refusal names the file.
+pub fn prompts(bytes: &[u8]) {
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("given"), bytes).unwrap();
+    for settings in
+        ["prompts.file = 'given'\nphase = [{ burst = 1 }]", "phase = [{ trace = 'given' }]"]
+    {
+        let [loaded, surveyed] = [Job::load, Job::survey].map(|read| {
+            let job = read(String::new(), workload(settings, folder.path()).unwrap());
+            job.map(|job| (job.prompts.count(), job.prompts.sha256))
+                .map_err(|error| error.to_string())
+        });
+        assert_eq!(loaded, surveyed);
+        assert!(
+            loaded
+                .as_ref()
+                .err()
+                .is_none_or(|words| words.contains("given") || words.contains("w.toml")),
+            "{loaded:?}"
+        );
+    }
+}
+
+fn workload(settings: &str, folder: &Path) -> Result<Workload> {
+    let text = format!("server.url = 'http://127.0.0.1:1'\n{settings}");
+    Workload::read(Node::from_toml(&text, &folder.join("w.toml"))?)
+}

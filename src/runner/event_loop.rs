@@ -1,0 +1,72 @@
+//! Event loops of one thread each, which rest between rounds of reading when they are busy.
+//!
+//! Waking for every token costs more than reading it. The kernel notes when each arrived, so
+//! reading them together a moment later changes no figure.
+
+use std::cell::Cell;
+use std::io;
+use std::thread::{self, Thread};
+use std::time::{Duration, Instant};
+
+use tokio::runtime::{Builder, Handle, Runtime};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
+
+use crate::server::wire;
+
+const REST: Duration = Duration::from_micros(500);
+/// A sleeping thread wakes about this much later than it asked to.
+const OVERSLEEP: Duration = Duration::from_micros(150);
+
+thread_local! {
+    static NEXT_DUE: Cell<Option<Instant>> = const { Cell::new(None) };
+}
+
+pub fn on_this_thread() -> io::Result<Runtime> {
+    Builder::new_current_thread().enable_all().on_thread_park(rest).build()
+}
+
+/// No rest of this thread's will reach past `due`.
+pub fn be_awake_at(due: Instant) {
+    NEXT_DUE.set(Some(due));
+}
+
+/// For a task that has just left the thread's main future something to do.
+pub fn cut_rest_short() {
+    NEXT_DUE.set(NEXT_DUE.get().map(|_| Instant::now()));
+}
+
+fn rest() {
+    let free = NEXT_DUE.get().map(|due| due.saturating_duration_since(Instant::now() + OVERSLEEP));
+    let time = free.map_or(REST, |free| free.min(REST));
+    if !time.is_zero() && wire::may_rest() {
+        thread::park_timeout(time);
+    }
+}
+
+/// A loop on a thread of its own. Dropping it ends its tasks.
+pub struct Aside {
+    handle: Handle,
+    thread: Thread,
+    _lifeline: oneshot::Sender<()>,
+}
+
+impl Aside {
+    pub fn start() -> io::Result<Self> {
+        let (runtime, (_lifeline, dropped)) = (on_this_thread()?, oneshot::channel());
+        let handle = runtime.handle().clone();
+        let run = move || drop(runtime.block_on(dropped));
+        Ok(Self { handle, thread: thread::Builder::new().spawn(run)?.thread().clone(), _lifeline })
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+        let task = self.handle.spawn(task);
+        self.thread.unpark();
+        task
+    }
+
+    pub fn within<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _entered = self.handle.enter();
+        work()
+    }
+}

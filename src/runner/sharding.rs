@@ -1,0 +1,86 @@
+//! What shards can send, and the timetable that keeps them together with no coordinator.
+
+use std::time::{Duration, Instant};
+
+use chrono::{DateTime, Utc};
+
+use super::Job;
+use crate::digest;
+use crate::error::{Error, Result};
+use crate::policy::Policy;
+use crate::record::Sharding;
+use crate::schedule::{PlannedPhase, Schedule};
+
+/// Between repeats, for a workload with no deadline.
+const USUAL_GAP: Duration = Duration::from_secs(10);
+/// What comes just before a repeat, such as the first scrape, begins this much earlier.
+pub const RUN_UP: Duration = Duration::from_millis(500);
+const GATEWAY: &str = "run that part as `stormgauge gateway --policy FILE` in front of the server, \
+                       send the load through it with --via, and leave it out of the shards' policy";
+
+/// Refuses what would mean something else if each shard did it for itself.
+pub fn check(job: &Job, policy: &Policy) -> Result<()> {
+    let workload = &job.workload;
+    let refuse =
+        |key, words: &str, cure: &str| Err(Error::input(words).at(workload.origin(key)).help(cure));
+    let of_classes = workload.classes.iter().flat_map(|class| &class.layers);
+    let mut layers = policy.layers.iter().chain(of_classes.map(|(layer, _)| layer));
+    let budget = layers.find(|layer| layer.budget.is_some());
+    let budget = budget.map(|layer| format!("the retry budget of layer `{}`", layer.name));
+    if let Some(part) = policy.gateway.as_ref().map(|_| "its gateway".to_owned()).or(budget) {
+        let words =
+            format!("shards share no state, and policy {} needs that for {part}", policy.name);
+        return Err(Error::input(words).at("--shard").help(GATEWAY));
+    }
+    if workload.phases.iter().any(|phase| phase.concurrency.is_some()) {
+        let cure = "give each phase a `rate` or a `burst`; `stormgauge gateway` can cap the calls in flight";
+        return refuse(
+            "phase",
+            "shards cannot count calls in flight together, as `concurrency` needs",
+            cure,
+        );
+    }
+    if workload.needs_capacity() && job.like.is_none() {
+        let cure =
+            "give each phase a `rate`, or make one run without --shard and name it with --like";
+        return refuse("phase", "capacity must be settled before the load is sharded", cure);
+    }
+    if workload.server.is_started_by_us() {
+        let cure = "start the server yourself, and remove `command`";
+        return refuse("server.command", "each shard would start a server of its own", cure);
+    }
+    if workload.server.recording.is_some() {
+        let cure = "remove `recording`, and read that folder with `stormgauge report`";
+        return refuse("server.recording", "each shard would count the whole recording", cure);
+    }
+    Ok(())
+}
+
+/// With a common start, the same for all shards of an arm: they then tag a shared prefix alike.
+pub fn common_id(sharding: &Sharding, arm: &str, schedule_sha256: &str) -> Option<String> {
+    let identity = format!("{} {arm} {schedule_sha256}", sharding.start_at?);
+    Some(digest::of(identity)[..12].to_owned())
+}
+
+pub struct Timetable {
+    next: Option<Instant>,
+    gap: Option<Duration>,
+}
+
+impl Timetable {
+    pub fn new(sharding: &Sharding, (clock, started_at): (Instant, DateTime<Utc>)) -> Self {
+        let wait = sharding.start_at.map(|start| (start - started_at).to_std().unwrap_or_default());
+        let gap = sharding.repeat_gap_us.map(Duration::from_micros);
+        Self { next: wait.map(|wait| clock + wait), gap }
+    }
+
+    /// When the next repeat starts. A late one does not put off those after it.
+    pub fn book(&mut self, job: &Job, schedule: &Schedule) -> Instant {
+        let start = self.next.unwrap_or_else(|| Instant::now() + RUN_UP);
+        let deadline = job.workload.deadlines().into_iter().flatten().max();
+        let usual = deadline.unwrap_or(USUAL_GAP).min(job.workload.drain) + 2 * RUN_UP;
+        let length: Duration = schedule.phases.iter().filter_map(PlannedPhase::length).sum();
+        self.next = Some(start + length + self.gap.unwrap_or(usual));
+        start
+    }
+}

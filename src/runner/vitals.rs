@@ -1,0 +1,123 @@
+//! The generator's watch on itself over one repeat: its loops' delay, CPU, files and ports.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use hdrhistogram::Histogram;
+use rustix::time::{ClockId, clock_gettime};
+
+use super::alarm::Alarm;
+use crate::record::Effort;
+use crate::server::wire::Sockets;
+use crate::units::micros;
+
+/// Not a round number, so that it falls into step with no even load.
+const BEAT: Duration = Duration::from_micros(19_873);
+const WINDOW: Duration = Duration::from_secs(1);
+/// Linux holds the port of a closed connection for this long.
+const TIME_WAIT: Duration = Duration::from_secs(60);
+
+pub struct Vitals {
+    state: Arc<Mutex<State>>,
+    began: (Instant, Duration),
+}
+
+struct State {
+    sockets: Arc<Sockets>,
+    /// How late each loop's beats were.
+    delays_us: Vec<Histogram<u64>>,
+    busiest_share: Option<f64>,
+    closed_lately: VecDeque<(Instant, u64)>,
+    peak_connections: u64,
+    peak_ports: u64,
+}
+
+impl Vitals {
+    pub fn start(sockets: Arc<Sockets>) -> Self {
+        sockets.take();
+        let state = State {
+            sockets,
+            delays_us: Vec::new(),
+            busiest_share: None,
+            closed_lately: VecDeque::new(),
+            peak_connections: 0,
+            peak_ports: 0,
+        };
+        let began = (Instant::now(), cpu_time(ClockId::ProcessCPUTime));
+        Self { state: Arc::new(Mutex::new(state)), began }
+    }
+
+    /// To be run on each event loop for as long as it carries load.
+    pub fn take_pulse(&self) -> impl Future<Output = ()> + Send + 'static {
+        let (shared, mut due) = (self.state.clone(), Instant::now());
+        let mut state = lock(&self.state);
+        let lane = state.delays_us.len();
+        state.delays_us.push(Histogram::new(2).expect("2 digits are valid"));
+        async move {
+            let mut alarm = Alarm::new();
+            let mut window = (Instant::now(), cpu_time(ClockId::ThreadCPUTime));
+            loop {
+                // Every beat that a stall has missed counts, or a long stall would weigh as one.
+                due += BEAT;
+                alarm.at(due).await;
+                let (now, mut state) = (Instant::now(), lock(&shared));
+                let _ = state.delays_us[lane].record(micros(now - due));
+                if now - window.0 >= WINDOW {
+                    let used = cpu_time(ClockId::ThreadCPUTime);
+                    let share = used.saturating_sub(window.1).div_duration_f64(now - window.0);
+                    state.busiest_share = Some(state.busiest_share.unwrap_or(0.0).max(share));
+                    state.count_sockets();
+                    window = (now, used);
+                }
+            }
+        }
+    }
+
+    pub fn finish(&self, shard: u64) -> Effort {
+        let mut state = lock(&self.state);
+        state.count_sockets();
+        let slowest = state.delays_us.iter().max_by_key(|delays| delays.value_at_quantile(0.99));
+        let delays = slowest.into_iter().flat_map(Histogram::iter_recorded);
+        Effort {
+            shard,
+            wall_us: micros(self.began.0.elapsed()),
+            cpu_us: micros(cpu_time(ClockId::ProcessCPUTime).saturating_sub(self.began.1)),
+            loops: state.delays_us.len() as u64,
+            busiest_loop_pct: state.busiest_share.map(|share| (share * 100.0).round().min(100.0)),
+            loop_delays_us: delays
+                .map(|at| (at.value_iterated_to(), at.count_at_value()))
+                .collect(),
+            peak_connections: state.peak_connections,
+            open_file_limit: rlimit::Resource::NOFILE.get_soft().ok(),
+            peak_ports: state.peak_ports,
+            port_limit: port_limit(),
+        }
+    }
+}
+
+impl State {
+    fn count_sockets(&mut self) {
+        let (open, closed) = self.sockets.take();
+        while self.closed_lately.pop_front_if(|(at, _)| at.elapsed() > TIME_WAIT).is_some() {}
+        let held: u64 = self.closed_lately.iter().map(|&(_, closed)| closed).sum();
+        self.closed_lately.push_back((Instant::now(), closed));
+        self.peak_connections = self.peak_connections.max(open);
+        self.peak_ports = self.peak_ports.max(held + open.max(closed));
+    }
+}
+
+fn cpu_time(clock: ClockId) -> Duration {
+    clock_gettime(clock).try_into().unwrap_or_default()
+}
+
+fn port_limit() -> Option<u64> {
+    let range = std::fs::read_to_string("/proc/sys/net/ipv4/ip_local_port_range").ok()?;
+    let mut ends = range.split_whitespace().filter_map(|end| end.parse::<u64>().ok());
+    let (first, last) = (ends.next()?, ends.next()?);
+    (last + 1).checked_sub(first)
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,32 @@
+//! One machine's part of a schedule.
+
+use std::fmt::{self, Display};
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Shard {
+    /// From 0.
+    pub index: u64,
+    pub count: u64,
+}
+
+impl Shard {
+    pub const WHOLE: Self = Self { index: 0, count: 1 };
+
+    /// By tasks, so that a conversation's turns stay with the answers that they carry.
+    pub fn sends(self, task: u64) -> bool {
+        task % self.count == self.index
+    }
+
+    /// Turns a number of this shard's own into one that no other shard has.
+    pub fn spread(self, number: u64) -> u64 {
+        number.saturating_mul(self.count).saturating_add(self.index)
+    }
+}
+
+impl Display for Shard {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "shard {}/{}", self.index, self.count)
+    }
+}

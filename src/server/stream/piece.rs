@@ -1,0 +1,128 @@
+//! The fast path: a chunk that holds the next piece of text and nothing else, as nearly all do.
+//!
+//! It builds no JSON tree and allocates nothing. It declines whatever else a chunk may say, and
+//! `Chunk` then reads it.
+
+use std::fmt;
+
+use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
+
+#[derive(Default)]
+pub struct Piece {
+    pub text: String,
+    pub has_reasoning: bool,
+    /// A bit for each of `KEYS` that has come, as in a tree the last of two would count.
+    seen: u32,
+}
+
+/// What a value means, by where it stands.
+#[derive(Clone, Copy, PartialEq)]
+enum Slot {
+    Top,
+    Choices,
+    Choice,
+    Delta,
+    Text,
+    Reasoning,
+    /// Any text or number.
+    Label,
+    /// Only null or false.
+    Blank,
+}
+
+const KEYS: [(Slot, &str, Slot); 21] = [
+    (Slot::Top, "id", Slot::Label),
+    (Slot::Top, "object", Slot::Label),
+    (Slot::Top, "created", Slot::Label),
+    (Slot::Top, "model", Slot::Label),
+    (Slot::Top, "choices", Slot::Choices),
+    (Slot::Choice, "index", Slot::Label),
+    (Slot::Choice, "delta", Slot::Delta),
+    (Slot::Delta, "content", Slot::Text),
+    (Slot::Delta, "role", Slot::Label),
+    (Slot::Delta, "reasoning", Slot::Reasoning),
+    (Slot::Delta, "reasoning_content", Slot::Reasoning),
+    (Slot::Delta, "thinking", Slot::Reasoning),
+    (Slot::Choice, "text", Slot::Text),
+    (Slot::Top, "system_fingerprint", Slot::Label),
+    (Slot::Top, "service_tier", Slot::Label),
+    (Slot::Top, "obfuscation", Slot::Label),
+    (Slot::Top, "created_at", Slot::Label),
+    (Slot::Top, "message", Slot::Delta),
+    (Slot::Top, "response", Slot::Text),
+    (Slot::Top, "content", Slot::Text),
+    (Slot::Top, "thinking", Slot::Reasoning),
+];
+
+impl Piece {
+    /// False if `json` is anything more, or anything else.
+    pub fn read(&mut self, json: &str) -> bool {
+        self.text.clear();
+        (self.has_reasoning, self.seen) = (false, 0);
+        let mut parser = serde_json::Deserializer::from_str(json);
+        Place(self, Slot::Top).deserialize(&mut parser).and_then(|()| parser.end()).is_ok()
+    }
+}
+
+struct Place<'a>(&'a mut Piece, Slot);
+
+fn require<E: Error>(holds: bool) -> Result<(), E> {
+    if holds { Ok(()) } else { Err(E::custom("")) }
+}
+
+impl<'de> DeserializeSeed<'de> for Place<'_> {
+    type Value = ();
+
+    fn deserialize<D: Deserializer<'de>>(self, parser: D) -> Result<(), D::Error> {
+        parser.deserialize_any(self)
+    }
+}
+
+impl<'de> Visitor<'de> for Place<'_> {
+    type Value = ();
+
+    fn expecting(&self, _: &mut fmt::Formatter) -> fmt::Result {
+        Ok(())
+    }
+
+    fn visit_unit<E: Error>(self) -> Result<(), E> {
+        require(self.1 != Slot::Top)
+    }
+
+    fn visit_bool<E: Error>(self, is_set: bool) -> Result<(), E> {
+        require(self.1 == Slot::Blank && !is_set)
+    }
+
+    fn visit_u64<E: Error>(self, _: u64) -> Result<(), E> {
+        require(self.1 == Slot::Label)
+    }
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
+        match self.1 {
+            Slot::Text if self.0.text.is_empty() => self.0.text.push_str(text),
+            Slot::Reasoning => self.0.has_reasoning |= !text.is_empty(),
+            // `"object": "error"` is an error.
+            slot => require(slot == Slot::Label && text != "error")?,
+        }
+        Ok(())
+    }
+
+    /// The parser fails on any choice after the first.
+    fn visit_seq<A: SeqAccess<'de>>(self, mut choices: A) -> Result<(), A::Error> {
+        require(self.1 == Slot::Choices)?;
+        choices.next_element_seed(Place(self.0, Slot::Choice)).map(drop)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut fields: A) -> Result<(), A::Error> {
+        require(matches!(self.1, Slot::Top | Slot::Choice | Slot::Delta))?;
+        while let Some(key) = fields.next_key::<&str>()? {
+            let known = KEYS.iter().position(|&(within, name, _)| within == self.1 && name == key);
+            let bit = known.map_or(0, |index| 1 << index);
+            require(self.0.seen & bit == 0)?;
+            self.0.seen |= bit;
+            fields
+                .next_value_seed(Place(self.0, known.map_or(Slot::Blank, |index| KEYS[index].2)))?;
+        }
+        Ok(())
+    }
+}
