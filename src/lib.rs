@@ -8,6 +8,8 @@ mod console;
 mod digest;
 mod error;
 mod files;
+mod find;
+mod fit;
 mod gate;
 mod input;
 mod pin;

@@ -34,7 +34,7 @@ pub use measure::{Among, Measure, Measured, Point, Value};
 pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
 pub use parts::Part;
 pub use quality::{Grade, Rulings};
-pub use recovery::doubts as recovery_doubts;
+pub use recovery::{Aftermath, FEWEST_CALLS, Recovery, doubts as recovery_doubts, surge};
 pub use samples::GpuFigures;
 pub use series::Step;
 pub use sources::PER_REQUEST_FLAG;
@@ -52,7 +52,6 @@ use crate::workload::Kind;
 use demand::Demand;
 use evidence::Evidence;
 use parts::{Tasks, Turn};
-use recovery::Recovery;
 use samples::GpuSummary;
 use series::Series;
 

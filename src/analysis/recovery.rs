@@ -10,7 +10,7 @@ use crate::units::{self, figure, seconds};
 use crate::workload::Workload;
 
 /// The fewest calls that, all timely, show a level of 95% with 95% confidence.
-const FEWEST_CALLS: usize = 59;
+pub const FEWEST_CALLS: usize = 59;
 /// The level holds for good once no run of this many calls has more than 5% late.
 const WINDOW: usize = 60;
 /// In a queueing model of the storm, fewer calls in one timeout, or a last phase of fewer
@@ -144,7 +144,7 @@ impl Recovery {
 
 impl Aftermath {
     /// Timely calls, and all calls.
-    fn last_quarter(&self) -> (usize, usize) {
+    pub fn last_quarter(&self) -> (usize, usize) {
         let (start, end) = self.last_phase_us;
         let from = end - end.saturating_sub(start) / 4;
         let calls = &self.calls[self.calls.partition_point(|&(planned, _)| planned < from)..];

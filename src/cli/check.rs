@@ -18,6 +18,7 @@ use crate::workload::{Arrivals, Class, Habit, Length, Load, Phase, Source, Workl
 use crate::{console, files, gate, quality, render};
 
 #[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     workload: PathBuf,
     /// A policy file, or a built-in name such as backoff, stacked or one-owner
@@ -27,6 +28,11 @@ pub struct Args {
     #[arg(long)]
     json: bool,
 }
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge check workloads/storm.toml --policy stacked
+  stormgauge check workloads/chat.toml --json";
 
 pub fn execute(args: &Args) -> Result<()> {
     let job =

@@ -19,11 +19,17 @@ const NEXT: &str = "\
 On a real server: stormgauge run workloads/storm.toml --url URL --policy stacked --policy one-owner";
 
 #[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// Keep the two run folders here, for `stormgauge report`
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
 }
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge demo
+  stormgauge demo --out reports/demo";
 
 pub fn execute(args: &Args) -> Result<()> {
     let scratch = std::env::temp_dir().join(format!("stormgauge-demo-{}", unique_id()));

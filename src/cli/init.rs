@@ -18,6 +18,7 @@ const STARTER_PIN: &str = "# pin = \"../pinned/chat.toml\"";
 const PROMPTS: &str = "workloads/prompts/support.jsonl";
 
 #[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// The server's address, such as http://127.0.0.1:8080
     url: String,
@@ -30,6 +31,11 @@ pub struct Args {
     #[command(flatten)]
     server: ServerFlags,
 }
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge init http://127.0.0.1:8080
+  stormgauge init http://127.0.0.1:11434 --model smollm2:135m --name ollama";
 
 pub async fn execute(args: Args) -> Result<()> {
     let name = Node::from_flag("--name", &args.name).name()?;

@@ -2,7 +2,10 @@
 
 mod check;
 mod compare;
+mod completions;
 mod demo;
+mod find;
+mod fit;
 mod flags;
 mod gate;
 mod gateway;
@@ -68,10 +71,16 @@ enum Command {
     Verify(verify::Args),
     /// Tell whether a run, or each in an archive, must be made again
     Retest(Box<retest::Args>),
+    /// Fit the simulated server to a real run
+    Fit(fit::Args),
+    /// Search for the capacity, the tipping point, or a policy that recovers
+    Find(Box<find::Args>),
     /// Enforce a policy in front of real servers, or record their clients' retries
     Gateway(Box<gateway::Args>),
     /// Print the JSON Schema of workloads, policies or the summary
     Schema(schema::Args),
+    /// Print the script that completes these commands in a shell
+    Completions(completions::Args),
 }
 
 pub fn main() -> ExitCode {
@@ -102,11 +111,14 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Sign(args) => sign::execute(&args),
         Command::Gateway(args) => gateway::execute(&args),
         Command::Schema(args) => schema::execute(&args),
+        Command::Fit(args) => fit::execute(&args),
+        Command::Completions(args) => completions::execute(&args),
         // These answer a question, and the answer may be no.
         Command::Compare(args) => return compare::execute(&args),
         Command::Gate(args) => return gate::execute(&args),
         Command::Verify(args) => return verify::execute(&args),
         Command::Retest(args) => return retest::execute(&args),
+        Command::Find(args) => return find::execute(&args),
     }
     .map(|()| Exit::Done)
 }

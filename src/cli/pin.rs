@@ -11,12 +11,17 @@ use crate::workload::{Workload, load_tree};
 use crate::{console, render};
 
 #[derive(clap::Args)]
-#[command(allow_negative_numbers = true)]
+#[command(allow_negative_numbers = true, after_help = AFTER_HELP)]
 pub struct Args {
     workload: PathBuf,
     #[command(flatten)]
     target: TargetFlags,
 }
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge pin workloads/quickstart.toml
+  stormgauge pin workloads/chat.toml --url http://127.0.0.1:8000 --pin pinned/vllm.toml";
 
 pub async fn execute(args: Args) -> Result<()> {
     let mut tree = load_tree(&args.workload)?;

@@ -225,7 +225,7 @@ pub fn arms(jobs: &[Job], policies: &[Policy], out: &Path) -> Result<Vec<Arm>> {
     Ok(arms)
 }
 
-fn dated_folder(name: &str) -> PathBuf {
+pub fn dated_folder(name: &str) -> PathBuf {
     // The name can come from a stored run, and must not lead out of reports/.
     let stem =
         format!("reports/{}-{}", Utc::now().format("%Y-%m-%dT%H%M%SZ"), name.replace('/', "-"));

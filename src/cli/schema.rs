@@ -4,6 +4,7 @@ use crate::error::Result;
 use crate::{console, render, schema};
 
 #[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     #[arg(value_enum)]
     of: Subject,
@@ -15,6 +16,11 @@ enum Subject {
     Policy,
     Summary,
 }
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge schema workload > workload.schema.json
+  stormgauge schema summary";
 
 pub fn execute(args: &Args) -> Result<()> {
     console::result(&render::json(&match args.of {

@@ -19,7 +19,7 @@ pub struct Args {
 }
 
 const AFTER_HELP: &str = "\
-Example:
+Examples:
   stormgauge verify reports/before --signers allowed_signers
 
 Exit codes:

@@ -11,7 +11,7 @@ pub mod tests;
 pub use engine::{Action, Engine, Event, Traffic};
 pub use file::Policy;
 pub use gateway::{
-    Demand, Gateway, GatewayRule, Gauges, Out, Priority, Report, Request, Served, Shed,
+    Cancel, Demand, Gateway, GatewayRule, Gauges, Out, Priority, Report, Request, Served, Shed,
 };
 pub use outcome::{Ending, Hint, Outcome, Progress};
-pub use retry::{RetryRule, preset_names, read_layers};
+pub use retry::{BudgetRule, RetryRule, preset_names, read_layers};

@@ -57,6 +57,11 @@ impl Entry {
         self.content.as_deref().expect("a set that was only surveyed is never sent")
     }
 
+    /// Whether its text is written to a count of tokens.
+    pub fn is_made_up(&self) -> bool {
+        matches!(self.content().text, Text::MadeUp(_))
+    }
+
     /// The ids of the leading blocks that it has in common with other rows of its trace.
     pub fn blocks(&self) -> &[u64] {
         match &self.content().text {

@@ -4,6 +4,8 @@ mod arms;
 pub mod comparison;
 pub mod csv;
 mod facts;
+pub mod fit;
+pub mod found;
 pub mod gate;
 pub mod html;
 mod layout;
@@ -13,13 +15,14 @@ mod policy;
 pub mod retest;
 mod tables;
 mod timeline;
+mod toml_text;
 mod traffic;
 
 use serde::Serialize;
 
 pub use arms::side_by_side;
 pub use layout::{labelled, text};
-pub use policy::policy;
+pub use policy::{policy, policy_file};
 
 use crate::analysis::Summary;
 use crate::console::{excerpt, inert};

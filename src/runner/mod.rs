@@ -17,6 +17,7 @@ mod sampling;
 mod session;
 mod sizing;
 mod target;
+pub mod trial;
 mod unmeasured;
 mod virtual_time;
 

@@ -1,9 +1,9 @@
 //! Runs the core against the simulated server. The clock jumps to whatever is due next.
 
-use std::cell::{Cell, RefCell};
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::rc::Rc;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use super::Interrupt;
@@ -17,7 +17,7 @@ use crate::record::GpuInfo;
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
 use crate::server::{Freshness, Tap};
-use crate::sim::{self, Cache, Model, Order, SimServer};
+use crate::sim::{self, Cache, Model, Order, PromptTokens, SimServer};
 use crate::units::Time;
 
 const SAMPLE_GAP: Duration = Duration::from_secs(1);
@@ -25,15 +25,37 @@ const SAMPLE_GAP: Duration = Duration::from_secs(1);
 /// What lasts from pass to pass. Each pass finds the server idle.
 pub struct Simulated {
     pub model: Model,
-    pub now: Cell<Time>,
-    pub cache: RefCell<Cache>,
+    pub now: Shared<Time>,
+    pub cache: Shared<Cache>,
 }
+
+/// A cell that does not tie its target to one thread, so that trials can run side by side.
+#[derive(Default)]
+pub struct Shared<T>(Mutex<T>);
 
 struct Link<'a> {
     pass: &'a Pass<'a>,
+    model: &'a Model,
     server: SimServer<'a>,
     traffic: &'a Traffic<'a>,
     taps: HashMap<u64, Tap>,
+}
+
+impl<T: Default> Shared<T> {
+    pub fn get(&self) -> T
+    where
+        T: Copy,
+    {
+        *self.lock()
+    }
+
+    pub fn take(&self) -> T {
+        std::mem::take(&mut self.lock())
+    }
+
+    fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
 }
 
 impl Simulated {
@@ -49,16 +71,15 @@ pub fn run(
     interrupt: &Interrupt,
     mut sink: impl FnMut(Happening) -> Result<()>,
 ) -> Result<()> {
-    let (traffic, start, mut cache) =
-        (pass.traffic(), simulated.now.get(), simulated.cache.borrow_mut());
+    let (traffic, start, mut cache) = (pass.traffic(), simulated.now.get(), simulated.cache.lock());
     let mut engine =
         Engine::new((pass.schedule, pass.repeat), (pass.policy, &traffic), start, pass.drain);
     let mut ledger = Ledger::new(pass, Secrets::default());
-    let (dice, faults_from) =
-        (pass.schedule.dice(pass.repeat).another(3), pass.is_measured.then_some(start));
+    let faults = pass.is_measured.then_some((start, pass.schedule.dice(pass.repeat).another(3)));
     let is_watched = pass.policy.byte_grain(pass.classes).is_some();
-    let server = SimServer::new(&simulated.model, &mut cache, faults_from, dice, is_watched);
-    let mut link = Link { pass, server, traffic: &traffic, taps: HashMap::new() };
+    let server = SimServer::new(&simulated.model, &mut cache, faults, is_watched);
+    let mut link =
+        Link { pass, model: &simulated.model, server, traffic: &traffic, taps: HashMap::new() };
     let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus());
     let mut events = VecDeque::new();
     let mut verdict = Ok(());
@@ -85,7 +106,7 @@ pub fn run(
             }
         }
     }
-    simulated.now.set(now);
+    *simulated.now.lock() = now;
     verdict.and(sink(Happening::Work(link.server.finish())))
 }
 
@@ -97,6 +118,31 @@ impl Link<'_> {
             }
         }
     }
+
+    /// Of the prompt and of the answer, as the server would count them. Every attempt of a call
+    /// gets the same.
+    fn tokens(&self, arrival: Arrival) -> (u64, u64) {
+        let (estimate, max_tokens) = self.traffic.tokens(arrival);
+        let chance = |user| {
+            self.pass.schedule.dice(self.pass.repeat).another(user).roll(arrival.call).unit()
+        };
+        let prompt = match self.counting(arrival) {
+            // What a conversation carries has been counted already.
+            Some(counting) if arrival.turn <= Some(1) => counting.of_prompt(estimate, chance(4)),
+            Some(counting) => {
+                arrival.carried_tokens + counting.of_part(estimate - arrival.carried_tokens)
+            }
+            None => estimate,
+        };
+        let may_stop = !self.pass.target.job.workload.sampling.ignore_eos;
+        let short = self.model.short_answers.as_ref().filter(|_| may_stop);
+        (prompt, short.and_then(|short| short.draw(chance(5))).unwrap_or(u64::MAX).min(max_tokens))
+    }
+
+    /// `None` for a prompt that is made to measure.
+    fn counting(&self, arrival: Arrival) -> Option<PromptTokens> {
+        self.model.prompt_tokens.filter(|_| !self.traffic.prompts[arrival.prompt].is_made_up())
+    }
 }
 
 impl Upstream for Link<'_> {
@@ -104,7 +150,9 @@ impl Upstream for Link<'_> {
         let prompts = &self.pass.target.job.prompts;
         let part =
             if arrival.is_replayed { &prompts.traced } else { &prompts.parts[arrival.class] };
-        let (prompt_tokens, max_tokens) = self.traffic.tokens(arrival);
+        let (prompt_tokens, max_tokens) = self.tokens(arrival);
+        let shared_tokens =
+            self.counting(arrival).map_or(part.shared_tokens, |by| by.of_part(part.shared_tokens));
         let (mark, has_shared) = match self.pass.freshness_of(arrival) {
             Freshness::AsIs => (String::new(), true),
             Freshness::Apart { mark, shared_messages } => (mark, shared_messages > 0),
@@ -120,7 +168,7 @@ impl Upstream for Link<'_> {
         };
         let opening = match arrival.turn {
             Some(turn @ 2..) => Some((of_turn(Some(turn - 1)), arrival.carried_tokens)),
-            _ => has_shared.then(|| (key(part.first), part.shared_tokens)),
+            _ => has_shared.then(|| (key(part.first), shared_tokens)),
         };
         let whole_blocks = prompts.prompts[arrival.prompt]
             .blocks()
@@ -130,7 +178,15 @@ impl Upstream for Link<'_> {
         let prefixes = [opening, Some((own, prompt_tokens)).filter(|_| blocks.is_empty())];
         self.taps.insert(execution, tap);
         let streams = self.pass.classes[arrival.class].streams;
-        let order = Order { execution, prompt_tokens, max_tokens, streams, prefixes, blocks };
+        let order = Order {
+            execution,
+            prompt_tokens,
+            max_tokens,
+            streams,
+            cached_tokens: 0,
+            prefixes,
+            blocks,
+        };
         self.server.send(now, order);
     }
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::Serialize;
 use serde_json::json;
 
+use super::{Fitted, PromptTokens, ShortAnswers};
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin, Table, as_percent, as_written};
 use crate::workload::Kind;
@@ -23,6 +24,9 @@ pub struct Model {
     pub prefill_tokens_per_s: f64,
     /// Output tokens over all slots, on top of the steps.
     pub decode_tokens_per_s: f64,
+    /// The length of context at which a token costs twice what the first does.
+    pub prefill_doubles_at: Option<f64>,
+    pub decode_doubles_at: Option<f64>,
     /// The most prompt tokens in one batch.
     pub batch_tokens: u64,
     pub kv_tokens: u64,
@@ -33,6 +37,9 @@ pub struct Model {
     pub load_time: Duration,
     pub gpu_mib: f64,
     pub weights_mib: f64,
+    pub prompt_tokens: Option<PromptTokens>,
+    pub short_answers: Option<ShortAnswers>,
+    pub fitted: Option<Fitted>,
     #[serde(rename = "fault")]
     pub faults: Vec<Fault>,
 }
@@ -80,7 +87,8 @@ impl Model {
     /// The defaults are round figures for a 7B model on an 80 GB GPU. They are fitted to nothing.
     pub fn read(node: &Node) -> Result<Self> {
         let keys = "kind slots step prefill_tokens_per_s decode_tokens_per_s batch_tokens kv_tokens \
-                    prefix_cache max_requests load_time gpu_mib weights_mib fault";
+                    prefix_cache max_requests load_time gpu_mib weights_mib fault \
+                    prefill_doubles_at decode_doubles_at prompt_tokens short_answers fitted";
         let table = Table::versioned(node, keys)?;
         let kind = table.require("kind", r#"kind = "vllm""#)?.choice(&KINDS)?;
         let (slots, batch_tokens) = match kind {
@@ -89,9 +97,8 @@ impl Model {
             _ => (8, 2048),
         };
         let whole = |key| table.get(key, |node| node.whole(1..=1_000_000_000));
-        let number = |key, default| {
-            table.get(key, |node| node.number(1.0..=1e12)).map(|set| set.unwrap_or(default))
-        };
+        let optional = |key| table.get(key, |node| node.number(1.0..=1e12));
+        let number = |key, default| optional(key).map(|set| set.unwrap_or(default));
         let gpu_mib = number("gpu_mib", 81_920.0)?;
         Ok(Self {
             kind,
@@ -99,6 +106,8 @@ impl Model {
             step: table.get("step", Node::duration)?.unwrap_or(Duration::from_millis(8)),
             prefill_tokens_per_s: number("prefill_tokens_per_s", 30_000.0)?,
             decode_tokens_per_s: number("decode_tokens_per_s", 10_000.0)?,
+            prefill_doubles_at: optional("prefill_doubles_at")?,
+            decode_doubles_at: optional("decode_doubles_at")?,
             batch_tokens: whole("batch_tokens")?.unwrap_or(batch_tokens),
             kv_tokens: whole("kv_tokens")?.unwrap_or(1_000_000),
             prefix_cache: table.switch("prefix_cache", true)?,
@@ -110,8 +119,31 @@ impl Model {
             weights_mib: table
                 .get("weights_mib", |node| node.number(0.0..=gpu_mib))?
                 .unwrap_or(gpu_mib / 5.0),
+            prompt_tokens: table.get("prompt_tokens", PromptTokens::read)?,
+            short_answers: table.get("short_answers", ShortAnswers::read)?,
+            fitted: table.get("fitted", Fitted::read)?,
             faults: table.get("fault", |list| list.list(Fault::read))?.unwrap_or_default(),
         })
+    }
+
+    /// The same server, with every batch taking `factor` times as long.
+    pub fn slowed(&self, factor: f64) -> Self {
+        Self {
+            step: self.step.mul_f64(factor),
+            prefill_tokens_per_s: self.prefill_tokens_per_s / factor,
+            decode_tokens_per_s: self.decode_tokens_per_s / factor,
+            ..self.clone()
+        }
+    }
+
+    /// What `tokens` of one request add to a batch, when it has `held` before them.
+    pub(super) fn cost_s(&self, is_decoding: bool, held: u64, tokens: u64) -> f64 {
+        let (per_s, doubles_at) = match is_decoding {
+            true => (self.decode_tokens_per_s, self.decode_doubles_at),
+            false => (self.prefill_tokens_per_s, self.prefill_doubles_at),
+        };
+        let context = held as f64 + tokens as f64 / 2.0;
+        tokens as f64 * (1.0 + doubles_at.map_or(0.0, |length| context / length)) / per_s
     }
 }
 

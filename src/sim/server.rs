@@ -27,6 +27,8 @@ pub struct Order {
     pub prompt_tokens: u64,
     pub max_tokens: u64,
     pub streams: bool,
+    /// What a real server found in its cache, where a real run is replayed.
+    pub cached_tokens: u64,
     /// The stretches from the prompt's start that the cache may hold: a key and a length.
     pub prefixes: [Option<(u64, u64)>; 2],
     /// The keys of its leading blocks. Each is cached by itself, and of use only after those before it.
@@ -63,9 +65,8 @@ pub struct Work {
 pub struct SimServer<'a> {
     model: &'a Model,
     cache: &'a mut Cache,
-    /// When the repeat began. `None` for load that faults do not touch.
-    faults_from: Option<Time>,
-    dice: Dice,
+    /// When the repeat began, and its dice. `None` for load that faults do not touch.
+    faults: Option<(Time, Dice)>,
     /// Whether a stream's every token is sent, or only its first.
     sends_every_token: bool,
     waiting: VecDeque<Sequence>,
@@ -95,15 +96,13 @@ impl<'a> SimServer<'a> {
     pub fn new(
         model: &'a Model,
         cache: &'a mut Cache,
-        faults_from: Option<Time>,
-        dice: Dice,
+        faults: Option<(Time, Dice)>,
         sends_every_token: bool,
     ) -> Self {
         Self {
             model,
             cache,
-            faults_from,
-            dice,
+            faults,
             sends_every_token,
             waiting: VecDeque::new(),
             running: Vec::new(),
@@ -123,7 +122,8 @@ impl<'a> SimServer<'a> {
     pub fn send(&mut self, now: Time, order: Order) {
         let open = (self.waiting.len() + self.running.len()) as u64;
         let fails = |(fault, _): (Fault, Time)| {
-            self.dice.roll(order.execution).unit() * 100.0 < fault.share
+            self.faults
+                .is_some_and(|(_, dice)| dice.roll(order.execution).unit() * 100.0 < fault.share)
         };
         let refusal = if self.fault(FaultKind::Errors, now).is_some_and(fails) {
             Some((500, "a simulated fault"))
@@ -224,7 +224,7 @@ impl<'a> SimServer<'a> {
 
     /// A fault of this kind that holds at `now`, and when it ends.
     fn fault(&self, kind: FaultKind, now: Time) -> Option<(Fault, Time)> {
-        let from = self.faults_from?;
+        let (from, _) = self.faults?;
         let mut spans =
             self.model.faults.iter().map(|&fault| (fault, from + fault.at + fault.duration));
         spans.find(|&(fault, end)| fault.kind == kind && (from + fault.at..end).contains(&now))
@@ -243,7 +243,7 @@ impl<'a> SimServer<'a> {
 
     fn advance(&mut self, index: usize, now: Time) {
         let sequence = &mut self.running[index];
-        let (order, added) = (sequence.order.clone(), std::mem::take(&mut sequence.in_batch));
+        let added = std::mem::take(&mut sequence.in_batch);
         if sequence.missing() > 1 || sequence.output == 0 {
             sequence.computed += added;
         }
@@ -255,6 +255,7 @@ impl<'a> SimServer<'a> {
         self.last_token = now;
         let is_first = sequence.output == 1;
         let first_token = *sequence.first_token.get_or_insert(now);
+        let order = &sequence.order;
         if is_first && self.model.prefix_cache {
             order.prefixes.iter().flatten().for_each(|&prefix| self.cache.add(prefix, self.model));
             // Backwards, so that the last blocks are the first to go.
@@ -286,23 +287,20 @@ impl<'a> SimServer<'a> {
 
     /// Returns how long the batch takes, or `None` if there is no work.
     fn fill_batch(&mut self, now: Time) -> Option<Duration> {
-        let (mut budget, mut decoding) = (self.model.batch_tokens, 0);
+        let (mut budget, mut cost_s) = (self.model.batch_tokens, 0.0);
         let mut index = 0;
         while index < self.running.len() || (budget > 0 && self.admit(now)) {
             let sequence = &mut self.running[index];
             let is_decoding = sequence.output > 0 && sequence.missing() == 1;
             sequence.in_batch = if is_decoding { 1 } else { sequence.missing().min(budget) };
-            decoding += u64::from(is_decoding);
+            cost_s += self.model.cost_s(is_decoding, sequence.held, sequence.in_batch);
             budget -= if is_decoding { 0 } else { sequence.in_batch };
             index += 1;
         }
         let has_work = !self.running.is_empty();
         self.make_room();
-        let prefill_s = (self.model.batch_tokens - budget) as f64 / self.model.prefill_tokens_per_s;
-        let decode_s = decoding as f64 / self.model.decode_tokens_per_s;
         // Whole microseconds, as records hold no finer times.
-        has_work
-            .then(|| self.model.step + Duration::from_micros(((prefill_s + decode_s) * 1e6) as u64))
+        has_work.then(|| self.model.step + Duration::from_micros((cost_s * 1e6).round() as u64))
     }
 
     fn admit(&mut self, now: Time) -> bool {
@@ -314,7 +312,7 @@ impl<'a> SimServer<'a> {
         let has_slot = (self.running.len() as u64) < self.model.slots;
         let Some(mut next) = self.waiting.pop_front_if(|_| fits && has_slot) else { return false };
         let hits = next.order.prefixes.iter().flatten().filter(|&&(key, _)| self.cache.touch(key));
-        let longest = hits.map(|&(_, length)| length).max().unwrap_or(0);
+        let longest = hits.map(|&(_, length)| length).fold(next.order.cached_tokens, u64::max);
         let blocks = next.order.blocks.iter().take_while(|&&key| self.cache.touch(key)).count();
         // The last token is always computed.
         next.held = longest.max(blocks as u64 * BLOCK_TOKENS).min(next.order.prompt_tokens - 1);

@@ -15,6 +15,7 @@ fn order(execution: u64, prompt_tokens: u64, max_tokens: u64) -> Order {
         prompt_tokens,
         max_tokens,
         streams: true,
+        cached_tokens: 0,
         prefixes: [None; 2],
         blocks: [].into(),
     }
@@ -31,7 +32,7 @@ fn play(
     let text = format!("kind = '{kind}'\n{speeds}\n{settings}");
     let model = Model::read(&Node::from_toml(&text, Path::new("s.toml")).unwrap()).unwrap();
     let (mut cache, dice) = (Cache::default(), schedule("phase = [{ burst = 1 }]", 1).dice(WARM));
-    let mut server = SimServer::new(&model, &mut cache, Some(Duration::ZERO), dice, false);
+    let mut server = SimServer::new(&model, &mut cache, Some((Duration::ZERO, dice)), false);
     orders.iter().for_each(|order| server.send(Duration::ZERO, order.clone()));
     let (mut heard, mut now, mut hang_up) =
         (Vec::new(), Duration::ZERO, Some(Duration::from_millis(hang_up_ms)));

@@ -16,7 +16,7 @@ use std::time::Duration;
 
 pub use limits::Demand;
 pub use messages::{Gauges, Out, Report, Request, Served, Shed};
-pub use rule::{GatewayRule, Priority};
+pub use rule::{Cancel, GatewayRule, Priority};
 
 use super::retry::{Stacks, Task};
 use super::{Ending, Event, Hint, Outcome};
@@ -26,7 +26,7 @@ use breaker::Breaker;
 use executions::Execution;
 use limits::{Limits, Room, ServiceTime};
 use queue::Queue;
-use rule::{Cancel, Order};
+use rule::Order;
 
 pub struct Gateway<T> {
     rule: GatewayRule,

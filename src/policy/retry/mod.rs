@@ -7,6 +7,7 @@ mod presets;
 mod rule;
 mod stacks;
 
+pub use budget::BudgetRule;
 pub use file::{read_layers, read_rule};
 pub use presets::preset_names;
 pub use rule::{OnTimeout, RetryRule, Streams};

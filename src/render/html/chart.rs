@@ -3,6 +3,7 @@
 use maud::{Markup, html};
 
 const HEIGHT: f64 = 112.0;
+const TALL: f64 = 260.0;
 /// Above the plot, for the marks of values that are off the scale.
 const TOP: f64 = 18.0;
 const AXIS: f64 = 20.0;
@@ -17,6 +18,8 @@ pub struct Chart {
     pub bands: Vec<Band>,
     /// From, to, and the values there, shown on hover.
     pub readings: Vec<(f64, f64, String)>,
+    /// For a chart that stands alone.
+    pub is_tall: bool,
 }
 
 pub struct Line {
@@ -86,10 +89,6 @@ fn percent(position: f64) -> String {
     format!("{:.2}%", position * 100.0)
 }
 
-fn y(height: f64) -> String {
-    format!("{:.1}", TOP + (1.0 - height) * HEIGHT)
-}
-
 impl Line {
     /// In a box of 1000 by 1000. A point between two gaps becomes a dot.
     fn path(&self) -> String {
@@ -106,6 +105,8 @@ impl Line {
 
 impl Chart {
     pub fn draw(&self) -> Markup {
+        let plot = if self.is_tall { TALL } else { HEIGHT };
+        let y = |height: f64| format!("{:.1}", TOP + (1.0 - height) * plot);
         let anchor = |x: f64| {
             if x < 0.02 {
                 "start"
@@ -116,10 +117,10 @@ impl Chart {
             }
         };
         html! {
-            div.plot { svg role="img" aria-label=(self.description) width="100%" height=(TOP + HEIGHT + AXIS) {
+            div.plot { svg role="img" aria-label=(self.description) width="100%" height=(TOP + plot + AXIS) {
                 @for band in &self.bands {
                     @if band.is_shaded {
-                        rect.surge x=(percent(band.from)) width=(percent(band.to - band.from)) y="0" height=(TOP + HEIGHT) {}
+                        rect.surge x=(percent(band.from)) width=(percent(band.to - band.from)) y="0" height=(TOP + plot) {}
                     } @else if band.from > 0.0 {
                         line.grid x1=(percent(band.from)) x2=(percent(band.from)) y1="0" y2=(y(0.0)) {}
                     }
@@ -133,10 +134,10 @@ impl Chart {
                     text x="-6" y=(y(*height)) dy="4" text-anchor="end" { (label) }
                 }
                 @for (x, label) in &self.x_ticks {
-                    line.tick x1=(percent(*x)) x2=(percent(*x)) y1=(y(0.0)) y2=(TOP + HEIGHT + 4.0) {}
-                    text x=(percent(*x)) y=(TOP + HEIGHT + 16.0) text-anchor=(anchor(*x)) { (label) }
+                    line.tick x1=(percent(*x)) x2=(percent(*x)) y1=(y(0.0)) y2=(TOP + plot + 4.0) {}
+                    text x=(percent(*x)) y=(TOP + plot + 16.0) text-anchor=(anchor(*x)) { (label) }
                 }
-                svg.lines y=(TOP) width="100%" height=(HEIGHT) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
+                svg.lines y=(TOP) width="100%" height=(plot) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
                     @for line in &self.lines { path class=(line.class) d=(line.path()) {} }
                 }
                 @for (row, line) in (0..).zip(&self.lines) {
@@ -145,7 +146,7 @@ impl Chart {
                     }
                 }
                 @for (from, to, words) in &self.readings {
-                    rect.reading x=(percent(*from)) width=(percent(to - from)) height=(TOP + HEIGHT) { title { (words) } }
+                    rect.reading x=(percent(*from)) width=(percent(to - from)) height=(TOP + plot) { title { (words) } }
                 }
             } }
         }

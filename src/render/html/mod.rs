@@ -1,6 +1,7 @@
 //! One run, or a comparison, as a single page that needs no script and no network.
 
 mod chart;
+mod found;
 mod latency;
 mod parts;
 mod timelines;
@@ -16,6 +17,7 @@ use crate::error::Result;
 use crate::input::written;
 use crate::record::Run;
 use crate::units::{figure, share};
+pub use found::found;
 use parts::{Tile, block, section};
 
 struct Arm<'a> {

@@ -139,6 +139,7 @@ impl Panel {
                 }
             }
             Chart {
+                is_tall: false,
                 description: format!("{} over time, in {name}", self.title),
                 lines: lines.iter().rev().map(line).collect(),
                 x_ticks: time_ticks(length_s),

@@ -1,7 +1,7 @@
 //! A scripted model server on loopback, which remembers every request.
 
 use std::net::{Shutdown, SocketAddr, TcpListener, TcpStream};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Condvar, Mutex};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -85,6 +85,21 @@ impl Mock {
 
     pub fn answering() -> Self {
         Setup::plain().answering()
+    }
+
+    /// Runs `slots` measured calls at a time, each for `ms` between its two tokens.
+    pub fn serving_slowly(slots: usize, ms: u64) -> Self {
+        let (free, freed) = (Mutex::new(slots), Condvar::new());
+        Self::start(move |_, reply| {
+            *freed.wait_while(free.lock().unwrap(), |free| *free == 0).unwrap() -= 1;
+            reply.begin();
+            reply.token("Hi");
+            super::pause(ms);
+            reply.token(" there");
+            reply.finish(json!({ "usage": { "prompt_tokens": 500, "completion_tokens": 2 } }));
+            *free.lock().unwrap() += 1;
+            freed.notify_one();
+        })
     }
 
     pub fn requests(&self) -> Vec<Request> {

@@ -1,0 +1,27 @@
+//! `stormgauge completions`
+
+use clap::CommandFactory;
+use clap_complete::Shell;
+
+use super::Cli;
+use crate::console;
+use crate::error::Result;
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    shell: Shell,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge completions bash > ~/.local/share/bash-completion/completions/stormgauge
+  stormgauge completions zsh > ~/.zfunc/_stormgauge
+  stormgauge completions fish > ~/.config/fish/completions/stormgauge.fish";
+
+pub fn execute(args: &Args) -> Result<()> {
+    // Not straight to standard output, where a closed pipe would make the generator panic.
+    let mut script = Vec::new();
+    clap_complete::generate(args.shell, &mut Cli::command(), "stormgauge", &mut script);
+    console::stream(|out| Ok(out.write_all(&script)))
+}

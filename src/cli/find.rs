@@ -1,0 +1,260 @@
+//! `stormgauge find`
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::{Subcommand, value_parser};
+
+use super::fit::Format;
+use super::flags::{TargetFlags, set};
+use super::run::dated_folder;
+use super::{online, report};
+use crate::error::{Error, Exit, Result};
+use crate::find::capacity::{self, Sweep};
+use crate::find::policy::{self, Aim};
+use crate::find::{Found, Lab, MOST_SEEDS, tipping};
+use crate::input::{Node, Origin};
+use crate::policy::Policy;
+use crate::record::REPORT;
+use crate::sim::Model;
+use crate::workload::{MOST_REPEATS, load_tree};
+use crate::{console, files, render};
+
+const FOUND: &str = "found.json";
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    #[command(subcommand)]
+    search: Search,
+}
+
+#[derive(Subcommand)]
+enum Search {
+    /// The highest rate that meets the limits, with the curve of latency against throughput
+    #[command(after_help = CAPACITY_HELP)]
+    Capacity {
+        #[command(flatten)]
+        steps: StepFlags,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// The height and length of surge past which service no longer recovers
+    #[command(after_help = TIPPING_HELP)]
+    TippingPoint {
+        #[command(flatten)]
+        seeds: Seeds,
+        #[command(flatten)]
+        common: Common,
+    },
+    /// The timeouts, attempts, budget, queue limit and coalescing that best serve an aim
+    #[command(after_help = POLICY_HELP)]
+    Policy {
+        #[arg(long, value_enum, default_value_t = Aim::Timely)]
+        aim: Aim,
+        #[command(flatten)]
+        seeds: Seeds,
+        #[command(flatten)]
+        common: Common,
+    },
+}
+
+#[derive(clap::Args)]
+struct Common {
+    workload: PathBuf,
+    /// A policy file, or a built-in name such as backoff, stacked or one-owner
+    #[arg(long, value_name = "POLICY")]
+    policy: Option<PathBuf>,
+    /// Search on a simulated server: a file that `fit` wrote, or vllm, llamacpp or ollama
+    #[arg(long, value_name = "FILE")]
+    simulate: Option<PathBuf>,
+    /// Then try the prediction on the real server, and print the two side by side
+    #[arg(long, requires = "simulate")]
+    confirm: bool,
+    /// Repeats of each step, and of each run that confirms
+    #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u64).range(1..=MOST_REPEATS))]
+    warm: u64,
+    /// Multiply the times of the workload and the policy, to run a long storm short
+    #[arg(long, value_name = "X")]
+    time_scale: Option<f64>,
+    /// The folder for the result, its page and its runs [default: a new one in reports/]
+    #[arg(long, value_name = "DIR")]
+    out: Option<PathBuf>,
+    #[arg(long, value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// Go on although the server or the settings differ from the pin
+    #[arg(long)]
+    allow_drift: bool,
+    #[command(flatten)]
+    target: TargetFlags,
+}
+
+#[derive(clap::Args)]
+struct Seeds {
+    /// How many schedules to try [default: 7, or 3 where a repeat has over 20,000 calls]
+    #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_SEEDS))]
+    seeds: Option<u64>,
+}
+
+#[derive(clap::Args)]
+struct StepFlags {
+    /// An absolute limit, in place of all the workload's; repeat it for several
+    #[arg(long, value_name = "EXPR")]
+    limit: Vec<String>,
+    /// Sweep these calls a second in place of searching, such as 1,2,4,8
+    #[arg(long, value_name = "R", value_delimiter = ',', conflicts_with = "concurrency")]
+    rate: Vec<f64>,
+    /// Sweep closed loops with these calls in flight, such as 1,2,4,8
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1_000_000))]
+    concurrency: Vec<u64>,
+    /// The length of a step's repeat, unless its limits need more calls
+    #[arg(long, value_name = "TIME", default_value = "30s")]
+    duration: String,
+}
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge find capacity workloads/chat.toml --limit 'ttft.p95 < 2s'
+  stormgauge find tipping-point workloads/storm.toml --policy stacked --simulate server.toml
+  stormgauge find policy workloads/storm.toml --policy stacked --simulate server.toml --confirm";
+
+const CAPACITY_HELP: &str = "\
+Examples:
+  stormgauge find capacity workloads/chat.toml --limit 'ttft.p95 < 2s'
+  stormgauge find capacity workloads/chat.toml --concurrency 1,2,4,8,16
+  stormgauge find capacity workloads/chat.toml --simulate server.toml --confirm
+
+Exit codes:
+  0 found   1 no load passes, or the real server did not agree   3 undecided";
+
+const TIPPING_HELP: &str = "\
+Examples:
+  stormgauge find tipping-point workloads/storm.toml --policy stacked --simulate server.toml
+  stormgauge find tipping-point workloads/storm.toml --simulate server.toml --confirm
+
+Exit codes:
+  0 found   1 the real server did not agree   3 undecided";
+
+const POLICY_HELP: &str = "\
+Examples:
+  stormgauge find policy workloads/storm.toml --policy stacked --simulate server.toml --confirm
+  stormgauge find policy workloads/storm.toml --simulate server.toml --aim delivered
+
+Exit codes:
+  0 found   1 no policy recovers, or the real server did not agree   3 undecided";
+
+pub fn execute(Args { search }: &Args) -> Result<Exit> {
+    match search {
+        Search::Capacity { steps, common } => {
+            let settings = steps.settings()?;
+            common.search("capacity", async |lab| capacity::find(lab, settings).await)
+        }
+        Search::TippingPoint { seeds, common } => {
+            common.search("tipping-point", async |lab| tipping::find(lab, seeds.seeds).await)
+        }
+        Search::Policy { aim, seeds, common } => {
+            common.search("policy", async |lab| policy::find(lab, *aim, seeds.seeds).await)
+        }
+    }
+}
+
+impl Common {
+    fn search(&self, subject: &str, find: impl AsyncFnOnce(Lab) -> Result<Found>) -> Result<Exit> {
+        let (name, tree) = (files::stem(&self.workload), self.tree()?);
+        let policy = self.policy.as_deref().map(Policy::load).transpose()?;
+        let model = self.simulate.as_deref().map(Model::load).transpose()?;
+        let out = self.out.clone().unwrap_or_else(|| dated_folder(&format!("{name}-{subject}")));
+        let is_new = claim(&out)?;
+        let found = online(async |interrupt| {
+            let lab = Lab {
+                name,
+                tree,
+                policy,
+                model,
+                confirms: self.confirm,
+                repeats: self.warm,
+                allow_drift: self.allow_drift,
+                out: out.clone(),
+                interrupt,
+                conclude: |folder| {
+                    let (run, summary, saved) = report::conclude(folder)?;
+                    saved.map(|()| (run, summary))
+                },
+                warnings: Vec::new(),
+            };
+            find(lab).await
+        });
+        if found.is_err() && is_new && fs::remove_dir(&out).is_err() {
+            console::progress(format_args!("What was done so far is in {}", out.display()));
+        }
+        self.show(&found?, &out)
+    }
+
+    fn tree(&self) -> Result<Node> {
+        // Not repeated in the message, as an address can hold a password.
+        if self.workload.to_string_lossy().contains("://") {
+            return Err(Error::input("an address stands where a workload file belongs")
+                .help("put --url before it"));
+        }
+        let mut tree = load_tree(&self.workload)?;
+        self.target.apply(&mut tree)?;
+        set(&mut tree, "time_scale", "--time-scale", self.time_scale.map(number));
+        if self.simulate.is_some() && !self.confirm && tree.find("server.url").is_none() {
+            set(&mut tree, "server.url", "--simulate", Some("http://simulated.invalid".into()));
+        }
+        Ok(tree)
+    }
+
+    fn show(&self, found: &Found, out: &Path) -> Result<Exit> {
+        let json = render::json(found);
+        let saved = files::replace(&out.join(FOUND), &json)
+            .and_then(|()| files::replace(&out.join(REPORT), &render::html::found(found)));
+        console::progress("");
+        console::result(&match self.format {
+            Format::Table => render::text(&render::found::blocks(found)),
+            Format::Json => json,
+        })?;
+        console::progress("");
+        found.warnings.iter().for_each(|warning| console::progress(render::warning(warning)));
+        saved?;
+        console::progress(format_args!("Saved in {}, with {REPORT}", out.display()));
+        Ok(found.exit)
+    }
+}
+
+impl StepFlags {
+    fn settings(&self) -> Result<capacity::Settings> {
+        let rate = |&rate: &f64| {
+            Node::from_json("rate", &number(rate), &Origin::flag("--rate")).number(0.0001..=1e6)
+        };
+        let mut rates = self.rate.iter().map(rate).collect::<Result<Vec<_>>>()?;
+        let mut concurrencies = self.concurrency.clone();
+        rates.sort_by(f64::total_cmp);
+        rates.dedup();
+        concurrencies.sort_unstable();
+        concurrencies.dedup();
+        let sweep = match (rates.is_empty(), concurrencies.is_empty()) {
+            (false, _) => Some(Sweep::Rates(rates)),
+            (_, false) => Some(Sweep::Concurrencies(concurrencies)),
+            _ => None,
+        };
+        let duration = Node::from_flag("--duration", &self.duration).duration()?;
+        Ok(capacity::Settings { sweep, limits: self.limit.clone(), duration })
+    }
+}
+
+/// JSON has no infinity, and a null would pass for a key that was not given.
+fn number(value: f64) -> serde_json::Value {
+    if value.is_finite() { value.into() } else { value.to_string().into() }
+}
+
+/// Makes the folder before any work is done, and says whether it is new.
+fn claim(out: &Path) -> Result<bool> {
+    let is_new = !out.exists();
+    fs::create_dir_all(out).map_err(|cause| Error::unwritable(out, &cause))?;
+    match fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_some()) {
+        true => Err(Error::input(format!("{} is not empty", out.display()))
+            .help("a result is never overwritten: choose another folder with --out")),
+        false => Ok(is_new),
+    }
+}

@@ -1,0 +1,267 @@
+//! The highest steady load that meets the limits: by search, or over the loads that are given.
+
+use std::time::Duration;
+
+use serde::Serialize;
+
+use super::lab::Entry;
+use super::limits;
+use super::{Answer, Check, Found, Lab, Standing, Step};
+use crate::analysis::{Finding, Summary};
+use crate::console;
+use crate::error::{Error, Exit, Result};
+use crate::input::Origin;
+use crate::runner::{Job, trial};
+use crate::sim::Model;
+use crate::units::figure;
+use crate::workload::{Length, Load, Phase, Reuse, Source};
+
+/// Of what saturates the server. At all of it, a queue grows without end.
+const FIRST_SHARE: f64 = 0.5;
+const RISING_SHARES: [f64; 2] = [0.75, 0.95];
+const FALLING_SHARES: [f64; 3] = [0.25, 0.125, 0.0625];
+/// The search ends once a load that misses is at most this many times one that passes.
+const NEAR_ENOUGH: f64 = 1.1;
+/// In a repeat. Among fewer, a growing queue cannot be told from chance.
+const FEWEST_CALLS: u64 = 60;
+
+pub struct Settings {
+    pub sweep: Option<Sweep>,
+    /// In place of the workload's.
+    pub limits: Vec<String>,
+    /// The least that a repeat of a step lasts.
+    pub duration: Duration,
+}
+
+pub enum Sweep {
+    Rates(Vec<f64>),
+    Concurrencies(Vec<u64>),
+}
+
+#[derive(Serialize)]
+pub struct Curve {
+    pub limits: Vec<String>,
+    /// What a closed loop got out of the server. A sweep does not measure it.
+    pub saturation_per_s: Option<f64>,
+    /// The highest step that passed, below any that did not.
+    pub rate: Option<f64>,
+    pub concurrency: Option<u64>,
+    /// From the lightest load.
+    pub steps: Vec<Step>,
+    pub checks: Vec<Check<Step>>,
+}
+
+#[derive(Clone, Copy)]
+enum Level {
+    Rate(f64),
+    Concurrency(u64),
+}
+
+struct Search<'a> {
+    lab: Lab<'a>,
+    limits: Vec<(String, Origin)>,
+    /// In each repeat, for the limits' percentiles.
+    fewest_calls: u64,
+    duration: Duration,
+    saturation_per_s: Option<f64>,
+    steps: Vec<Step>,
+    /// Of the real step before.
+    left_work: bool,
+    has_died: bool,
+}
+
+pub async fn find(lab: Lab<'_>, settings: Settings) -> Result<Found> {
+    let mut search = Search::new(lab, &settings)?;
+    let job = search.job(Level::Concurrency(1))?;
+    let policy = job.policy_under(search.lab.policy.as_ref())?;
+    search.lab.doubt_model(&job);
+    let Job { workload, .. } = job;
+    match settings.sweep {
+        None => search.narrow().await?,
+        Some(Sweep::Rates(rates)) => search.sweep(rates.into_iter().map(Level::Rate)).await?,
+        Some(Sweep::Concurrencies(all)) => {
+            search.sweep(all.into_iter().map(Level::Concurrency)).await?
+        }
+    }
+    let (best, missed) = search.edge();
+    let mut checks = Vec::new();
+    for predicted in
+        best.iter().chain(&missed).filter(|_| search.lab.confirms).cloned().collect::<Vec<_>>()
+    {
+        if search.has_died {
+            break;
+        }
+        let level = predicted.concurrency.map_or(Level::Rate(predicted.load()), Level::Concurrency);
+        let measured = search.run(level, format!("real-{}", predicted.run), None).await?;
+        let is_decided = measured.result != Finding::Inconclusive || !predicted.passes();
+        let agrees = is_decided.then(|| measured.passes() == predicted.passes());
+        checks.push(Check { name: measured.run.clone(), predicted, measured, agrees });
+    }
+    let exit = match (&best, &missed) {
+        (None, Some(step)) if step.result == Finding::Inconclusive => Exit::Inconclusive,
+        (None, _) => Exit::No,
+        (Some(_), _) => Exit::Done,
+    };
+    let words = search.words(best.as_ref(), missed.as_ref());
+    let Search { lab, limits, saturation_per_s, steps, .. } = search;
+    let standing = if lab.model.is_some() { Standing::after(&checks) } else { Standing::Measured };
+    let curve = Curve {
+        limits: limits.into_iter().map(|(text, _)| text).collect(),
+        saturation_per_s,
+        rate: best.as_ref().and_then(|step| step.rate),
+        concurrency: best.and_then(|step| step.concurrency),
+        steps,
+        checks,
+    };
+    Ok(lab.found((&workload, &policy), (standing, exit), &words, Answer::Capacity(curve)))
+}
+
+impl<'a> Search<'a> {
+    fn new(mut lab: Lab<'a>, settings: &Settings) -> Result<Self> {
+        let workload = lab.workload()?;
+        if workload.classes.iter().any(|class| matches!(class.prompts, Source::Traces)) {
+            return Err(Error::input("the only prompts are a trace's, which has its own rate")
+                .at(workload.origin("phase"))
+                .help("add [prompts] of the trace's lengths"));
+        }
+        if workload.prompts.reuse == Reuse::Cached {
+            let words = "the prompts are sent fresh, as under reuse = \"cached\" each step would \
+                         fill the cache for the next";
+            lab.warn("sent_fresh", words);
+        }
+        let (limits, fewest_calls) = limits::steady(&mut lab, &workload, settings)?;
+        Ok(Self {
+            lab,
+            limits,
+            fewest_calls,
+            duration: settings.duration,
+            saturation_per_s: None,
+            steps: Vec::new(),
+            left_work: false,
+            has_died: false,
+        })
+    }
+
+    async fn narrow(&mut self) -> Result<()> {
+        let (job, lab) = (self.job(Level::Concurrency(1))?, &self.lab);
+        let measuring = trial::capacity(job, lab.model.clone(), lab.allow_drift, lab.interrupt);
+        let most = lab.interrupt.or(measuring).await?.calls_per_s;
+        self.saturation_per_s = Some(most);
+        let passes = self.take(Level::rate(FIRST_SHARE * most)).await?.passes();
+        for share in if passes { &RISING_SHARES[..] } else { &FALLING_SHARES } {
+            if self.has_died || self.take(Level::rate(share * most)).await?.passes() != passes {
+                break;
+            }
+        }
+        while let (Some(best), Some(missed)) = self.edge()
+            && missed.load() > best.load() * NEAR_ENOUGH
+            && !self.has_died
+        {
+            self.take(Level::rate((best.load() * missed.load()).sqrt())).await?;
+        }
+        Ok(())
+    }
+
+    async fn sweep(&mut self, levels: impl Iterator<Item = Level>) -> Result<()> {
+        for level in levels {
+            if self.take(level).await?.saturated || self.has_died {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    async fn take(&mut self, level: Level) -> Result<Step> {
+        let name = format!("step-{}", self.steps.len() + 1);
+        let step = self.run(level, name, self.lab.model.clone()).await?;
+        self.steps.push(step.clone());
+        self.steps.sort_by(|a, b| a.load().total_cmp(&b.load()));
+        Ok(step)
+    }
+
+    async fn run(&mut self, level: Level, name: String, simulation: Option<Model>) -> Result<Step> {
+        if std::mem::take(&mut self.left_work) {
+            let draining = trial::let_drain(self.job(level)?, self.lab.allow_drift);
+            let doubt = self.lab.interrupt.or(draining).await?;
+            self.lab.warnings.extend(doubt);
+        }
+        let job = self.job(level)?;
+        let policy = job.policy_under(self.lab.policy.as_ref())?;
+        let (run, summary) =
+            self.lab.run(vec![Entry { name, job, policy }], simulation).await?.remove(0);
+        self.has_died = !summary.complete;
+        // A server that we start is started anew for each step.
+        self.left_work = !summary.simulated
+            && !run.workload.server.is_started_by_us()
+            && may_leave_work(&summary);
+        let step = Step::of(&run, &summary)?;
+        let fate = if step.passes() { "passes".to_owned() } else { step.reasons.join("; ") };
+        console::progress(format_args!("{}, {}: {fate}", step.run, step.words()));
+        Ok(step)
+    }
+
+    /// One steady phase, with the first phase's name, arrivals and cap.
+    fn job(&self, level: Level) -> Result<Job> {
+        let lasting = |rate: f64, fewest: u64| {
+            let calls = (rate * self.duration.as_secs_f64()).ceil() as u64;
+            Length::Calls(calls.max(fewest).max(self.fewest_calls))
+        };
+        let served = self.steps.iter().filter_map(|step| step.completed_per_s).fold(0.0, f64::max);
+        self.lab.job(|workload| {
+            let first = workload.phases.swap_remove(0);
+            let cap = first.concurrency.filter(|_| first.load != Load::Closed);
+            let (load, length, concurrency) = match level {
+                Level::Rate(rate) => (Load::Rate(rate), lasting(rate, FEWEST_CALLS), cap),
+                Level::Concurrency(workers) if self.fewest_calls > 1 => {
+                    (Load::Closed, lasting(served, workers * 4), Some(workers))
+                }
+                Level::Concurrency(workers) => {
+                    (Load::Closed, Length::Duration(self.duration), Some(workers))
+                }
+            };
+            workload.phases =
+                vec![Phase { load, length, concurrency, ramp_to: None, trace: None, ..first }];
+            workload.prompts.reuse = Reuse::Fresh;
+            workload.limits.clone_from(&self.limits);
+        })
+    }
+
+    /// The first step that is no pass, after the step before it.
+    fn edge(&self) -> (Option<Step>, Option<Step>) {
+        let passed = self.steps.iter().take_while(|step| step.passes()).count();
+        (self.steps[..passed].last().cloned(), self.steps.get(passed).cloned())
+    }
+
+    fn words(&self, best: Option<&Step>, missed: Option<&Step>) -> String {
+        let meets = if self.limits.is_empty() { "is kept up with" } else { "meets the limits" };
+        let served = |step: &Step| match step.completed_per_s.filter(|_| step.rate.is_none()) {
+            Some(rate) => format!("{} ({} calls/s)", step.words(), figure(rate)),
+            None => step.words(),
+        };
+        let passed = best.map(|step| format!("{} {meets}", served(step)));
+        let missed = missed.map(|step| {
+            let fate = if step.result == Finding::Fail { "fails" } else { "is undecided" };
+            format!("{} {fate} ({})", step.words(), step.reasons.join("; "))
+        });
+        match (passed, missed, self.saturation_per_s) {
+            (Some(passed), Some(missed), _) => format!("{passed}; {missed}"),
+            (Some(passed), None, Some(most)) => {
+                format!("{passed}, and the server saturates at {}", figure(most))
+            }
+            (Some(passed), None, None) => format!("{passed}, the most that was tried"),
+            (None, missed, _) => format!("no load {meets}: even {}", missed.unwrap_or_default()),
+        }
+    }
+}
+
+impl Level {
+    /// As it will be printed.
+    fn rate(calls_per_s: f64) -> Self {
+        Self::Rate(format!("{calls_per_s:.2e}").parse().unwrap_or(calls_per_s).max(0.0001))
+    }
+}
+
+/// A proxy may have given up on requests of its own.
+fn may_leave_work(summary: &Summary) -> bool {
+    summary.warm.storm.wasted.is_none_or(|wasted| wasted.executions > 0)
+}

@@ -1,0 +1,151 @@
+//! What became of a storm, repeat by repeat. Simulated and real ones are judged alike.
+
+use std::collections::BTreeMap;
+use std::iter::Sum;
+
+use serde::{Serialize, Serializer};
+use serde_json::json;
+
+use super::Check;
+use crate::analysis::{Aftermath, FEWEST_CALLS, Recovery};
+use crate::error::Result;
+use crate::record::{CallRecord, Run, RunEvent};
+use crate::workload::Workload;
+
+/// Of some repeats together. Each share is its part and its whole.
+#[derive(Clone, Copy, Default)]
+pub struct Fates {
+    pub repeats: u64,
+    pub recovered: u64,
+    pub collapsed: u64,
+    /// Cut short, or with too few calls.
+    pub unjudged: u64,
+    /// Of the calls that arrived after the surge.
+    pub timely_after: [u64; 2],
+    pub timely: [u64; 2],
+    pub delivered: [u64; 2],
+}
+
+/// Watches the calls of one repeat.
+pub struct Witness<'a> {
+    workload: &'a Workload,
+    surge: usize,
+    after_surge: Vec<(u64, bool)>,
+    fates: Fates,
+}
+
+impl<'a> Witness<'a> {
+    pub fn new(workload: &'a Workload, surge: usize) -> Self {
+        Self { workload, surge, after_surge: Vec::new(), fates: Fates::default() }
+    }
+
+    pub fn see(&mut self, call: &CallRecord) {
+        let (workload, place) = (self.workload, &call.place);
+        let count = |[part, whole]: &mut [u64; 2], is_so: bool| {
+            (*part, *whole) = (*part + u64::from(is_so), *whole + 1);
+        };
+        count(&mut self.fates.delivered, call.answer().is_some());
+        let class = workload.classes.iter().find(|class| class.name == place.class);
+        let Some(is_timely) = class.and_then(|class| call.is_timely(class)) else { return };
+        count(&mut self.fates.timely, is_timely);
+        if workload.phases[self.surge + 1..].iter().any(|phase| phase.name == place.phase) {
+            count(&mut self.fates.timely_after, is_timely);
+            self.after_surge.push((call.planned_us, is_timely));
+        }
+    }
+
+    /// `phase_ends_us` lacks those that a repeat which was cut short did not reach.
+    pub fn judge(mut self, phase_ends_us: &[u64]) -> Fates {
+        let unjudged = Fates { repeats: 1, unjudged: 1, ..self.fates };
+        let (&[.., start, end], true) =
+            (phase_ends_us, phase_ends_us.len() == self.workload.phases.len())
+        else {
+            return unjudged;
+        };
+        self.after_surge.retain(|&(planned, _)| planned <= end);
+        self.after_surge.sort_unstable();
+        let aftermath = Aftermath {
+            surge_end_us: phase_ends_us[self.surge],
+            last_phase_us: (start, end),
+            calls: self.after_surge,
+        };
+        if aftermath.last_quarter().1 < FEWEST_CALLS {
+            return unjudged;
+        }
+        let did = Recovery::judge(vec![aftermath]).recovered;
+        let [recovered, collapsed] = [true, false].map(|verdict| u64::from(did == Some(verdict)));
+        Fates { repeats: 1, recovered, collapsed, ..self.fates }
+    }
+}
+
+impl Fates {
+    fn of_run(run: &Run, surge: usize) -> Result<Self> {
+        let start = |&repeat| (repeat, (Witness::new(&run.workload, surge), Vec::new()));
+        let mut repeats: BTreeMap<_, _> = run.schedule.repeats.iter().map(start).collect();
+        run.events(|event| {
+            match event {
+                RunEvent::PhaseEnded { repeat, at_us, .. } => {
+                    repeats.entry(repeat).and_modify(|(_, ends)| ends.push(at_us));
+                }
+                RunEvent::RepeatEnded { repeat, whole: false, .. } => {
+                    repeats.entry(repeat).and_modify(|(_, ends)| ends.clear());
+                }
+                _ => {}
+            }
+            Ok(())
+        })?;
+        run.calls(|call| {
+            repeats.entry(call.place.repeat).and_modify(|(witness, _)| witness.see(&call));
+            Ok(())
+        })?;
+        Ok(repeats.into_values().map(|(witness, ends)| witness.judge(&ends)).sum())
+    }
+
+    /// Whether most repeats recovered. `None` if that hangs on some that could not be judged.
+    pub fn recovers(&self) -> Option<bool> {
+        let is_most = |repeats: u64| repeats * 2 > self.repeats;
+        let does = is_most(self.recovered);
+        (does == is_most(self.recovered + self.unjudged)).then_some(does)
+    }
+
+    /// Sets this prediction beside a real run.
+    pub(super) fn check(self, run: &Run, surge: usize) -> Result<Check<Self>> {
+        let measured = Self::of_run(run, surge)?;
+        let agrees = self.recovers().zip(measured.recovers()).map(|(ours, real)| ours == real);
+        Ok(Check { name: run.name(), predicted: self, measured, agrees })
+    }
+}
+
+/// `None` of no calls.
+pub fn percent([part, whole]: [u64; 2]) -> Option<f64> {
+    (whole > 0).then(|| part as f64 * 100.0 / whole as f64)
+}
+
+impl Sum for Fates {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        let add = |a: [u64; 2], b: [u64; 2]| [a[0] + b[0], a[1] + b[1]];
+        all.fold(Self::default(), |sum, one| Self {
+            repeats: sum.repeats + one.repeats,
+            recovered: sum.recovered + one.recovered,
+            collapsed: sum.collapsed + one.collapsed,
+            unjudged: sum.unjudged + one.unjudged,
+            timely_after: add(sum.timely_after, one.timely_after),
+            timely: add(sum.timely, one.timely),
+            delivered: add(sum.delivered, one.delivered),
+        })
+    }
+}
+
+impl Serialize for Fates {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let fields = json!({
+            "repeats": self.repeats,
+            "recovered": self.recovered,
+            "collapsed": self.collapsed,
+            "timely_after_pct": percent(self.timely_after),
+            "timely_pct": percent(self.timely),
+            "delivered_pct": percent(self.delivered),
+        });
+        fields.serialize(serializer)
+    }
+}

@@ -1,0 +1,146 @@
+//! What every search is given, and the whole runs that it makes.
+
+use std::path::{Path, PathBuf};
+
+use super::{Answer, Found, Standing};
+use crate::analysis::{Summary, sentence};
+use crate::error::{Exit, Result};
+use crate::input::Node;
+use crate::policy::Policy;
+use crate::record::{self, Run, Warning};
+use crate::runner::{self, Arm, Interrupt, Job, Plan};
+use crate::sim::Model;
+use crate::units::count;
+use crate::workload::{Repeats, Workload};
+
+/// Lengths beyond this multiple of those that were fitted to are a guess.
+const REACH: u64 = 2;
+
+pub struct Lab<'a> {
+    pub name: String,
+    pub tree: Node,
+    /// In place of the workload's own.
+    pub policy: Option<Policy>,
+    /// `None` searches on the real server.
+    pub model: Option<Model>,
+    pub confirms: bool,
+    /// Of each whole run.
+    pub repeats: u64,
+    pub allow_drift: bool,
+    pub out: PathBuf,
+    pub interrupt: &'a Interrupt,
+    /// Saves the summary and the page of a run that has ended.
+    pub conclude: fn(&Path) -> Result<(Run, Summary)>,
+    pub warnings: Vec<Warning>,
+}
+
+/// An arm of a whole run. Its name is its folder's.
+pub(super) struct Entry {
+    pub name: String,
+    pub job: Job,
+    pub policy: Policy,
+}
+
+impl Lab<'_> {
+    /// The workload with warm repeats only, and whatever `change` does to it.
+    pub(super) fn job(&self, change: impl FnOnce(&mut Workload)) -> Result<Job> {
+        let mut workload = self.workload()?;
+        change(&mut workload);
+        let job = Job::load(self.name.clone(), workload)?;
+        if self.model.is_none() || self.confirms {
+            job.require_pin()?;
+        }
+        Ok(job)
+    }
+
+    pub(super) fn workload(&self) -> Result<Workload> {
+        let mut workload = Workload::read(self.tree.clone())?;
+        workload.repeats = Repeats { cold: 0, warm: self.repeats };
+        Ok(workload)
+    }
+
+    /// The arms take turns, and share one measurement of capacity.
+    pub(super) async fn run(
+        &mut self,
+        entries: Vec<Entry>,
+        simulation: Option<Model>,
+    ) -> Result<Vec<(Run, Summary)>> {
+        let arm = |(index, Entry { name, job, policy })| {
+            (job, Arm { folder: self.out.join(&name), name, job: index, policy })
+        };
+        let (jobs, arms) = entries.into_iter().enumerate().map(arm).unzip();
+        let plan = Plan { jobs, arms, allow_drift: self.allow_drift, simulation };
+        let finished = runner::run(plan, self.interrupt).await?;
+        let runs: Vec<_> = finished.folders.iter().map(|folder| (self.conclude)(folder)).collect();
+        finished.verdict?;
+        let runs = runs.into_iter().collect::<Result<Vec<_>>>()?;
+        for (run, summary) in &runs {
+            for Warning { code, message } in summary.misleading_warnings() {
+                self.warn(code, format!("in {}, {message}", run.name()));
+            }
+        }
+        Ok(runs)
+    }
+
+    pub(super) fn warn(&mut self, code: &str, words: impl Into<String>) {
+        self.warnings.push(Warning::new(code, words));
+    }
+
+    /// Says where the simulated server is asked about more than it was fitted to.
+    pub(super) fn doubt_model(&mut self, job: &Job) {
+        let Some(model) = &self.model else { return };
+        let Some(fitted) = model.fitted.clone().filter(|fitted| !fitted.simulated) else {
+            let words = "this simulated server is fitted to no real run, so the figures show how a \
+                         policy behaves and not what your server does; make one with `stormgauge fit`";
+            return self.warn("not_fitted", words);
+        };
+        let prompts = &job.prompts.prompts;
+        let counted = prompts.iter().map(|prompt| match model.prompt_tokens {
+            Some(by) if !prompt.is_made_up() => by.of_prompt(prompt.estimated_tokens, 0.5),
+            _ => prompt.estimated_tokens,
+        });
+        let mean_prompt = counted.sum::<u64>() / prompts.len().max(1) as u64;
+        let own = prompts.iter().filter_map(|prompt| prompt.max_tokens()).max();
+        let longest_answer =
+            own.or(job.workload.classes.iter().map(|class| class.max_tokens).max());
+        // A model that always stopped of itself is not held back by a larger max_tokens.
+        let all_stop = model.short_answers.as_ref().is_some_and(|short| short.share > 90.0)
+            && !job.workload.sampling.ignore_eos;
+        let lengths = [
+            ("prompts", Some(mean_prompt), fitted.prompt_tokens),
+            ("answers", longest_answer.filter(|_| !all_stop), fitted.output_tokens),
+        ];
+        for (noun, tokens, [least, most]) in lengths {
+            let reach = least / REACH..=most.saturating_mul(REACH) - u64::from(most == 1);
+            if let Some(tokens) = tokens.filter(|tokens| !reach.contains(tokens)) {
+                let [tokens, least, most] = [tokens, least, most].map(count);
+                let words = format!(
+                    "the server was fitted to {noun} of {least} to {most} tokens, and these have \
+                     {tokens}; fit it to a run with these"
+                );
+                self.warn("beyond_fit", words);
+            }
+        }
+    }
+
+    pub(super) fn found(
+        self,
+        (workload, policy): (&Workload, &Policy),
+        (standing, exit): (Standing, Exit),
+        words: &str,
+        answer: Answer,
+    ) -> Found {
+        Found {
+            format: record::FORMAT,
+            standing,
+            verdict: sentence(&format!("{}: {words}", standing.label()), false),
+            workload: self.name,
+            policy: policy.name.clone(),
+            time_scale: workload.time_scale,
+            simulation: self.model,
+            answer,
+            warnings: self.warnings,
+            exit: standing.exit(exit),
+        }
+    }
+}

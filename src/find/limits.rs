@@ -1,0 +1,65 @@
+//! Which limits a steady load can be held to.
+
+use super::Lab;
+use super::capacity::Settings;
+use crate::error::{Error, Result};
+use crate::gate::Limit;
+use crate::input::Origin;
+use crate::schedule::State;
+use crate::workload::Workload;
+
+const WITHOUT_LIMITS: &str = "timely >= 95%";
+
+/// The limits as written, and the calls that they need in each repeat.
+pub fn steady(
+    lab: &mut Lab,
+    workload: &Workload,
+    settings: &Settings,
+) -> Result<(Vec<(String, Origin)>, u64)> {
+    let flagged = settings.limits.iter().map(|text| (text.clone(), Origin::flag("--limit")));
+    let is_flagged = !settings.limits.is_empty();
+    let written = if is_flagged { flagged.collect() } else { workload.limits.clone() };
+    let (mut kept, mut fewest_calls) = (Vec::new(), 1);
+    for (limit, (text, origin)) in Limit::read_all(&written, workload)?.iter().zip(written) {
+        match unfit(limit) {
+            Some(why) if is_flagged => {
+                return Err(Error::input(format!("`{}` {why}", limit.text))
+                    .at(origin)
+                    .help("give an absolute limit, such as 'ttft.p95 < 2s'"));
+            }
+            Some(why) => lab.warn("limit_left_out", format!("`{}` {why}", limit.text)),
+            None => {
+                // Chance deals the classes, so one of them needs some calls to spare.
+                let class = limit.measure.slice.class.map(|class| &workload.classes[class]);
+                let times = class.map_or(1.0, |class| 150.0 / class.share);
+                fewest_calls =
+                    fewest_calls.max((limit.measure.figure.fewest_calls() as f64 * times) as u64);
+                kept.push((text, origin));
+            }
+        }
+    }
+    if kept.is_empty() && workload.has_deadline() {
+        kept.push((WITHOUT_LIMITS.to_owned(), workload.origin("deadline").clone()));
+    }
+    if kept.is_empty() && settings.sweep.is_none() {
+        return Err(Error::input("there is no limit to hold a rate to, and no deadline")
+            .at(workload.origin("gate.limits"))
+            .help("give --limit 'ttft.p95 < 2s', or add [gate] limits or a `deadline`"));
+    }
+    Ok((kept, fewest_calls))
+}
+
+fn unfit(limit: &Limit) -> Option<&'static str> {
+    let slice = limit.measure.slice;
+    let reasons = [
+        (limit.is_relative(), "is relative, and a search has no baseline"),
+        (!limit.measure.figure.is_per_repeat(), "is of a whole run, and not of a steady load"),
+        (slice.state == State::Cold, "is of cold repeats, and a search makes none"),
+        (slice.phase > Some(0), "is of a later phase, and a search keeps only the first"),
+        (
+            limit.measure.figure.name().ends_with("_per_hour"),
+            "only echoes the load that is offered",
+        ),
+    ];
+    reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
+}

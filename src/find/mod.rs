@@ -1,0 +1,103 @@
+//! Searches: for the capacity, for the surge that tips a server over, and for a policy that holds.
+
+mod candidates;
+pub mod capacity;
+mod deploy;
+mod fate;
+mod lab;
+mod limits;
+pub mod policy;
+mod simulator;
+mod step;
+pub mod tipping;
+
+use serde::Serialize;
+
+pub use fate::{Fates, percent};
+pub use lab::Lab;
+pub use simulator::MOST_SEEDS;
+pub use step::Step;
+
+use crate::error::Exit;
+use crate::record::Warning;
+use crate::sim::Model;
+
+#[derive(Serialize)]
+pub struct Found {
+    pub format: u64,
+    pub standing: Standing,
+    /// The answer, in words.
+    pub verdict: String,
+    pub workload: String,
+    pub policy: String,
+    /// Every time of the workload and the policy was multiplied by this.
+    pub time_scale: f64,
+    /// The server that the search ran on, unless that was the real one.
+    pub simulation: Option<Model>,
+    #[serde(flatten)]
+    pub answer: Answer,
+    pub warnings: Vec<Warning>,
+    #[serde(skip)]
+    pub exit: Exit,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Answer {
+    Capacity(capacity::Curve),
+    TippingPoint(tipping::Map),
+    Proposal(policy::Proposal),
+}
+
+/// How far the answer rests on the real server.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Standing {
+    Measured,
+    Predicted,
+    Confirmed,
+    Refuted,
+    /// The real runs gave no verdict.
+    Undecided,
+}
+
+/// One prediction, beside what the real server did.
+#[derive(Serialize)]
+pub struct Check<T> {
+    /// Also its run's folder, within the search's.
+    pub name: String,
+    pub predicted: T,
+    pub measured: T,
+    pub agrees: Option<bool>,
+}
+
+impl Standing {
+    fn after<'a, T: 'a>(checks: impl IntoIterator<Item = &'a Check<T>>) -> Self {
+        let all: Vec<_> = checks.into_iter().map(|check| check.agrees).collect();
+        match all[..] {
+            [] => Self::Predicted,
+            _ if all.contains(&Some(false)) => Self::Refuted,
+            _ if all.contains(&None) => Self::Undecided,
+            _ => Self::Confirmed,
+        }
+    }
+
+    /// Opens the verdict, so that a prediction cannot be quoted as a measurement.
+    fn label(self) -> &'static str {
+        match self {
+            Self::Measured => "measured",
+            Self::Predicted => "predicted, not confirmed",
+            Self::Confirmed => "predicted, and the real server agreed where it was tried",
+            Self::Refuted => "predicted, but the real server did not agree",
+            Self::Undecided => "predicted, and the real runs gave no verdict",
+        }
+    }
+
+    fn exit(self, of_search: Exit) -> Exit {
+        match self {
+            Self::Refuted => Exit::No,
+            Self::Undecided => Exit::Inconclusive,
+            Self::Measured | Self::Predicted | Self::Confirmed => of_search,
+        }
+    }
+}

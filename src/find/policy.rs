@@ -1,0 +1,219 @@
+//! The policy that best serves an aim, and what the other aim would have cost.
+
+use std::path::Path;
+
+use serde::Serialize;
+
+use super::candidates::{self, Candidate};
+use super::deploy::{self, Setting};
+use super::lab::Entry;
+use super::simulator::{Case, Simulator};
+use super::{Answer, Check, Fates, Found, Lab, Standing, percent};
+use crate::error::{Exit, Result};
+use crate::policy::Policy;
+use crate::units::{counted, share};
+use crate::{console, files, render};
+
+pub const FILE: &str = "policy.toml";
+/// A policy that only just holds on the simulated server would fail on a real one.
+pub const SLOWNESS: f64 = 1.2;
+const FINALISTS: usize = 3;
+/// In points. Within these, the policy with fewer changes wins.
+const NEAR_IN_AIM: f64 = 0.5;
+const NEAR_OTHERWISE: f64 = 1.0;
+
+#[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Aim {
+    /// Calls that arrive after the surge meet the deadline
+    Timely,
+    /// Every call is answered in the end, however late
+    Delivered,
+}
+
+#[derive(Serialize)]
+pub struct Proposal {
+    pub aim: Aim,
+    pub capacity_per_s: f64,
+    /// These three are of seeds that took no part in the choice.
+    pub original: Fates,
+    pub timely: Choice,
+    pub delivered: Choice,
+    /// Each in one seed, on a slower server.
+    pub tried: Vec<Choice>,
+    /// `None` if no policy recovers.
+    pub file: Option<&'static str>,
+    pub settings: Vec<Setting>,
+    pub checks: Vec<Check<Fates>>,
+}
+
+#[derive(Clone, Serialize)]
+pub struct Choice {
+    pub changes: Vec<String>,
+    #[serde(flatten)]
+    pub fates: Fates,
+}
+
+pub async fn find(mut lab: Lab<'_>, aim: Aim, seeds: Option<u64>) -> Result<Found> {
+    let simulator = Simulator::new(&mut lab, seeds).await?;
+    let own = lab.policy.clone().or(simulator.job().policy.clone()).unwrap_or_default();
+    let candidates = candidates::all(&own, simulator.workload(), simulator.capacity.concurrency);
+    console::progress(format_args!("Trying {} policies", candidates.len()));
+    let (mut proposal, best) = search(&simulator, &candidates, aim)?;
+    let words = proposal.words(&own.name);
+    let predicted = proposal.of(aim).fates;
+    let recovers = predicted.recovers() == Some(true);
+    if recovers {
+        let path = lab.out.join(FILE);
+        let reason = format!(
+            "Proposed for workload {}, and predicted on a simulated server: {words}",
+            lab.name
+        );
+        save(&best.written, &path, reason.clone())?;
+        proposal.file = Some(FILE);
+        proposal.settings = deploy::settings(&best.written, simulator.capacity);
+        if lab.confirms {
+            console::progress(format_args!("Predicted: {words}\nTrying that on the real server"));
+            proposal.checks = confirm(&mut lab, &simulator, [proposal.original, predicted]).await?;
+            let [before, after] = [0, 1].map(|arm| proposal.checks[arm].measured);
+            let measured = format!(
+                "{reason}. On the real server it recovered in {} of {}, and {} in {}",
+                after.recovered,
+                counted(after.repeats, "repeat"),
+                own.name,
+                before.recovered
+            );
+            save(&best.written, &path, measured)?;
+        }
+    }
+    let judged = (Standing::after(&proposal.checks), if recovers { Exit::Done } else { Exit::No });
+    Ok(lab.found((simulator.workload(), &own), judged, &words, Answer::Proposal(proposal)))
+}
+
+fn search<'a>(
+    simulator: &Simulator,
+    candidates: &'a [Candidate],
+    aim: Aim,
+) -> Result<(Proposal, &'a Candidate)> {
+    let seeds = simulator.seeds;
+    let slower = |policy, seed| Case { slowness: SLOWNESS, ..simulator.case(policy, seed) };
+    let screening: Vec<_> = candidates.iter().map(|one| vec![slower(&one.policy, 1)]).collect();
+    let screened: Vec<_> = candidates.iter().zip(simulator.fates(&screening)?).collect();
+
+    let mut finalists: Vec<&Candidate> = Vec::new();
+    for aim in [Aim::Timely, Aim::Delivered] {
+        let mut left = screened.clone();
+        for _ in 0..FINALISTS.min(left.len()) {
+            let (next, _) = left.remove(aim.best(&left));
+            if finalists.iter().all(|known| known.changes != next.changes) {
+                finalists.push(next);
+            }
+        }
+    }
+    let at_both_speeds = |one: &&'a Candidate| {
+        let case = |seed| match seed % 2 {
+            0 => slower(&one.policy, seed),
+            _ => simulator.case(&one.policy, seed),
+        };
+        (1..=seeds).map(case).collect()
+    };
+    let finals = simulator.fates(&finalists.iter().map(at_both_speeds).collect::<Vec<_>>())?;
+    let finals: Vec<_> = finalists.into_iter().zip(finals).collect();
+    let [timely, delivered] = [Aim::Timely, Aim::Delivered].map(|aim| finals[aim.best(&finals)].0);
+
+    // A winner owes some of its score to luck, so what is reported comes from other seeds.
+    let afresh =
+        |policy| (seeds + 1..=seeds * 2).map(|seed| simulator.case(policy, seed)).collect();
+    let fresh =
+        simulator.fates(&[&simulator.policy, &timely.policy, &delivered.policy].map(afresh))?;
+    let choice = |(one, fates): (&Candidate, Fates)| Choice { changes: one.changes.clone(), fates };
+    let proposal = Proposal {
+        aim,
+        capacity_per_s: simulator.capacity.calls_per_s,
+        original: fresh[0],
+        timely: choice((timely, fresh[1])),
+        delivered: choice((delivered, fresh[2])),
+        tried: screened.into_iter().map(choice).collect(),
+        file: None,
+        settings: Vec::new(),
+        checks: Vec::new(),
+    };
+    Ok((proposal, if aim == Aim::Timely { timely } else { delivered }))
+}
+
+fn save(policy: &Policy, path: &Path, reason: String) -> Result<()> {
+    files::replace(path, &render::policy_file(&Policy { reason: Some(reason), ..policy.clone() }))
+}
+
+/// The proposal is read back from its file, so that what is proven is what the user gets.
+async fn confirm(
+    lab: &mut Lab<'_>,
+    simulator: &Simulator<'_>,
+    predictions: [Fates; 2],
+) -> Result<Vec<Check<Fates>>> {
+    let proposed = Policy::load(&lab.out.join(FILE))?.for_workload(simulator.workload())?;
+    let entry = |(name, policy): (&str, Policy)| {
+        Ok(Entry { name: name.to_owned(), job: lab.job(|_| {})?, policy })
+    };
+    let arms = [("original", simulator.policy.clone()), ("proposed", proposed)];
+    let entries = arms.into_iter().map(entry).collect::<Result<_>>()?;
+    let runs = lab.run(entries, None).await?;
+    predictions.iter().zip(runs).map(|(one, (run, _))| one.check(&run, simulator.surge)).collect()
+}
+
+impl Aim {
+    /// Of those that recover most often: by the aim, then by all timely calls, then the simplest.
+    fn best(self, field: &[(&Candidate, Fates)]) -> usize {
+        let mut left: Vec<usize> = (0..field.len()).collect();
+        let mut keep_best = |score: &dyn Fn(&Fates) -> f64, near: fn(f64) -> f64| {
+            let best = left.iter().map(|&one| score(&field[one].1)).fold(0.0, f64::max);
+            left.retain(|&one| score(&field[one].1) >= best - near(best));
+        };
+        let points = |share| percent(share).unwrap_or(0.0);
+        keep_best(&|fates| fates.recovered as f64, |_| 0.0);
+        // Nearly all is not as good as all.
+        keep_best(&|fates| points(self.share(fates)), |best| NEAR_IN_AIM.min(100.0 - best));
+        keep_best(&|fates| points(fates.timely), |_| NEAR_OTHERWISE);
+        left.into_iter().min_by_key(|&one| field[one].0.changes.len()).unwrap_or(0)
+    }
+
+    fn share(self, fates: &Fates) -> [u64; 2] {
+        match self {
+            Self::Timely => fates.timely_after,
+            Self::Delivered => fates.delivered,
+        }
+    }
+}
+
+impl Proposal {
+    pub fn of(&self, aim: Aim) -> &Choice {
+        match aim {
+            Aim::Timely => &self.timely,
+            Aim::Delivered => &self.delivered,
+        }
+    }
+
+    fn words(&self, own: &str) -> String {
+        let Choice { changes, fates } = self.of(self.aim);
+        if fates.recovers() != Some(true) {
+            return format!(
+                "none of the {} policies that were tried recovers from this storm; lower the load, or add capacity",
+                self.tried.len()
+            );
+        }
+        let [timely, delivered] =
+            [fates.timely_after, fates.delivered].map(|[part, whole]| share(part, whole));
+        let figures = format!(
+            "{timely} of the calls after the surge are timely, and {delivered} of all are delivered"
+        );
+        let seeds = format!("{} of {}", fates.recovered, counted(fates.repeats, "seed"));
+        match &changes[..] {
+            [] => format!("no change does better than {own}, which recovers in {seeds}: {figures}"),
+            _ => format!(
+                "with {}, {own} recovers in {seeds}, and without in {}: {figures}",
+                changes.join(" and "),
+                self.original.recovered
+            ),
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! A workload's storm on the simulated server, many times over and on every core.
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use super::fate::Witness;
+use super::{Fates, Lab};
+use crate::analysis::{FEWEST_CALLS, recovery_doubts, surge};
+use crate::error::{Error, Exit, Result};
+use crate::policy::Policy;
+use crate::record::Capacity;
+use crate::runner::trial::{Bench, Trial};
+use crate::runner::{Interrupt, Job};
+use crate::schedule::{MOST_CALLS, PlannedPhase, Repeat, Schedule, State};
+use crate::sim::Model;
+use crate::units::count;
+use crate::workload::{MOST_REPEATS, Phase, Workload};
+
+/// A seed is a repeat's number, and the search for a policy uses twice as many as it reports.
+pub const MOST_SEEDS: u64 = MOST_REPEATS / 2;
+/// With more calls than this in a repeat, chance matters little and a trial takes long.
+const MANY_CALLS: u64 = 20_000;
+
+pub struct Simulator<'a> {
+    bench: Bench,
+    model: Model,
+    interrupt: &'a Interrupt,
+    pub capacity: Capacity,
+    pub schedule: Schedule,
+    /// The heaviest phase.
+    pub surge: usize,
+    pub seeds: u64,
+    /// The policy as the user has it, at the workload's time scale.
+    pub policy: Policy,
+}
+
+/// One repeat of the storm, and how it differs from the workload's.
+#[derive(Clone, Copy)]
+pub struct Case<'a> {
+    pub policy: &'a Policy,
+    /// From 1.
+    pub seed: u64,
+    pub surge: Option<&'a Phase>,
+    /// How many times as long the server takes, under the same load.
+    pub slowness: f64,
+    /// Whether late answers are waited for. They cannot change a verdict on recovery.
+    pub drains: bool,
+}
+
+impl<'a> Simulator<'a> {
+    pub async fn new(lab: &mut Lab<'a>, seeds: Option<u64>) -> Result<Self> {
+        let model = lab.model.clone().ok_or_else(|| {
+            Error::input("this search runs on a simulated server, and none is given").help(
+                "make one with `stormgauge fit`, and give it with --simulate; --confirm then tries \
+                 the answer on the real server",
+            )
+        })?;
+        let job = lab.job(|workload| {
+            (workload.repeats.warm, workload.store_text) = (MOST_REPEATS, false);
+        })?;
+        if !job.workload.has_deadline() {
+            return Err(Error::input("recovery is judged by the deadline, and there is none")
+                .at(job.workload.origin("deadline"))
+                .help(r#"add one, such as deadline = "120s""#));
+        }
+        let policy = job.policy_under(lab.policy.as_ref())?;
+        lab.doubt_model(&job);
+        let bench = Bench::new(job, model.clone())?;
+        let capacity = bench.capacity(lab.interrupt).await?;
+        let (workload, schedule) = (&bench.job().workload, bench.job().schedule(Some(capacity))?);
+        let surge = surge(&schedule.phases).ok_or_else(|| {
+            Error::input("there is no surge to recover from")
+                .at(workload.origin("phase"))
+                .help("put a lighter phase after a heavier one, with no closed loop, as workloads/storm.toml does")
+        })?;
+        let mut one_repeat = lab.workload()?;
+        one_repeat.repeats.warm = 1;
+        lab.warnings.extend(recovery_doubts(&one_repeat, &schedule, &policy, Some(capacity)));
+        let seeds = seeds.unwrap_or(if schedule.calls() > Some(MANY_CALLS) { 3 } else { 7 });
+        Ok(Self {
+            bench,
+            model,
+            interrupt: lab.interrupt,
+            capacity,
+            schedule,
+            surge,
+            seeds,
+            policy,
+        })
+    }
+
+    pub fn job(&self) -> &Job {
+        self.bench.job()
+    }
+
+    pub fn workload(&self) -> &Workload {
+        &self.job().workload
+    }
+
+    /// The workload's own storm under `policy`.
+    pub fn case<'b>(&self, policy: &'b Policy, seed: u64) -> Case<'b> {
+        Case { policy, seed, surge: None, slowness: 1.0, drains: true }
+    }
+
+    pub fn fate(&self, case: Case) -> Result<Fates> {
+        let (workload, mut schedule) = (self.workload(), self.schedule.clone());
+        let capacity = Some(self.capacity.calls_per_s);
+        if let Some(planned) = case.surge.and_then(|phase| PlannedPhase::new(phase, capacity)) {
+            schedule.phases[self.surge] = planned;
+        }
+        if schedule.calls() > Some(MOST_CALLS) {
+            return Err(Error::input(format!(
+                "a trial would make over {} calls",
+                count(MOST_CALLS)
+            ))
+            .at(workload.origin("phase"))
+            .help("shorten the storm with --time-scale"));
+        }
+        let longest_deadline = workload.deadlines().into_iter().flatten().max();
+        let in_time = longest_deadline.unwrap_or_default() + Duration::from_millis(1);
+        let trial = Trial {
+            model: self.model.slowed(case.slowness),
+            schedule: &schedule,
+            repeat: Repeat { state: State::Warm, repeat: case.seed },
+            policy: case.policy,
+            drain: if case.drains { workload.drain } else { workload.drain.min(in_time) },
+        };
+        let mut witness = Witness::new(workload, self.surge);
+        let phase_ends_us = self.bench.play(trial, self.interrupt, |call| witness.see(call))?;
+        Some(witness.judge(&phase_ends_us)).filter(|fate| fate.unjudged == 0).ok_or_else(|| {
+            let words = format!(
+                "recovery cannot be judged: it takes {FEWEST_CALLS} calls in the last quarter of the \
+                 last phase of each repeat"
+            );
+            Error::new(Exit::Inconclusive, words)
+                .at(workload.origin("phase"))
+                .help("lengthen that phase, or raise time_scale")
+        })
+    }
+
+    /// Each group's fates together.
+    pub fn fates(&self, groups: &[Vec<Case>]) -> Result<Vec<Fates>> {
+        let mut all = in_parallel(&groups.concat(), |&case| self.fate(case))?.into_iter();
+        Ok(groups.iter().map(|group| all.by_ref().take(group.len()).sum()).collect())
+    }
+}
+
+/// In the order of `items`, so that the answer does not depend on the number of cores.
+pub fn in_parallel<T: Sync, R: Send>(
+    items: &[T],
+    work: impl Fn(&T) -> Result<R> + Sync,
+) -> Result<Vec<R>> {
+    let next = AtomicUsize::new(0);
+    let take_turns = || {
+        let indices = std::iter::repeat_with(|| next.fetch_add(1, Ordering::Relaxed));
+        let own = indices.map_while(|index| Some(work(items.get(index)?).map(|one| (index, one))));
+        own.collect::<Result<Vec<_>>>()
+    };
+    let cores = thread::available_parallelism().map_or(1, usize::from).min(items.len());
+    let shares = thread::scope(|scope| {
+        let threads: Vec<_> = (0..cores).map(|_| scope.spawn(take_turns)).collect();
+        let joined = threads.into_iter().map(thread::ScopedJoinHandle::join);
+        joined
+            .map(|share| share.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+            .collect::<Result<Vec<_>>>()
+    })?;
+    let mut results: Vec<_> = shares.into_iter().flatten().collect();
+    results.sort_by_key(|&(index, _)| index);
+    Ok(results.into_iter().map(|(_, result)| result).collect())
+}

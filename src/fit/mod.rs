@@ -1,0 +1,210 @@
+//! Fits the simulated server to a real run.
+//!
+//! The run's requests are replayed on the simulated server, and its speeds are moved until the
+//! times agree. The times of a quarter of the requests take no part in that, and show the error.
+
+mod lengths;
+mod minimise;
+mod replay;
+mod requests;
+mod slots;
+mod speeds;
+
+use serde::Serialize;
+use serde_json::json;
+
+use crate::analysis::{Summary, sentence};
+use crate::error::{Error, Exit, Result};
+use crate::record::{self, Run, Warning};
+use crate::sim::{Fitted, Model};
+use crate::units::{count, figure};
+use crate::workload::Kind;
+use replay::Times;
+use requests::{Request, Requests};
+
+/// Three quarters of these are fitted to.
+const FEWEST_REQUESTS: usize = 100;
+/// Past this error, or this change in the server's speed, a verdict on recovery can flip.
+const TOLERATED_BIAS: f64 = 0.15;
+const TOLERATED_ERROR: f64 = 0.3;
+
+#[derive(Serialize)]
+pub struct Fit {
+    pub format: u64,
+    pub verdict: String,
+    pub server: Model,
+    pub fitted_requests: u64,
+    pub held_out_requests: u64,
+    /// Of the held-out requests.
+    pub errors: Vec<Miss>,
+    pub warnings: Vec<Warning>,
+}
+
+/// How far the simulated times lie from the real ones.
+#[derive(Serialize)]
+pub struct Miss {
+    pub figure: &'static str,
+    pub measured_mean_ms: f64,
+    pub predicted_mean_ms: f64,
+    /// Of each request's error, whatever its sign, as a share of its real time.
+    pub median_error_pct: f64,
+    pub p90_error_pct: f64,
+}
+
+impl Fit {
+    pub fn of(run: &Run) -> Result<Self> {
+        refuse_indirect(run)?;
+        let requests = Requests::read(run)?;
+        let (fitted, held_out) = (requests.fitted().count(), requests.held_out().count());
+        if fitted + held_out < FEWEST_REQUESTS {
+            return Err(too_thin(format!(
+                "it takes {FEWEST_REQUESTS} completed warm requests with token counts, before any \
+                 that was given up, and there are {}",
+                fitted + held_out
+            )));
+        }
+        let mut warnings = Vec::new();
+        let mut model = Model::named(kind(run, &mut warnings))?;
+        let summary = Summary::of(run)?;
+        model.slots = slots::find(run, &requests, &mut warnings)?;
+        model.prompt_tokens = lengths::prompt_tokens(&requests);
+        model.short_answers = lengths::short_answers(&requests);
+        match summary.cold_start.as_ref().and_then(|cold| cold.load_ms) {
+            Some(ms) => model.load_time = std::time::Duration::from_millis(ms as u64),
+            None => warnings.push(Warning::new(
+                "not_fitted",
+                "no cold repeat loaded the model, so load_time is the default",
+            )),
+        }
+        speeds::fit(&mut model, &requests, &mut warnings);
+
+        let predicted = replay::times(&model, &requests);
+        let pairs: Vec<_> = requests.all().zip(predicted).collect();
+        let e2e = Miss::of("e2e", &pairs, |times| Some(times.end_s));
+        let e2e = e2e.ok_or_else(|| too_thin("no request is left to hold out"))?;
+        warnings.extend(e2e.doubt().into_iter().chain(drift(&pairs)));
+        warnings.extend(summary.warning("generator_lag").cloned());
+        let range = |tokens: fn(&Request) -> u64| {
+            let all = || requests.fitted().map(tokens);
+            [all().min().unwrap_or(0), all().max().unwrap_or(0)]
+        };
+        model.fitted = Some(Fitted {
+            run: run.header.id.chars().filter(char::is_ascii_alphanumeric).take(32).collect(),
+            simulated: run.header.simulated,
+            error: (e2e.median_error_pct * 10.0).ceil() / 10.0,
+            prompt_tokens: range(|request| request.prompt_tokens),
+            output_tokens: range(|request| request.output_tokens),
+        });
+        let words = format!(
+            "fitted to {} requests; on {} others, the time end to end is off by {}% at the median, \
+             and its mean by {:+.1}%",
+            count(fitted as u64),
+            count(held_out as u64),
+            figure(e2e.median_error_pct),
+            e2e.bias() * 100.0
+        );
+        let ttft = Miss::of("ttft", &pairs, |times| times.first_token_s);
+        let decode = Miss::of("decode", &pairs, Times::decode_s);
+        Ok(Self {
+            format: record::FORMAT,
+            verdict: sentence(&words, run.header.simulated),
+            server: model,
+            fitted_requests: fitted as u64,
+            held_out_requests: held_out as u64,
+            errors: [ttft, decode, Some(e2e)].into_iter().flatten().collect(),
+            warnings,
+        })
+    }
+
+    /// The keys that were fitted. All others keep their defaults.
+    pub fn settings(&self) -> serde_json::Value {
+        let keys = "kind slots step prefill_tokens_per_s decode_tokens_per_s prefill_doubles_at \
+                    decode_doubles_at load_time prompt_tokens short_answers fitted";
+        let all = json!(self.server);
+        keys.split_whitespace().map(|key| (key, all[key].clone())).collect()
+    }
+}
+
+impl Miss {
+    fn of(
+        figure: &'static str,
+        pairs: &[(&Request, Times)],
+        time: fn(&Times) -> Option<f64>,
+    ) -> Option<Self> {
+        let held_out = pairs.iter().filter(|(request, _)| request.is_held_out());
+        let times: Vec<_> = held_out
+            .filter_map(|(request, predicted)| time(&request.times).zip(time(predicted)))
+            .collect();
+        let mut errors: Vec<_> =
+            times.iter().map(|(real, predicted)| (predicted / real - 1.0).abs() * 100.0).collect();
+        errors.sort_by(f64::total_cmp);
+        let mean_ms = |side: fn(&(f64, f64)) -> f64| {
+            times.iter().map(side).sum::<f64>() * 1e3 / times.len() as f64
+        };
+        Some(Self {
+            figure,
+            median_error_pct: *errors.get(errors.len() / 2)?,
+            p90_error_pct: errors[errors.len() * 9 / 10],
+            measured_mean_ms: mean_ms(|pair| pair.0),
+            predicted_mean_ms: mean_ms(|pair| pair.1),
+        })
+    }
+
+    pub fn bias(&self) -> f64 {
+        self.predicted_mean_ms / self.measured_mean_ms - 1.0
+    }
+
+    fn doubt(&self) -> Option<Warning> {
+        let is_poor =
+            self.bias().abs() > TOLERATED_BIAS || self.median_error_pct > TOLERATED_ERROR * 100.0;
+        let words = "the simulated server follows this run badly; confirm whatever it predicts";
+        is_poor.then(|| Warning::new("poor_fit", words))
+    }
+}
+
+/// The held-out requests lie among the others, so their error hides a speed that wanders.
+fn drift(pairs: &[(&Request, Times)]) -> Option<Warning> {
+    let ratio = |quarter: &[(&Request, Times)]| {
+        let real: f64 = quarter.iter().map(|(request, _)| request.times.end_s).sum();
+        real / quarter.iter().map(|(_, predicted)| predicted.end_s).sum::<f64>()
+    };
+    let ratios = || pairs.chunks(pairs.len().div_ceil(4)).map(ratio);
+    let (least, most) = (ratios().reduce(f64::min)?, ratios().reduce(f64::max)?);
+    (most > 1.0 + TOLERATED_BIAS || least < 1.0 - TOLERATED_BIAS).then(|| {
+        let words = format!(
+            "over the quarters of the run, real times were {least:.2} to {most:.2} times the \
+             simulated ones; either the server's speed wanders, or the fit misses some kind of load"
+        );
+        Warning::new("uneven_fit", words)
+    })
+}
+
+fn refuse_indirect(run: &Run) -> Result<()> {
+    if !run.header.recorded && run.workload.server.via.is_none() {
+        return Ok(());
+    }
+    Err(Error::input("this run's requests went through a proxy, so its times are not one server's")
+        .at(run.folder.display())
+        .help("fit to a run that was sent straight to the server"))
+}
+
+fn kind(run: &Run, warnings: &mut Vec<Warning>) -> &'static str {
+    match run.header.pin.server_kind() {
+        Some(Kind::Vllm) => "vllm",
+        Some(Kind::Ollama) => "ollama",
+        Some(Kind::LlamaCpp) => "llamacpp",
+        Some(Kind::OpenAi) | None => {
+            let words = "the server's kind is unknown, so it is taken to go on with work that was \
+                         given up, as llama.cpp does; change `kind` if you know better";
+            warnings.push(Warning::new("not_fitted", words));
+            "llamacpp"
+        }
+    }
+}
+
+fn too_thin(why: impl std::fmt::Display) -> Error {
+    Error::new(Exit::Inconclusive, format!("this run is too thin to fit: {why}")).help(
+        "run some hundreds of calls, from a light load to a closed loop of twice the server's \
+         slots, as workloads/calm.toml does",
+    )
+}

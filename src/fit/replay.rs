@@ -1,0 +1,87 @@
+//! Sends a run's requests to the simulated server, with the lengths that they really had.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::requests::{Request, Requests};
+use crate::sim::{Cache, Model, Order, Said, SimServer};
+use crate::units::Time;
+
+/// From a request's sending.
+#[derive(Clone, Copy, Default)]
+pub struct Times {
+    /// `None` unless it is streamed.
+    pub first_token_s: Option<f64>,
+    pub end_s: f64,
+    /// Whether it has a second token.
+    pub decodes: bool,
+}
+
+impl Times {
+    pub fn decode_s(&self) -> Option<f64> {
+        Some(self.end_s - self.first_token_s?).filter(|&time| self.decodes && time > 0.0)
+    }
+}
+
+/// One for each of `Requests::all`.
+pub fn times(model: &Model, requests: &Requests) -> Vec<Times> {
+    // The real server had room for these requests, whatever its KV cache.
+    let model = Model { kv_tokens: u64::MAX, ..model.clone() };
+    requests.repeats.iter().flat_map(|repeat| of_repeat(&model, repeat)).collect()
+}
+
+fn of_repeat(model: &Model, requests: &[Request]) -> Vec<Times> {
+    let mut real_ends: Vec<_> = requests.iter().map(Request::ended_s).collect();
+    real_ends.sort_by(f64::total_cmp);
+    let (mut cache, blocks) = (Cache::default(), Rc::<[u64]>::from([]));
+    let mut server = SimServer::new(model, &mut cache, None, false);
+    let mut times = vec![Times::default(); requests.len()];
+    let (mut sent, mut ends) = (Vec::<Time>::new(), Vec::<Time>::new());
+    let mut now = Time::ZERO;
+    loop {
+        let next = requests.get(sent.len());
+        // `None` while it waits for an answer.
+        let due = next.and_then(|next| {
+            let ended = real_ends.partition_point(|&end| end <= next.sent_s);
+            // By the clock, a closed loop would pile up on a server that is a shade too slow.
+            let (since, real_s) = match (ended.checked_sub(1), sent.last()) {
+                (Some(last), _) if next.is_closed_loop => (*ends.get(last)?, real_ends[last]),
+                (_, Some(&previous)) => (previous, requests[sent.len() - 1].sent_s),
+                (_, None) => (Time::ZERO, next.sent_s),
+            };
+            Some(now.max(since + Duration::from_secs_f64(next.sent_s - real_s)))
+        });
+        let wake = server.next_wake();
+        if let Some((next, due)) = next.zip(due.filter(|&due| wake.is_none_or(|wake| due <= wake)))
+        {
+            now = due;
+            let order = Order {
+                execution: sent.len() as u64,
+                prompt_tokens: next.prompt_tokens,
+                max_tokens: next.output_tokens,
+                streams: next.times.first_token_s.is_some(),
+                cached_tokens: next.cached_tokens,
+                prefixes: [None; 2],
+                blocks: blocks.clone(),
+            };
+            server.send(now, order);
+            sent.push(now);
+            continue;
+        }
+        let Some(wake) = wake else { return times };
+        now = wake;
+        server.wake(now);
+        for (execution, said) in server.said.drain(..) {
+            let index = execution as usize;
+            let (own, took_s) = (&mut times[index], (now - sent[index]).as_secs_f64());
+            match said {
+                Said::Token => own.first_token_s = own.first_token_s.or(Some(took_s)),
+                Said::Done(usage) => {
+                    (own.end_s, own.decodes) = (took_s, usage.output_tokens > 1);
+                    ends.push(now);
+                }
+                Said::Headers | Said::Failed { .. } => {}
+            }
+        }
+    }
+}

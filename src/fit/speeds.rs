@@ -1,0 +1,113 @@
+//! What a batch costs: the speeds under which the replay is most like the run.
+
+use std::time::Duration;
+
+use super::minimise::minimise;
+use super::replay::{self, Times};
+use super::requests::{Request, Requests};
+use crate::record::Warning;
+use crate::sim::Model;
+
+/// In a shorter context, or a narrower range of them, attention is lost in the other costs.
+const LONG_CONTEXT: u64 = 512;
+const WIDE_RANGE: u64 = 2;
+/// The least that a server's file may give.
+const SHORTEST_STEP_S: f64 = 0.001;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Speed {
+    Step,
+    Prefill,
+    Decode,
+    PrefillDoublesAt,
+    DecodeDoublesAt,
+}
+
+pub fn fit(model: &mut Model, requests: &Requests, warnings: &mut Vec<Warning>) {
+    let decodes = requests.fitted().filter(|request| request.times.decodes).count() >= 10;
+    let mut lengths: Vec<_> = requests.fitted().map(|request| request.prompt_tokens).collect();
+    lengths.sort_unstable();
+    let (short, long) = (lengths[lengths.len() / 10], lengths[lengths.len() * 9 / 10]);
+    let spans_lengths = long >= LONG_CONTEXT.max(short * WIDE_RANGE);
+    if !decodes {
+        let words = "the answers have one token, so decoding is taken to cost what prefill does; \
+                     use this fit only for such answers";
+        warnings.push(Warning::new("not_fitted", words));
+    }
+    if !spans_lengths {
+        let words = format!(
+            "most prompts have {short} to {long} tokens, which cannot show how a token's cost \
+             grows with length; use this fit only for such prompts"
+        );
+        warnings.push(Warning::new("not_fitted", words));
+    }
+
+    // Each starts at a half of what the quickest requests took.
+    let quick = |time: fn(&Request) -> Option<f64>| {
+        let mut times: Vec<_> = requests.fitted().filter_map(time).collect();
+        times.sort_by(f64::total_cmp);
+        times.get(times.len() / 10).map(|time| time / 2.0)
+    };
+    let per_output = |one: &Request| {
+        let first = one.times.decode_s().map(|time| time / (one.output_tokens - 1) as f64);
+        first.or(Some(one.times.end_s / one.output_tokens as f64))
+    };
+    let per_prompt = |one: &Request| {
+        let computed = one.prompt_tokens.saturating_sub(one.cached_tokens).max(1);
+        Some(one.times.first_token_s.unwrap_or(one.times.end_s) / computed as f64)
+    };
+    let (step_s, prompt_s) = (quick(per_output).unwrap_or(1.0), quick(per_prompt).unwrap_or(1.0));
+    let unknowns = [
+        Some((Speed::Step, step_s.max(SHORTEST_STEP_S * 2.0))),
+        Some((Speed::Prefill, 1.0 / prompt_s)),
+        decodes.then_some((Speed::Decode, 2.0 / step_s)),
+        spans_lengths.then_some((Speed::PrefillDoublesAt, long as f64 * 2.0)),
+        (spans_lengths && decodes).then_some((Speed::DecodeDoublesAt, long as f64 * 2.0)),
+    ];
+    let (speeds, start): (Vec<_>, Vec<_>) =
+        unknowns.into_iter().flatten().map(|(speed, value)| (speed, value.ln())).unzip();
+    let with = |logs: &[f64]| {
+        let mut model = model.clone();
+        speeds.iter().zip(logs).for_each(|(speed, log)| speed.set(&mut model, log.exp()));
+        if !decodes {
+            model.decode_tokens_per_s = model.prefill_tokens_per_s;
+        }
+        model
+    };
+    *model = with(&minimise(start, |logs| misfit(&with(logs), requests)));
+}
+
+impl Speed {
+    /// As the file will have it, so that the error is that of the file.
+    fn set(self, model: &mut Model, value: f64) {
+        let value: f64 = format!("{value:.3e}").parse().unwrap_or(value);
+        let at_least_one = value.clamp(1.0, 1e9);
+        match self {
+            Self::Step => {
+                let step_us = value.clamp(SHORTEST_STEP_S, 3600.0) * 1e6;
+                model.step = Duration::from_micros(step_us.round() as u64);
+            }
+            Self::Prefill => model.prefill_tokens_per_s = at_least_one,
+            Self::Decode => model.decode_tokens_per_s = at_least_one,
+            Self::PrefillDoublesAt => model.prefill_doubles_at = Some(at_least_one),
+            Self::DecodeDoublesAt => model.decode_doubles_at = Some(at_least_one),
+        }
+    }
+}
+
+/// The Poisson deviance of the waits for a first token, and that of the decoding. It is least where
+/// the total times agree. An error in logarithms would discount the stalls, and flatter the server.
+fn misfit(model: &Model, requests: &Requests) -> f64 {
+    let predicted = replay::times(model, requests);
+    let parts: [fn(&Times) -> Option<f64>; 2] =
+        [|times| times.first_token_s.or(Some(times.end_s)), Times::decode_s];
+    let deviance = |part: fn(&Times) -> Option<f64>| {
+        let fitted = requests.all().zip(&predicted).filter(|(request, _)| request.is_fitted());
+        let pairs = fitted.filter_map(|(request, times)| part(&request.times).zip(part(times)));
+        let (deviance, total) = pairs.fold((0.0, 1e-9), |(deviance, total), (real, predicted)| {
+            (deviance + predicted - real + real * (real / predicted).ln(), total + real)
+        });
+        deviance / total
+    };
+    parts.into_iter().map(deviance).sum()
+}

@@ -1,0 +1,202 @@
+//! A search's page: the curve, the map or the trade-off, above its tables.
+
+use maud::{Markup, html};
+
+use super::chart::{Chart, Line, Scale, legend, round};
+use super::parts::{self, block};
+use crate::analysis::{Distribution, Latency};
+use crate::find::capacity::Curve;
+use crate::find::policy::{Proposal, SLOWNESS};
+use crate::find::tipping::{Edge, Map};
+use crate::find::{Answer, Fates, Found, Step, percent};
+use crate::render::found::{changes, details};
+use crate::render::mark;
+use crate::units::{figure, time_ms};
+
+type Place = (f64, f64);
+
+pub fn found(found: &Found) -> String {
+    let is_simulated = found.simulation.is_some();
+    let (subject, drawing) = match &found.answer {
+        Answer::Capacity(curve) => ("capacity", latency_curve(curve, is_simulated)),
+        Answer::TippingPoint(map) => ("tipping point", tipping_map(map)),
+        Answer::Proposal(proposal) => ("policy", trade_off(proposal)),
+    };
+    let title = format!("{subject} of {}", found.workload);
+    let cautions: Vec<_> = found.warnings.iter().map(|warning| warning.message.clone()).collect();
+    let body = html! {
+        header {
+            p.quiet {
+                b { "stormgauge" } " · " (title)
+                @if is_simulated { " " mark { "Searched on a simulated server" } }
+            }
+            h1 { (found.verdict) }
+        }
+        (parts::cautions(&cautions))
+        (drawing)
+        @for part in details(found) { (block(&part)) }
+    };
+    parts::page(&format!("{title}{}", mark(is_simulated)), &body)
+}
+
+fn latency_curve(curve: &Curve, is_simulated: bool) -> Markup {
+    let real = || curve.checks.iter().map(|check| &check.measured);
+    let all = || curve.steps.iter().chain(real());
+    let across = Scale::linear(all().filter_map(|step| step.completed_per_s).fold(0.0, f64::max));
+    let chart = |title: &str, times: fn(&Step) -> Option<Distribution>| {
+        all().find_map(times)?;
+        let both = all().filter_map(times).flat_map(|times| [times.p50, times.p95]);
+        let up = Scale::log(both.filter_map(Latency::ms));
+        let place = |step: &Step, pick: fn(Distribution) -> Latency| {
+            let height = pick(times(step)?).ms().map_or(f64::INFINITY, |ms| up.height(ms));
+            Some((across.height(step.completed_per_s?), height))
+        };
+        let p95 = |step: &Step| place(step, |times| times.p95);
+        let finite = |step: &Step| p95(step).filter(|(_, height)| height.is_finite());
+        let steps = || curve.steps.iter();
+        let lines = vec![
+            line("c7 dashed", steps().filter_map(|step| place(step, |times| times.p50))),
+            line("c7", steps().filter_map(p95)),
+            dots("good dot", steps().filter(|step| step.passes()).filter_map(finite)),
+            dots("bad dot", steps().filter(|step| !step.passes()).filter_map(finite)),
+            dots("c0 dot", real().filter_map(p95)),
+        ];
+        let description = format!("{title} against throughput");
+        let chart = plot(description, lines, ticks(&across, figure), ticks(&up, time_ms));
+        Some(html! { div { p.arm { (title) } (chart) p.axis { "calls completed a second" } } })
+    };
+    let mut keys =
+        vec![("c7", "p95"), ("c7 dashed", "p50"), ("good dot", "passes"), ("bad dot", "does not")];
+    keys.extend(real().next().map(|_| ("c0 dot", "real p95")));
+    let title =
+        format!("Latency against throughput, log scale; × is unanswered{}", mark(is_simulated));
+    framed(
+        &title,
+        &keys,
+        &html! { div.arms {
+            (chart("TTFT", |step| step.ttft_all_ms).unwrap_or_default())
+            (chart("End to end", |step| step.e2e_all_ms).unwrap_or_default())
+        } },
+    )
+}
+
+fn tipping_map(map: &Map) -> Markup {
+    let [lowest, highest] = map.heights;
+    let edges = map.map.iter().map(|column| column.height.none_recover.unwrap_or(highest));
+    let marked = map.checks.iter().map(|tried| tried.height).chain([map.surge.height]);
+    let up = Scale::linear(edges.chain(marked).fold(lowest, f64::max));
+    // The lengths double from column to column.
+    let across = |column: usize| column as f64 / (map.map.len() - 1) as f64;
+    let border = |height: &dyn Fn(Edge) -> f64| -> Vec<Place> {
+        let columns = map.map.iter().enumerate();
+        columns
+            .map(|(at, column)| (across(at), up.height(height(column.height)).min(1.0)))
+            .collect()
+    };
+    let all = border(&|edge| edge.all_recover.unwrap_or(0.0));
+    let none = border(&|edge| edge.none_recover.unwrap_or(f64::INFINITY));
+    let between = |class, low: &[Place], high: &[Place]| {
+        line(class, low.iter().chain(high.iter().rev()).copied())
+    };
+    let half = map.map.iter().enumerate().map(|(at, column)| {
+        (
+            across(at),
+            column.height.half_recover.filter(|&half| half < highest).map(|half| up.height(half)),
+        )
+    });
+    let tried = |recovers| {
+        let own =
+            map.checks.iter().filter(move |one| one.check.measured.recovers() == Some(recovers));
+        own.map(|one| (0.5, up.height(one.height)))
+    };
+    let lines = vec![
+        between("good area", &[(0.0, 0.0), (1.0, 0.0)], &all),
+        between("unsure area", &all, &none),
+        between("bad area", &none, &[(0.0, 1.0), (1.0, 1.0)]),
+        Line { class: "c7".to_owned(), points: half.collect() },
+        dots("c0 big", [(0.5, up.height(map.surge.height))]),
+        dots("good dot", tried(true)),
+        dots("bad dot", tried(false)),
+    ];
+    let mut keys = vec![
+        ("good area", "all seeds recover"),
+        ("unsure area", "some, or not tried"),
+        ("bad area", "none"),
+        ("c7", "half"),
+        ("c0 dot", "the workload"),
+    ];
+    keys.extend(tried(true).next().map(|_| ("good dot", "real: recovered")));
+    keys.extend(tried(false).next().map(|_| ("bad dot", "real: did not")));
+    let lengths = map.map.iter().enumerate();
+    let lengths =
+        lengths.map(|(at, column)| (across(at), round(format!("{} s", figure(column.length_s)))));
+    let heights = ticks(&up, |height| format!("{} x", figure(height)));
+    let title = "The surge's height, in multiples of capacity, against its length (simulated)";
+    let chart = plot(title.to_owned(), lines, lengths.collect(), heights);
+    framed(title, &keys, &html! { (chart) p.axis { "length of the surge, log scale" } })
+}
+
+fn trade_off(proposal: &Proposal) -> Markup {
+    let place = |fates: &Fates| {
+        Some((percent(fates.delivered)? / 100.0, percent(fates.timely_after)? / 100.0))
+    };
+    let tried = |recovered| {
+        let own = proposal.tried.iter().filter(move |one| (one.fates.recovered > 0) == recovered);
+        own.filter_map(|one| place(&one.fates))
+    };
+    let one = |wanted: &[String]| {
+        proposal.tried.iter().find(|one| one.changes == wanted).and_then(|one| place(&one.fates))
+    };
+    let lines = vec![
+        dots("good dot faint", tried(true)),
+        dots("bad dot faint", tried(false)),
+        dots("c7 big", one(&[])),
+        dots("c0 big", one(&proposal.timely.changes)),
+        dots("c3 dot", one(&proposal.delivered.changes)),
+    ];
+    let [timely, delivered] = [("timely", &proposal.timely), ("delivered", &proposal.delivered)]
+        .map(|(aim, choice)| format!("for {aim}: {}", changes(&choice.changes)));
+    let keys = [
+        ("good dot faint", "recovers"),
+        ("bad dot faint", "does not"),
+        ("c7 dot", "as it is"),
+        ("c0 dot", &timely),
+        ("c3 dot", &delivered),
+    ];
+    let shares = || ticks(&Scale::linear(100.0), |share| format!("{share}%"));
+    let title = format!(
+        "Calls after the surge that are timely, for each policy that was tried, on a server that takes {SLOWNESS} times as long (simulated)"
+    );
+    let chart = plot(title.clone(), lines, shares(), shares());
+    framed(&title, &keys, &html! { (chart) p.axis { "all calls that are delivered in the end" } })
+}
+
+fn line(class: &str, places: impl IntoIterator<Item = Place>) -> Line {
+    Line {
+        class: class.to_owned(),
+        points: places.into_iter().map(|(x, y)| (x, Some(y))).collect(),
+    }
+}
+
+fn dots(class: &str, places: impl IntoIterator<Item = Place>) -> Line {
+    let points = places.into_iter().flat_map(|(x, y)| [(x, Some(y)), (x, None)]);
+    Line { class: class.to_owned(), points: points.collect() }
+}
+
+fn ticks(scale: &Scale, show: fn(f64) -> String) -> Vec<(f64, String)> {
+    scale.ticks(show).into_iter().map(|(at, label)| (at, round(label))).collect()
+}
+
+fn plot(
+    description: String,
+    lines: Vec<Line>,
+    x_ticks: Vec<(f64, String)>,
+    y_ticks: Vec<(f64, String)>,
+) -> Markup {
+    Chart { description, lines, x_ticks, y_ticks, is_tall: true, ..Chart::default() }.draw()
+}
+
+fn framed(title: &str, keys: &[(&str, &str)], content: &Markup) -> Markup {
+    let keys = keys.iter().map(|&(class, name)| (class.to_owned(), name.to_owned()));
+    html! { figure { figcaption { b { (title) } (legend(keys)) } (content) } }
+}

@@ -1,0 +1,101 @@
+//! What a search needs of the runner beside whole runs.
+
+use std::time::{Duration, Instant};
+
+use super::pass::{Happening, Pass};
+use super::target::{Caching, Target};
+use super::unmeasured::Unmeasured;
+use super::virtual_time::{self, Simulated};
+use super::{Host, Interrupt, Job, between};
+use crate::error::Result;
+use crate::policy::Policy;
+use crate::record::{CallRecord, Capacity, Warning};
+use crate::schedule::{Repeat, Schedule};
+use crate::sim::Model;
+use crate::units::{Time, micros};
+
+/// A job on simulated servers. It records nothing, and threads can share it.
+pub struct Bench(Target);
+
+/// One repeat, on a server that starts idle and with an empty cache.
+pub struct Trial<'a> {
+    pub model: Model,
+    pub schedule: &'a Schedule,
+    pub repeat: Repeat,
+    pub policy: &'a Policy,
+    pub drain: Duration,
+}
+
+impl Bench {
+    pub fn new(job: Job, model: Model) -> Result<Self> {
+        Target::simulated(job, model).map(Self)
+    }
+
+    pub fn job(&self) -> &Job {
+        &self.0.job
+    }
+
+    pub async fn capacity(&self, interrupt: &Interrupt) -> Result<Capacity> {
+        warm_capacity(&self.0, interrupt).await
+    }
+
+    /// Shows each call to `each`, and returns when each phase ended, in microseconds.
+    pub fn play(
+        &self,
+        Trial { model, schedule, repeat, policy, drain }: Trial,
+        interrupt: &Interrupt,
+        mut each: impl FnMut(&CallRecord),
+    ) -> Result<Vec<u64>> {
+        let pass = Pass {
+            target: &self.0,
+            classes: &self.job().workload.classes,
+            freshness: self.0.freshness(&Caching::AsAsked),
+            schedule,
+            repeat,
+            policy,
+            drain,
+            id: "trial".to_owned(),
+            clock: Instant::now(),
+            is_measured: true,
+        };
+        let server = Simulated { model, now: Default::default(), cache: Default::default() };
+        let mut phase_ends: Vec<Time> = Vec::new();
+        virtual_time::run(&pass, &server, interrupt, |happening| {
+            match happening {
+                Happening::Call(call, _) => each(&call),
+                Happening::PhaseEnded { at, .. } => phase_ends.push(at),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(phase_ends.into_iter().map(micros).collect())
+    }
+}
+
+/// What saturates the real server, or `model`.
+pub async fn capacity(
+    job: Job,
+    model: Option<Model>,
+    allow_drift: bool,
+    interrupt: &Interrupt,
+) -> Result<Capacity> {
+    let mut host = Host::default();
+    let target = match model {
+        Some(model) => Target::simulated(job, model)?,
+        None => Target::open(&mut host, job, allow_drift).await?,
+    };
+    warm_capacity(&target, interrupt).await
+}
+
+async fn warm_capacity(target: &Target, interrupt: &Interrupt) -> Result<Capacity> {
+    let mut unmeasured = Unmeasured::new(target, interrupt);
+    unmeasured.warm_up().await?;
+    unmeasured.measure_capacity().await
+}
+
+/// Waits until a real server is rid of the work that an earlier run gave up.
+pub async fn let_drain(job: Job, allow_drift: bool) -> Result<Option<Warning>> {
+    let patience = job.workload.drain;
+    let target = Target::open(&mut Host::default(), job, allow_drift).await?;
+    Ok(between::drain(&target, patience).await)
+}

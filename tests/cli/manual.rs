@@ -1,0 +1,127 @@
+//! The commands in the README and the manual, and the examples in `--help`.
+
+use std::fs;
+
+use crate::harness::{Mock, REPOSITORY, Sandbox};
+
+/// Stands in for the command. The load goes to a small simulated server, as a page's runs take many
+/// minutes on a real one. A command that answers a question may answer no.
+const SHIM: &str = r#"
+binary=$0
+has() { case " $arguments " in *" $1 "*) ;; *) return 1 ;; esac; }
+stormgauge() {
+  arguments=$*
+  "$binary" "$@" --help >/dev/null
+  for word do shift; [ "$word" = --confirm ] || set -- "$@" "$word"; done
+  case $1 in run | find) has --simulate || set -- "$@" --simulate "$HOME/server.toml" ;; esac
+  case $1 in find) has capacity || has --seeds || set -- "$@" --seeds 1 ;; esac
+  case $1 in
+    gateway)
+      has --listen || set -- "$@" --listen 0
+      "$binary" "$@" 2>"$HOME/gateway.log" &
+      until grep -q 'http://' "$HOME/gateway.log" || ! kill -0 $!; do sleep 0.05; done
+      kill -TERM $! || cat "$HOME/gateway.log" >&2
+      wait $! ;;
+    gate | retest) "$binary" "$@" || [ $? = 1 ] || { "$binary" "$@"; [ $? = 3 ]; } ;;
+    *) "$binary" "$@" ;;
+  esac
+}"#;
+
+/// What the pages take the reader to have, and the runs that a page has unless it makes them.
+const FILES: &str = r#"
+mkdir -p reports .ssh
+cp -R "$REPOSITORY/workloads" "$REPOSITORY/pinned" .
+cp -R "$REPOSITORY/reports/example" reports
+ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519
+echo "ci $(cat .ssh/id_ed25519.pub)" >allowed_signers
+printf 'kind = "llamacpp"\nslots = 4\nstep = "250ms"\n' >server.toml
+for name in w old new; do printf 'extend = "workloads/chat.toml"\nrepeats.cold = 0\n' >$name.toml; done
+cp workloads/policies/one-owner.toml my-fix.toml
+printf 'TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,37,4\n2023-11-16 18:15:50,39,9\n' >azure.csv
+"#;
+const RUNS: [(&str, &str); 4] = [
+    ("reports/before", "w.toml"),
+    ("reports/after", "w.toml"),
+    ("reports/calm", "workloads/calm.toml"),
+    ("reports/baseline", "workloads/latency-gate.toml"),
+];
+
+/// A page's `sh` blocks, each in a shell of its own. Installing and the scripts have their own tests.
+fn blocks(page: &str) -> Vec<String> {
+    let block = |rest: &str| {
+        let script = rest.split("```").next().unwrap().replace("\\\n", " ");
+        let is_ours = |line: &&str| !line.starts_with("cargo ") && !line.starts_with("ci/");
+        format!("(\n:\n{}\n)", script.lines().filter(is_ours).collect::<Vec<_>>().join("\n"))
+    };
+    page.split("```sh\n").skip(1).map(block).collect()
+}
+
+#[test]
+fn the_commands_on_every_page_run() {
+    let manual =
+        fs::read_dir(format!("{REPOSITORY}/docs")).unwrap().map(|page| page.unwrap().path());
+    let readmes =
+        ["README.md", "reports/README.md"].map(|name| format!("{REPOSITORY}/{name}").into());
+    let (server, mut commands) = (Mock::answering(), 0);
+    for page in manual.filter(|path| path.extension().unwrap() == "md").chain(readmes) {
+        let mut script = blocks(&fs::read_to_string(&page).unwrap()).join("\n");
+        if script.is_empty() {
+            continue;
+        }
+        commands += script.matches("stormgauge ").count();
+        for address in ["http://127.0.0.1:8080", "http://127.0.0.1:8000", "\"$URL\""] {
+            script = script.replace(address, &server.url);
+        }
+        let script = script
+            .replace("--url URL", &format!("--url {}", server.url))
+            .replace("--listen 8100", "--listen 0");
+        assert!(!script.replace(&server.url, "").contains("://"), "{page:?} names another server");
+        let is_needed = |(run, _): &&(&str, &str)| {
+            script.contains(run) && !script.contains(&format!("--out {run}"))
+        };
+        let make = |(run, workload): &(&str, &str)| {
+            format!(
+                "stormgauge run {workload} --out {run}\nstormgauge sign {run} --key .ssh/id_ed25519\n"
+            )
+        };
+        let runs: String = RUNS.iter().filter(is_needed).map(make).collect();
+        let sandbox = Sandbox::new().env("REPOSITORY", REPOSITORY);
+        sandbox.shell(&format!(
+            "export HOME=$PWD\n{SHIM}\n{FILES}\n{runs}\necho '{}'\n{script}",
+            page.display()
+        ));
+    }
+    assert!(commands > 30, "only {commands} commands were found");
+}
+
+#[test]
+fn every_command_has_examples_that_parse_and_is_completed_by_the_shells() {
+    let sandbox = Sandbox::new();
+    let scripts = ["bash", "zsh", "fish"]
+        .map(|shell| sandbox.expect(0, &format!("completions {shell}")).stdout);
+    let (mut commands, mut without_examples) = (vec![String::new()], Vec::new());
+    while let Some(command) = commands.pop() {
+        let help = sandbox.expect(0, &format!("{command} --help")).stdout;
+        let section = |title: &str| {
+            let lines = help.lines().skip_while(move |line| *line != title).skip(1);
+            lines.take_while(|line| !line.is_empty()).collect::<Vec<_>>()
+        };
+        for line in section("Commands:").into_iter().filter(|line| !line.starts_with("   ")) {
+            let name = line.split_whitespace().next().unwrap();
+            assert!(scripts.iter().all(|script| script.contains(name)), "{name}");
+            commands.extend((name != "help").then(|| format!("{command} {name}")));
+        }
+        let examples = section("Examples:");
+        for example in &examples {
+            let arguments = example.trim().strip_prefix("stormgauge ").unwrap();
+            sandbox.expect(0, &format!("{} --help", arguments.split(" > ").next().unwrap()));
+        }
+        if !examples.iter().any(|example| example.contains(&format!("stormgauge{command}"))) {
+            without_examples.push(command);
+        }
+    }
+    assert_eq!(without_examples, [""; 0]);
+    sandbox.write("bash", &scripts[0]);
+    let complete = "source bash; COMP_WORDS=(stormgauge find ti); COMP_CWORD=2; _stormgauge stormgauge ti find; echo $COMPREPLY";
+    assert_eq!(sandbox.shell(&format!("bash -c '{complete}'")), "tipping-point\n");
+}
