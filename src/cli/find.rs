@@ -91,7 +91,7 @@ struct Common {
 
 #[derive(clap::Args)]
 struct Seeds {
-    /// How many schedules to try [default: 7, or 3 where a repeat has over 20,000 calls]
+    /// How many schedules to try [default: 7, or 3 where a repeat has over 10,000 calls]
     #[arg(long, value_name = "N", value_parser = value_parser!(u64).range(1..=MOST_SEEDS))]
     seeds: Option<u64>,
 }
@@ -191,11 +191,6 @@ impl Common {
     }
 
     fn tree(&self) -> Result<Node> {
-        // Not repeated in the message, as an address can hold a password.
-        if self.workload.to_string_lossy().contains("://") {
-            return Err(Error::input("an address stands where a workload file belongs")
-                .help("put --url before it"));
-        }
         let mut tree = load_tree(&self.workload)?;
         self.target.apply(&mut tree)?;
         set(&mut tree, "time_scale", "--time-scale", self.time_scale.map(number));

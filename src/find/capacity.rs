@@ -84,19 +84,7 @@ pub async fn find(lab: Lab<'_>, settings: Settings) -> Result<Found> {
         }
     }
     let (best, missed) = search.edge();
-    let mut checks = Vec::new();
-    for predicted in
-        best.iter().chain(&missed).filter(|_| search.lab.confirms).cloned().collect::<Vec<_>>()
-    {
-        if search.has_died {
-            break;
-        }
-        let level = predicted.concurrency.map_or(Level::Rate(predicted.load()), Level::Concurrency);
-        let measured = search.run(level, format!("real-{}", predicted.run), None).await?;
-        let is_decided = measured.result != Finding::Inconclusive || !predicted.passes();
-        let agrees = is_decided.then(|| measured.passes() == predicted.passes());
-        checks.push(Check { name: measured.run.clone(), predicted, measured, agrees });
-    }
+    let checks = if search.lab.confirms { search.confirm().await? } else { Vec::new() };
     let exit = match (&best, &missed) {
         (None, Some(step)) if step.result == Finding::Inconclusive => Exit::Inconclusive,
         (None, _) => Exit::No,
@@ -169,6 +157,24 @@ impl<'a> Search<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Tries the answer on the real server, and the lightest load that is predicted to fail.
+    async fn confirm(&mut self) -> Result<Vec<Check<Step>>> {
+        let failing = self.steps.iter().find(|step| step.result == Finding::Fail).cloned();
+        let mut checks = Vec::new();
+        for predicted in self.edge().0.into_iter().chain(failing) {
+            let level =
+                predicted.concurrency.map_or(Level::Rate(predicted.load()), Level::Concurrency);
+            let measured = self.run(level, format!("real-{}", predicted.run), None).await?;
+            let agrees = (measured.result != Finding::Inconclusive)
+                .then_some(measured.result == predicted.result);
+            checks.push(Check { name: measured.run.clone(), predicted, measured, agrees });
+            if self.has_died {
+                break;
+            }
+        }
+        Ok(checks)
     }
 
     async fn take(&mut self, level: Level) -> Result<Step> {

@@ -39,7 +39,11 @@ pub fn settings(policy: &Policy, capacity: Capacity) -> Vec<Setting> {
         ("Envoy", Some(envoy(layer, room))),
         ("vLLM", room.map(vllm)),
     ];
-    all.into_iter().filter_map(|(tool, text)| Some(Setting { tool, text: text? })).collect()
+    let is_not_ours = |tool: &str| {
+        policy.layers.iter().any(|rule| !rule.controlled && rule.name.eq_ignore_ascii_case(tool))
+    };
+    let ours = all.into_iter().filter(|(tool, _)| !is_not_ours(tool));
+    ours.filter_map(|(tool, text)| Some(Setting { tool, text: text? })).collect()
 }
 
 fn lines(all: impl IntoIterator<Item = Option<String>>) -> String {
@@ -72,6 +76,7 @@ fn sdk(layer: &RetryRule, policy: &Policy) -> String {
         false => (layer.attempts - 1, 1),
     };
     let timeout = layer.patience().map_or("None".into(), |each| seconds(each * waits).to_string());
+    let place = if layer.proxy { "in front of" } else { "as" };
     let others = policy.layers.iter().filter(|rule| rule.name != layer.name);
     let other = |rule: &RetryRule| match rule.controlled {
         true => Some(format!(
@@ -82,11 +87,10 @@ fn sdk(layer: &RetryRule, policy: &Policy) -> String {
     };
     let own = [
         Some(format!(
-            "OpenAI(max_retries={retries}, timeout={timeout})  # for layer {}",
+            "OpenAI(max_retries={retries}, timeout={timeout})  # {place} layer {}",
             layer.name
         )),
-        is_for_envoy(layer)
-            .then(|| "# Envoy makes the retries: the SDK has no budget, and is no proxy.".into()),
+        is_for_envoy(layer).then(|| "# The retries are Envoy's, below.".into()),
         layer.timeout.map(|_| {
             "# Its timeout starts again with every byte, so a slow stream can outlast it.".into()
         }),

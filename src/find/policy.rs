@@ -83,7 +83,9 @@ pub async fn find(mut lab: Lab<'_>, aim: Aim, seeds: Option<u64>) -> Result<Foun
                 own.name,
                 before.recovered
             );
-            save(&best.written, &path, measured)?;
+            if proposal.checks.iter().all(|check| check.agrees.is_some()) {
+                save(&best.written, &path, measured)?;
+            }
         }
     }
     let judged = (Standing::after(&proposal.checks), if recovers { Exit::Done } else { Exit::No });
@@ -210,7 +212,7 @@ impl Proposal {
         match &changes[..] {
             [] => format!("no change does better than {own}, which recovers in {seeds}: {figures}"),
             _ => format!(
-                "with {}, {own} recovers in {seeds}, and without in {}: {figures}",
+                "with {}, {own} recovers in {seeds} ({} as it is): {figures}",
                 changes.join(" and "),
                 self.original.recovered
             ),

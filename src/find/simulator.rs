@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::fate::Witness;
 use super::{Fates, Lab};
 use crate::analysis::{FEWEST_CALLS, recovery_doubts, surge};
+use crate::console;
 use crate::error::{Error, Exit, Result};
 use crate::policy::Policy;
 use crate::record::Capacity;
@@ -15,12 +16,12 @@ use crate::runner::{Interrupt, Job};
 use crate::schedule::{MOST_CALLS, PlannedPhase, Repeat, Schedule, State};
 use crate::sim::Model;
 use crate::units::count;
-use crate::workload::{MOST_REPEATS, Phase, Workload};
+use crate::workload::{Kind, Phase, Workload};
 
-/// A seed is a repeat's number, and the search for a policy uses twice as many as it reports.
-pub const MOST_SEEDS: u64 = MOST_REPEATS / 2;
+/// A seed is a repeat's number. The search for a policy uses twice as many as it reports.
+pub const MOST_SEEDS: u64 = 50;
 /// With more calls than this in a repeat, chance matters little and a trial takes long.
-const MANY_CALLS: u64 = 20_000;
+const MANY_CALLS: u64 = 10_000;
 
 pub struct Simulator<'a> {
     bench: Bench,
@@ -56,9 +57,7 @@ impl<'a> Simulator<'a> {
                  the answer on the real server",
             )
         })?;
-        let job = lab.job(|workload| {
-            (workload.repeats.warm, workload.store_text) = (MOST_REPEATS, false);
-        })?;
+        let job = lab.job(|workload| workload.store_text = false)?;
         if !job.workload.has_deadline() {
             return Err(Error::input("recovery is judged by the deadline, and there is none")
                 .at(job.workload.origin("deadline"))
@@ -68,7 +67,9 @@ impl<'a> Simulator<'a> {
         lab.doubt_model(&job);
         let bench = Bench::new(job, model.clone())?;
         let capacity = bench.capacity(lab.interrupt).await?;
-        let (workload, schedule) = (&bench.job().workload, bench.job().schedule(Some(capacity))?);
+        let (workload, mut schedule) =
+            (&bench.job().workload, bench.job().schedule(Some(capacity))?);
+        schedule.repeats = (1..=MOST_SEEDS * 2).map(repeat).collect();
         let surge = surge(&schedule.phases).ok_or_else(|| {
             Error::input("there is no surge to recover from")
                 .at(workload.origin("phase"))
@@ -77,7 +78,20 @@ impl<'a> Simulator<'a> {
         let mut one_repeat = lab.workload()?;
         one_repeat.repeats.warm = 1;
         lab.warnings.extend(recovery_doubts(&one_repeat, &schedule, &policy, Some(capacity)));
-        let seeds = seeds.unwrap_or(if schedule.calls() > Some(MANY_CALLS) { 3 } else { 7 });
+        if model.kind == Kind::Vllm {
+            let words = "the simulated vLLM drops cancelled work at once, and recovers from storms that \
+                         a real one is reported not to; confirm any answer that rests on cancellation";
+            lab.warn("not_fitted", words);
+        }
+        let many = schedule.calls().filter(|&calls| calls > MANY_CALLS);
+        if let Some(calls) = many {
+            console::warning(format_args!(
+                "each trial has {} calls, so this search will take minutes; a smaller --time-scale \
+                 shortens it",
+                count(calls)
+            ));
+        }
+        let seeds = seeds.unwrap_or(if many.is_some() { 3 } else { 7 });
         Ok(Self {
             bench,
             model,
@@ -122,7 +136,7 @@ impl<'a> Simulator<'a> {
         let trial = Trial {
             model: self.model.slowed(case.slowness),
             schedule: &schedule,
-            repeat: Repeat { state: State::Warm, repeat: case.seed },
+            repeat: repeat(case.seed),
             policy: case.policy,
             drain: if case.drains { workload.drain } else { workload.drain.min(in_time) },
         };
@@ -144,6 +158,10 @@ impl<'a> Simulator<'a> {
         let mut all = in_parallel(&groups.concat(), |&case| self.fate(case))?.into_iter();
         Ok(groups.iter().map(|group| all.by_ref().take(group.len()).sum()).collect())
     }
+}
+
+fn repeat(seed: u64) -> Repeat {
+    Repeat { state: State::Warm, repeat: seed }
 }
 
 /// In the order of `items`, so that the answer does not depend on the number of cores.

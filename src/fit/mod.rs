@@ -5,6 +5,7 @@
 
 mod lengths;
 mod minimise;
+mod misfit;
 mod replay;
 mod requests;
 mod slots;

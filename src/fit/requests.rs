@@ -40,6 +40,7 @@ pub struct Request {
     pub stopped_short: bool,
     /// It was sent because another had ended, and not by the clock.
     pub is_closed_loop: bool,
+    pub phase: usize,
     role: Role,
 }
 
@@ -114,10 +115,10 @@ impl Request {
     fn of(
         run: &Run,
         execution: &ExecutionRecord,
-        (phase, class): (usize, usize),
+        (place, class): (usize, usize),
         is_later_turn: bool,
     ) -> Option<Self> {
-        let (seen, phase) = (&execution.observed, &run.workload.phases[phase]);
+        let (seen, phase) = (&execution.observed, &run.workload.phases[place]);
         let class = &run.workload.classes[class];
         let since_sent = |at_us: u64| seconds(at_us.saturating_sub(seen.sent_us).max(1));
         let is_made_up = phase.trace.is_some()
@@ -138,6 +139,7 @@ impl Request {
                 .then_some(execution.estimated_prompt_tokens),
             stopped_short: output_tokens < execution.max_tokens.unwrap_or(class.max_tokens),
             is_closed_loop: phase.load == Load::Closed,
+            phase: place,
             role: Role::LoadOnly,
         })
     }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::minimise::minimise;
-use super::replay::{self, Times};
+use super::misfit::Misfit;
 use super::requests::{Request, Requests};
 use crate::record::Warning;
 use crate::sim::Model;
@@ -74,7 +74,8 @@ pub fn fit(model: &mut Model, requests: &Requests, warnings: &mut Vec<Warning>) 
         }
         model
     };
-    *model = with(&minimise(start, |logs| misfit(&with(logs), requests)));
+    let misfit = Misfit::new(requests, &lengths);
+    *model = with(&minimise(start, |logs| misfit.of(&with(logs))));
 }
 
 impl Speed {
@@ -93,21 +94,4 @@ impl Speed {
             Self::DecodeDoublesAt => model.decode_doubles_at = Some(at_least_one),
         }
     }
-}
-
-/// The Poisson deviance of the waits for a first token, and that of the decoding. It is least where
-/// the total times agree. An error in logarithms would discount the stalls, and flatter the server.
-fn misfit(model: &Model, requests: &Requests) -> f64 {
-    let predicted = replay::times(model, requests);
-    let parts: [fn(&Times) -> Option<f64>; 2] =
-        [|times| times.first_token_s.or(Some(times.end_s)), Times::decode_s];
-    let deviance = |part: fn(&Times) -> Option<f64>| {
-        let fitted = requests.all().zip(&predicted).filter(|(request, _)| request.is_fitted());
-        let pairs = fitted.filter_map(|(request, times)| part(&request.times).zip(part(times)));
-        let (deviance, total) = pairs.fold((0.0, 1e-9), |(deviance, total), (real, predicted)| {
-            (deviance + predicted - real + real * (real / predicted).ln(), total + real)
-        });
-        deviance / total
-    };
-    parts.into_iter().map(deviance).sum()
 }

@@ -37,7 +37,7 @@ pub(super) fn details(found: &Found) -> Vec<Block> {
     let tables = match &found.answer {
         Answer::Capacity(curve) => capacity(curve, found.simulation.is_some(), &mut facts),
         Answer::TippingPoint(map) => tipping_point(map, &mut facts),
-        Answer::Proposal(proposal) => policy(proposal, &found.policy, &mut facts),
+        Answer::Proposal(proposal) => policy(proposal, found, &mut facts),
     };
     [Block::Facts(facts)].into_iter().chain(tables).collect()
 }
@@ -129,8 +129,12 @@ fn tipping_point(map: &Map, facts: &mut Facts) -> Vec<Block> {
     ]
 }
 
-fn policy(proposal: &Proposal, own: &str, facts: &mut Facts) -> Vec<Block> {
+fn policy(proposal: &Proposal, found: &Found, facts: &mut Facts) -> Vec<Block> {
+    let (own, is_scaled) = (&found.policy, found.time_scale != 1.0);
     facts.push(("Capacity", format!("{} calls/s (simulated)", figure(proposal.capacity_per_s))));
+    facts.extend(is_scaled.then(|| {
+        ("Times", "the changes and settings are at full length, before the time scale".to_owned())
+    }));
     let mut rows = vec![fates(format!("{own} as it is"), &proposal.original)];
     let aims = [
         (Aim::Timely, "For timely", "for timely"),

@@ -72,8 +72,8 @@ pub struct SimServer<'a> {
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
     hung_up: HashSet<u64>,
-    /// Whether anyone has hung up since the server last looked through its queue.
-    has_unnoticed: bool,
+    /// Those that have hung up since the server last looked through its queue.
+    unnoticed: Vec<u64>,
     batch_end: Option<Time>,
     last_token: Time,
     work: Work,
@@ -107,7 +107,7 @@ impl<'a> SimServer<'a> {
             waiting: VecDeque::new(),
             running: Vec::new(),
             hung_up: HashSet::new(),
-            has_unnoticed: false,
+            unnoticed: Vec::new(),
             batch_end: None,
             last_token: Time::ZERO,
             work: Work::default(),
@@ -162,7 +162,7 @@ impl<'a> SimServer<'a> {
     /// Returns the tokens that the client had been streamed.
     pub fn hang_up(&mut self, execution: u64) -> u64 {
         self.hung_up.insert(execution);
-        self.has_unnoticed = true;
+        self.unnoticed.push(execution);
         let running = self.running.iter().find(|sequence| sequence.order.execution == execution);
         running.filter(|sequence| sequence.order.streams).map_or(0, |sequence| sequence.output)
     }
@@ -180,11 +180,16 @@ impl<'a> SimServer<'a> {
             *output == order.max_tokens || (is_noticed && self.hung_up.contains(&order.execution))
         });
         let mut gone: Vec<_> = gone.collect();
-        if looks && std::mem::take(&mut self.has_unnoticed) {
-            let is_wanted = |sequence: &Sequence| !self.hung_up.contains(&sequence.order.execution);
-            let (wanted, dead): (VecDeque<_>, _) = self.waiting.drain(..).partition(is_wanted);
-            self.waiting = wanted;
-            gone.extend(dead);
+        let were_running = gone.len();
+        let noticed = if looks { std::mem::take(&mut self.unnoticed) } else { Vec::new() };
+        for execution in noticed {
+            let is_it = |sequence: &Sequence| sequence.order.execution == execution;
+            // Those that time out are the oldest, so a long queue is seldom searched far.
+            if !gone[..were_running].iter().any(is_it)
+                && let Some(place) = self.waiting.iter().position(is_it)
+            {
+                gone.extend(self.waiting.remove(place));
+            }
         }
         gone.iter().for_each(|sequence| self.count_work(sequence));
         self.batch_end = match self.fault(FaultKind::Stall, now) {

@@ -3,13 +3,18 @@
 use std::path::Path;
 
 use super::Source;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::input::{Item, Node, Table};
 
 const MOST_ANCESTORS: usize = 8;
 
 /// Every value keeps the file that it came from, for its paths and for messages.
 pub fn load_tree(path: &Path) -> Result<Node> {
+    // Not repeated in the message, as an address can hold a password.
+    if path.to_string_lossy().contains("://") {
+        return Err(Error::input("an address stands where a workload file belongs")
+            .help("put --url before it"));
+    }
     extended(Node::load(path)?, 0)
 }
 

@@ -155,7 +155,7 @@ fn a_real_sweep_stops_at_saturation_and_sends_no_prompt_twice() {
     assert!(steps.len() == 2 && steps[1]["saturated"] == true);
     let attempts = server.attempts();
     assert_eq!(
-        attempts.iter().map(|one| one.last_message()).collect::<HashSet<_>>().len(),
+        attempts.iter().map(|one| one.body["messages"].to_string()).collect::<HashSet<_>>().len(),
         attempts.len()
     );
 }

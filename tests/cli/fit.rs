@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::harness::{Mock, ONCE, Sandbox, number, warning};
+use crate::harness::{Mock, ONCE, Sandbox, number, shipped, warning};
 
 const TRUTH: &str = "kind = 'llamacpp'\nslots = 4\nstep = '20ms'\nload_time = '7s'\n\
     prefill_tokens_per_s = 4000\ndecode_tokens_per_s = 400\nprefill_doubles_at = 3000\n\
@@ -42,6 +42,16 @@ fn the_fit_finds_a_known_server_and_predicts_another_load_on_it() {
         sandbox.report(server)["warm"]["e2e_ms"]["mean"].take()
     });
     assert_near(&fitted, number(&truth), 0.04);
+}
+
+#[test]
+fn what_every_batch_costs_is_not_put_down_to_its_tokens() {
+    let sandbox = Sandbox::new();
+    sandbox.write("truth.toml", "kind = 'llamacpp'\nslots = 4\nstep = '250ms'");
+    sandbox.expect(0, &format!("run {} --simulate truth.toml --out calm", shipped("calm.toml")));
+    let fit = sandbox.expect(0, "fit calm --out fitted.toml --format json").json();
+    let step = humantime::parse_duration(fit["server"]["step"].as_str().unwrap()).unwrap();
+    assert_near(&step.as_secs_f64().into(), 0.25, 0.1);
 }
 
 #[test]

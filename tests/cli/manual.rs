@@ -13,16 +13,17 @@ stormgauge() {
   arguments=$*
   "$binary" "$@" --help >/dev/null
   for word do shift; [ "$word" = --confirm ] || set -- "$@" "$word"; done
-  case $1 in run | find) has --simulate || set -- "$@" --simulate "$HOME/server.toml" ;; esac
+  case $1 in run | find) has --simulate || set -- "$@" --simulate "$HOME/small.toml" ;; esac
   case $1 in find) has capacity || has --seeds || set -- "$@" --seeds 1 ;; esac
   case $1 in
     gateway)
       has --listen || set -- "$@" --listen 0
-      "$binary" "$@" 2>"$HOME/gateway.log" &
-      until grep -q 'http://' "$HOME/gateway.log" || ! kill -0 $!; do sleep 0.05; done
+      rm -f "$HOME/gateway.log"
+      "$binary" "$@" >"$HOME/gateway.log" 2>&1 &
+      until grep -qs Listening "$HOME/gateway.log" || ! kill -0 $!; do sleep 0.05; done
       kill -TERM $! || cat "$HOME/gateway.log" >&2
       wait $! ;;
-    gate | retest) "$binary" "$@" || [ $? = 1 ] || { "$binary" "$@"; [ $? = 3 ]; } ;;
+    gate | retest) "$binary" "$@" || case $? in 1 | 3) ;; *) return 1 ;; esac ;;
     *) "$binary" "$@" ;;
   esac
 }"#;
@@ -34,7 +35,7 @@ cp -R "$REPOSITORY/workloads" "$REPOSITORY/pinned" .
 cp -R "$REPOSITORY/reports/example" reports
 ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519
 echo "ci $(cat .ssh/id_ed25519.pub)" >allowed_signers
-printf 'kind = "llamacpp"\nslots = 4\nstep = "250ms"\n' >server.toml
+printf 'kind = "llamacpp"\nslots = 4\nstep = "10ms"\nprefill_tokens_per_s = 150\n' | tee small.toml >server.toml
 for name in w old new; do printf 'extend = "workloads/chat.toml"\nrepeats.cold = 0\n' >$name.toml; done
 cp workloads/policies/one-owner.toml my-fix.toml
 printf 'TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,37,4\n2023-11-16 18:15:50,39,9\n' >azure.csv

@@ -130,7 +130,7 @@ fn tipping_map(map: &Map) -> Markup {
     let lengths = map.map.iter().enumerate();
     let lengths =
         lengths.map(|(at, column)| (across(at), round(format!("{} s", figure(column.length_s)))));
-    let heights = ticks(&up, |height| format!("{} x", figure(height)));
+    let heights = ticks(&up, figure).into_iter().map(|(at, height)| (at, height + "x")).collect();
     let title = "The surge's height, in multiples of capacity, against its length (simulated)";
     let chart = plot(title.to_owned(), lines, lengths.collect(), heights);
     framed(title, &keys, &html! { (chart) p.axis { "length of the surge, log scale" } })
