@@ -8,6 +8,8 @@ mod console;
 mod digest;
 mod error;
 mod files;
+mod find;
+mod fit;
 #[cfg(any(test, feature = "fuzzing"))]
 #[doc(hidden)]
 pub mod fuzzing;

@@ -22,6 +22,7 @@ mod session;
 mod sharding;
 mod sizing;
 mod target;
+pub mod trial;
 mod unmeasured;
 mod virtual_time;
 mod vitals;

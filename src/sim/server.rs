@@ -27,6 +27,8 @@ pub struct Order {
     pub prompt_tokens: u64,
     pub max_tokens: u64,
     pub streams: bool,
+    /// What a real server found in its cache, where a real run is replayed.
+    pub cached_tokens: u64,
     /// The stretches from the prompt's start that the cache may hold: a key and a length.
     pub prefixes: [Option<(u64, u64)>; 2],
     /// The keys of its leading blocks. Each is cached by itself, and of use only after those before it.
@@ -63,16 +65,15 @@ pub struct Work {
 pub struct SimServer<'a> {
     model: &'a Model,
     cache: &'a mut Cache,
-    /// When the repeat began. `None` for load that faults do not touch.
-    faults_from: Option<Time>,
-    dice: Dice,
+    /// When the repeat began, and its dice. `None` for load that faults do not touch.
+    faults: Option<(Time, Dice)>,
     /// Whether a stream's every token is sent, or only its first.
     sends_every_token: bool,
     waiting: VecDeque<Sequence>,
     running: Vec<Sequence>,
     hung_up: HashSet<u64>,
-    /// Whether anyone has hung up since the server last looked through its queue.
-    has_unnoticed: bool,
+    /// Those that have hung up since the server last looked through its queue.
+    unnoticed: Vec<u64>,
     batch_end: Option<Time>,
     last_token: Time,
     work: Work,
@@ -95,20 +96,18 @@ impl<'a> SimServer<'a> {
     pub fn new(
         model: &'a Model,
         cache: &'a mut Cache,
-        faults_from: Option<Time>,
-        dice: Dice,
+        faults: Option<(Time, Dice)>,
         sends_every_token: bool,
     ) -> Self {
         Self {
             model,
             cache,
-            faults_from,
-            dice,
+            faults,
             sends_every_token,
             waiting: VecDeque::new(),
             running: Vec::new(),
             hung_up: HashSet::new(),
-            has_unnoticed: false,
+            unnoticed: Vec::new(),
             batch_end: None,
             last_token: Time::ZERO,
             work: Work::default(),
@@ -123,7 +122,8 @@ impl<'a> SimServer<'a> {
     pub fn send(&mut self, now: Time, order: Order) {
         let open = (self.waiting.len() + self.running.len()) as u64;
         let fails = |(fault, _): (Fault, Time)| {
-            self.dice.roll(order.execution).unit() * 100.0 < fault.share
+            self.faults
+                .is_some_and(|(_, dice)| dice.roll(order.execution).unit() * 100.0 < fault.share)
         };
         let refusal = if self.fault(FaultKind::Errors, now).is_some_and(fails) {
             Some((500, "a simulated fault"))
@@ -162,7 +162,7 @@ impl<'a> SimServer<'a> {
     /// Returns the tokens that the client had been streamed.
     pub fn hang_up(&mut self, execution: u64) -> u64 {
         self.hung_up.insert(execution);
-        self.has_unnoticed = true;
+        self.unnoticed.push(execution);
         let running = self.running.iter().find(|sequence| sequence.order.execution == execution);
         running.filter(|sequence| sequence.order.streams).map_or(0, |sequence| sequence.output)
     }
@@ -180,11 +180,16 @@ impl<'a> SimServer<'a> {
             *output == order.max_tokens || (is_noticed && self.hung_up.contains(&order.execution))
         });
         let mut gone: Vec<_> = gone.collect();
-        if looks && std::mem::take(&mut self.has_unnoticed) {
-            let is_wanted = |sequence: &Sequence| !self.hung_up.contains(&sequence.order.execution);
-            let (wanted, dead): (VecDeque<_>, _) = self.waiting.drain(..).partition(is_wanted);
-            self.waiting = wanted;
-            gone.extend(dead);
+        let were_running = gone.len();
+        let noticed = if looks { std::mem::take(&mut self.unnoticed) } else { Vec::new() };
+        for execution in noticed {
+            let is_it = |sequence: &Sequence| sequence.order.execution == execution;
+            // Those that time out are the oldest, so a long queue is seldom searched far.
+            if !gone[..were_running].iter().any(is_it)
+                && let Some(place) = self.waiting.iter().position(is_it)
+            {
+                gone.extend(self.waiting.remove(place));
+            }
         }
         gone.iter().for_each(|sequence| self.count_work(sequence));
         self.batch_end = match self.fault(FaultKind::Stall, now) {
@@ -224,7 +229,7 @@ impl<'a> SimServer<'a> {
 
     /// A fault of this kind that holds at `now`, and when it ends.
     fn fault(&self, kind: FaultKind, now: Time) -> Option<(Fault, Time)> {
-        let from = self.faults_from?;
+        let (from, _) = self.faults?;
         let mut spans =
             self.model.faults.iter().map(|&fault| (fault, from + fault.at + fault.duration));
         spans.find(|&(fault, end)| fault.kind == kind && (from + fault.at..end).contains(&now))
@@ -243,7 +248,7 @@ impl<'a> SimServer<'a> {
 
     fn advance(&mut self, index: usize, now: Time) {
         let sequence = &mut self.running[index];
-        let (order, added) = (sequence.order.clone(), std::mem::take(&mut sequence.in_batch));
+        let added = std::mem::take(&mut sequence.in_batch);
         if sequence.missing() > 1 || sequence.output == 0 {
             sequence.computed += added;
         }
@@ -255,6 +260,7 @@ impl<'a> SimServer<'a> {
         self.last_token = now;
         let is_first = sequence.output == 1;
         let first_token = *sequence.first_token.get_or_insert(now);
+        let order = &sequence.order;
         if is_first && self.model.prefix_cache {
             order.prefixes.iter().flatten().for_each(|&prefix| self.cache.add(prefix, self.model));
             // Backwards, so that the last blocks are the first to go.
@@ -286,23 +292,20 @@ impl<'a> SimServer<'a> {
 
     /// Returns how long the batch takes, or `None` if there is no work.
     fn fill_batch(&mut self, now: Time) -> Option<Duration> {
-        let (mut budget, mut decoding) = (self.model.batch_tokens, 0);
+        let (mut budget, mut cost_s) = (self.model.batch_tokens, 0.0);
         let mut index = 0;
         while index < self.running.len() || (budget > 0 && self.admit(now)) {
             let sequence = &mut self.running[index];
             let is_decoding = sequence.output > 0 && sequence.missing() == 1;
             sequence.in_batch = if is_decoding { 1 } else { sequence.missing().min(budget) };
-            decoding += u64::from(is_decoding);
+            cost_s += self.model.cost_s(is_decoding, sequence.held, sequence.in_batch);
             budget -= if is_decoding { 0 } else { sequence.in_batch };
             index += 1;
         }
         let has_work = !self.running.is_empty();
         self.make_room();
-        let prefill_s = (self.model.batch_tokens - budget) as f64 / self.model.prefill_tokens_per_s;
-        let decode_s = decoding as f64 / self.model.decode_tokens_per_s;
         // Whole microseconds, as records hold no finer times.
-        has_work
-            .then(|| self.model.step + Duration::from_micros(((prefill_s + decode_s) * 1e6) as u64))
+        has_work.then(|| self.model.step + Duration::from_micros((cost_s * 1e6).round() as u64))
     }
 
     fn admit(&mut self, now: Time) -> bool {
@@ -314,7 +317,7 @@ impl<'a> SimServer<'a> {
         let has_slot = (self.running.len() as u64) < self.model.slots;
         let Some(mut next) = self.waiting.pop_front_if(|_| fits && has_slot) else { return false };
         let hits = next.order.prefixes.iter().flatten().filter(|&&(key, _)| self.cache.touch(key));
-        let longest = hits.map(|&(_, length)| length).max().unwrap_or(0);
+        let longest = hits.map(|&(_, length)| length).fold(next.order.cached_tokens, u64::max);
         let blocks = next.order.blocks.iter().take_while(|&&key| self.cache.touch(key)).count();
         // The last token is always computed.
         next.held = longest.max(blocks as u64 * BLOCK_TOKENS).min(next.order.prompt_tokens - 1);
