@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import tempfile
+import time
 from collections import defaultdict
 from dataclasses import astuple, dataclass
 from pathlib import Path
@@ -44,6 +45,8 @@ def measure(rig: Rig, tool: Tool, load: int, seconds: int) -> Figures:
     rate = load // TOKENS
     with rig.serving(100, 10) as server:
         ran = rig.run(tool.command(Order(server.url, rate, rate * seconds)), server)
+        # wrk leaves in mid-stream, and the server's account ends when it has noticed that.
+        time.sleep(0.2)
         truth = server.truth()
     cpu_us = truth["client_cpu_s"] / truth["tokens"] * 1e6
     if tool.result is None:
@@ -148,8 +151,8 @@ def scale(rig: Rig, binary: Path) -> None:
         "at most 1.5 x",
         large_mb <= 1.5 * small_mb,
     )
-    time = f"{large_s / small_s:.1f} x: {large_s:.1f} s against {small_s:.1f}"
-    verdict("`report` on the same two", time, "linear: at most 12 x", large_s <= 12 * small_s)
+    times = f"{large_s / small_s:.1f} x: {large_s:.1f} s against {small_s:.1f}"
+    verdict("`report` on the same two", times, "linear: at most 12 x", large_s <= 12 * small_s)
 
 
 def main() -> None:

@@ -73,9 +73,11 @@ class Rig:
     def run(self, command: list[str], server: Server | None = None) -> Ran:
         """With a `server`, its log is emptied at the first request, which may be a warm-up."""
         log, began = self.folder / "log", time.monotonic()
+        # Asked here, the kernel would count this process's own memory as its child's.
+        weigh = ["time", "--format=%M", "--output=peak"]
         with log.open("w") as output:
             process = subprocess.Popen(
-                ["taskset", "-c", "1", *command],
+                ["taskset", "-c", "1", *weigh, *command],
                 cwd=self.folder,
                 env=os.environ | self.environment,
                 stdout=output,
@@ -85,22 +87,18 @@ class Rig:
         watchdog = threading.Timer(PATIENCE_S, os.killpg, [process.pid, signal.SIGKILL])
         watchdog.start()
         try:
-            ended = os.WEXITED | os.WNOHANG | os.WNOWAIT
-            while (
-                server
-                and not server.truth()["requests"]
-                and not os.waitid(os.P_PID, process.pid, ended)
-            ):
+            while server and not server.truth()["requests"] and process.poll() is None:
                 time.sleep(POLL_S)
             first_request_s = time.monotonic() - began
-            _, status, usage = os.wait4(process.pid, 0)
+            status = process.wait()
         finally:
             watchdog.cancel()
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
         if status != 0:
             raise SystemExit(f"{command[0]} failed:\n{log.read_text()[-2000:]}")
-        return Ran(time.monotonic() - began, first_request_s, usage.ru_maxrss * 1024 / 1e6)
+        peak_kib = int((self.folder / "peak").read_text())
+        return Ran(time.monotonic() - began, first_request_s, peak_kib * 1024 / 1e6)
 
     def result(self, name: str) -> Any:
         return json.loads((self.folder / "out" / name).read_text())

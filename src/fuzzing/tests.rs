@@ -98,6 +98,15 @@ proptest! {
     }
 
     #[test]
+    fn and_on_chunks_that_differ_only_in_a_text(
+        json in prop_oneof![chunk(), Just(r#"{"choices":[{"delta":{"content":"a"}}]}"#.to_owned())],
+        texts in prop::collection::vec(select(&["a", "é", "", "\t", "\\n", "\\", "error", "\"", r#"b","thinking":"c"#][..]), 2..5),
+    ) {
+        let event = |text| format!("data: {}\n\n", json.replace("\"a\"", &format!("\"{text}\"")));
+        super::stream(texts.iter().map(event).collect::<String>().as_bytes());
+    }
+
+    #[test]
     fn damaged_streams(bytes in damaged(files(&["tests/wire/llamacpp", "tests/wire/ollama", "tests/wire/vllm"], "stream"), &["\n", "\r", "\r\n", "\"", "\\", "0", "ff", "data:", "\u{feff}", "}", ""])) {
         super::stream(&bytes);
     }

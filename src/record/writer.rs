@@ -20,7 +20,7 @@ use crate::files;
 const LINE_FILES: [&str; 6] = [CALLS, EXECUTIONS, SAMPLES, EVENTS, STRAGGLERS, VERDICTS];
 /// Records are flushed whenever none is waiting, and under a steady flow at least this often.
 const FLUSH_INTERVAL: Duration = Duration::from_millis(20);
-const BATCH: Duration = Duration::from_millis(10);
+const BATCH: Duration = Duration::from_millis(40);
 /// Past this backlog the generator waits for the disk, which then shows as send lag.
 const BACKLOG: usize = 1 << 16;
 

@@ -4,7 +4,9 @@
 //! reading them together a moment later changes no figure.
 
 use std::cell::Cell;
+use std::future::poll_fn;
 use std::io;
+use std::task::{Context, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -17,18 +19,38 @@ use crate::server::wire;
 const REST: Duration = Duration::from_micros(500);
 /// A sleeping thread wakes about this much later than it asked to.
 const OVERSLEEP: Duration = Duration::from_micros(150);
+/// The main future gets a turn after this many tasks.
+const ROUND: u32 = 16;
 
 thread_local! {
     static NEXT_DUE: Cell<Option<Instant>> = const { Cell::new(None) };
+    static SLEEPER: Cell<Option<Waker>> = const { Cell::new(None) };
 }
 
 pub fn on_this_thread() -> io::Result<Runtime> {
-    Builder::new_current_thread().enable_all().on_thread_park(rest).build()
+    Builder::new_current_thread().enable_all().event_interval(ROUND).on_thread_park(rest).build()
 }
 
 /// No rest of this thread's will reach past `due`.
 pub fn be_awake_at(due: Instant) {
     NEXT_DUE.set(Some(due));
+}
+
+/// Lets the tasks of `spawn_ahead` wake the caller when it is due, as its alarm queues behind them.
+pub async fn enlist() {
+    poll_fn(|context| SLEEPER.set(Some(context.waker().clone())).into()).await
+}
+
+/// Takes the task's first step at once, as hundreds of reads may be queued before it.
+pub fn spawn_ahead(task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
+    let mut task = Box::pin(task);
+    let first = task.as_mut().poll(&mut Context::from_waker(Waker::noop()));
+    tokio::spawn(poll_fn(move |context| {
+        if NEXT_DUE.get().is_some_and(|due| due <= Instant::now()) {
+            SLEEPER.take().into_iter().for_each(Waker::wake);
+        }
+        if first.is_ready() { first } else { task.as_mut().poll(context) }
+    }))
 }
 
 /// For a task that has just left the thread's main future something to do.

@@ -88,7 +88,7 @@ impl Lane {
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> JoinHandle<()> {
         match &self.aside {
             Some(aside) => aside.spawn(task),
-            None => tokio::spawn(task),
+            None => event_loop::spawn_ahead(task),
         }
     }
 }

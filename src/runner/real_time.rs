@@ -43,6 +43,7 @@ pub async fn run(
             engine.next_arrival().into_iter().for_each(|arrival| outbox.prepare(arrival));
         }
         event_loop::be_awake_at(wake);
+        event_loop::enlist().await;
         let next = match &mut events_left {
             Some(0) => Ok(Event::Stop),
             Some(left) => {

@@ -4,6 +4,7 @@
 //! `Chunk` then reads it.
 
 use std::fmt;
+use std::ops::Range;
 
 use serde::de::{DeserializeSeed, Deserializer, Error, MapAccess, SeqAccess, Visitor};
 
@@ -13,6 +14,11 @@ pub struct Piece {
     pub has_reasoning: bool,
     /// A bit for each of `KEYS` that has come, as in a tree the last of two would count.
     seen: u32,
+    /// The addresses of the chunk's text, if that stands in it as it reads.
+    place: Option<Range<usize>>,
+    /// The last chunk that was parsed, without its text, and where that was cut out.
+    mould: String,
+    cut_at: Option<usize>,
 }
 
 /// What a value means, by where it stands.
@@ -58,9 +64,27 @@ impl Piece {
     /// False if `json` is anything more, or anything else.
     pub fn read(&mut self, json: &str) -> bool {
         self.text.clear();
-        (self.has_reasoning, self.seen) = (false, 0);
+        if let Some(text) = self.within_mould(json) {
+            self.text.push_str(text);
+            return true;
+        }
+        (self.has_reasoning, self.seen, self.place, self.cut_at) = (false, 0, None, None);
         let mut parser = serde_json::Deserializer::from_str(json);
-        Place(self, Slot::Top).deserialize(&mut parser).and_then(|()| parser.end()).is_ok()
+        let read = Place(self, Slot::Top).deserialize(&mut parser).and_then(|()| parser.end());
+        if let Some(Range { start, end }) = self.place.take().filter(|_| read.is_ok()) {
+            let [start, end] = [start, end].map(|address| address - json.as_ptr().addr());
+            self.mould.clear();
+            self.mould.extend([&json[..start], &json[end..]]);
+            self.cut_at = Some(start);
+        }
+        read.is_ok()
+    }
+
+    /// Most chunks differ from the one before only in their text, and need no parsing.
+    fn within_mould<'a>(&self, json: &'a str) -> Option<&'a str> {
+        let (before, after) = self.mould.split_at(self.cut_at?);
+        let text = json.strip_prefix(before)?.strip_suffix(after)?;
+        text.bytes().all(|byte| byte >= b' ' && byte != b'"' && byte != b'\\').then_some(text)
     }
 }
 
@@ -95,6 +119,13 @@ impl<'de> Visitor<'de> for Place<'_> {
 
     fn visit_u64<E: Error>(self, _: u64) -> Result<(), E> {
         require(self.1 == Slot::Label)
+    }
+
+    fn visit_borrowed_str<E: Error>(self, text: &'de str) -> Result<(), E> {
+        if self.1 == Slot::Text && !text.is_empty() {
+            self.0.place = Some(text.as_ptr().addr()..text.as_ptr().addr() + text.len());
+        }
+        self.visit_str(text)
     }
 
     fn visit_str<E: Error>(self, text: &str) -> Result<(), E> {
