@@ -8,7 +8,7 @@ use crate::record::{REPORT, Run};
 use crate::{console, merge};
 
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  stormgauge merge parts/0 parts/1 --out reports/whole")]
+#[command(after_help = "Examples:\n  stormgauge merge parts/0 parts/1 --out reports/whole")]
 pub struct Args {
     /// The run folder of every shard, in any order
     #[arg(value_name = "RUN", required = true)]

@@ -8,6 +8,7 @@ use crate::record::{REPORT, Run, SUMMARY};
 use crate::{console, files, render};
 
 #[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
 pub struct Args {
     /// A run folder, complete or not
     run: PathBuf,
@@ -16,14 +17,19 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+pub enum Format {
     Table,
     Json,
     Markdown,
     Html,
-    /// A row for each call
+    /// A row for each call of a run, or for each figure of a comparison
     Csv,
 }
+
+const AFTER_HELP: &str = "\
+Examples:
+  stormgauge report reports/before
+  stormgauge report reports/before --format csv > calls.csv";
 
 pub fn execute(args: &Args) -> Result<()> {
     let run = Run::open(&args.run)?;

@@ -5,15 +5,19 @@ use std::fs;
 use crate::harness::{Mock, REPOSITORY, Sandbox};
 
 /// Stands in for the command. The load goes to a small simulated server, as a page's runs take many
-/// minutes on a real one. A command that answers a question may answer no.
+/// minutes on a real one. Shards take turns on a scripted one, with no wait for a common start.
+/// A command that answers a question may answer no.
 const SHIM: &str = r#"
 binary=$0
 has() { case " $arguments " in *" $1 "*) ;; *) return 1 ;; esac; }
 stormgauge() {
   arguments=$*
   "$binary" "$@" --help >/dev/null
-  for word do shift; [ "$word" = --confirm ] || set -- "$@" "$word"; done
-  case $1 in run | find) has --simulate || set -- "$@" --simulate "$HOME/small.toml" ;; esac
+  for word do
+    shift
+    case $word in --confirm | --start-at | "${start-}") ;; *) set -- "$@" "$word" ;; esac
+  done
+  case $1 in run | find) has --simulate || has --shard || set -- "$@" --simulate "$HOME/small.toml" ;; esac
   case $1 in find) has capacity || has --seeds || set -- "$@" --seeds 1 ;; esac
   case $1 in
     gateway)
@@ -37,6 +41,7 @@ ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519
 echo "ci $(cat .ssh/id_ed25519.pub)" >allowed_signers
 printf 'kind = "llamacpp"\nslots = 4\nstep = "10ms"\nprefill_tokens_per_s = 150\n' | tee small.toml >server.toml
 for name in w old new; do printf 'extend = "workloads/chat.toml"\nrepeats.cold = 0\n' >$name.toml; done
+printf 'server.url = "%s"\nphase = [{ name = "all", burst = 4 }]\n' "$SERVER" >load.toml
 cp workloads/policies/one-owner.toml my-fix.toml
 printf 'TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,37,4\n2023-11-16 18:15:50,39,9\n' >azure.csv
 "#;
@@ -86,7 +91,7 @@ fn the_commands_on_every_page_run() {
             )
         };
         let runs: String = RUNS.iter().filter(is_needed).map(make).collect();
-        let sandbox = Sandbox::new().env("REPOSITORY", REPOSITORY);
+        let sandbox = Sandbox::new().env("REPOSITORY", REPOSITORY).env("SERVER", &server.url);
         sandbox.shell(&format!(
             "export HOME=$PWD\n{SHIM}\n{FILES}\n{runs}\necho '{}'\n{script}",
             page.display()
