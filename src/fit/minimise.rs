@@ -1,62 +1,50 @@
-//! Nelder and Mead's simplex search. It needs no slope, and a queue's times have none.
+//! Differential evolution. A queue's times have no slope, and dents that a local search stops in.
 
-/// Each later search starts wide again, to get out of a dent that the one before it settled in.
-const WIDTHS: [f64; 4] = [1.0, -0.6, 0.3, -0.1];
-const STEPS_FOR_EACH_UNKNOWN: usize = 40;
-const FINE_ENOUGH: f64 = 0.003;
+use crate::schedule::{Purpose, Random};
 
-type Corner = (Vec<f64>, f64);
+const MEMBERS: usize = 24;
+const GENERATIONS_FOR_EACH_UNKNOWN: usize = 25;
+/// How far from its start a member may begin, on each axis.
+const SCATTER: f64 = 1.0;
 
-pub fn minimise(start: Vec<f64>, cost: impl Fn(&[f64]) -> f64) -> Vec<f64> {
-    let corner = |point: Vec<f64>| {
-        let value = cost(&point);
-        (point, value)
+/// The same `starts` and `cost` always give the same point.
+pub fn minimise(starts: &[Vec<f64>], cost: impl Fn(&[f64]) -> f64) -> Vec<f64> {
+    let mut random = Random::new(0, Purpose::Fitting, [0, 0]);
+    let judged = |point: Vec<f64>| (cost(&point), point);
+    let scattered = |start: &Vec<f64>| {
+        judged(start.iter().map(|value| value + (random.unit() * 2.0 - 1.0) * SCATTER).collect())
     };
-    WIDTHS.into_iter().fold(corner(start), |best, width| search(best, width, &corner)).0
-}
-
-fn search(start: Corner, width: f64, corner: &impl Fn(Vec<f64>) -> Corner) -> Corner {
-    let size = start.0.len();
-    let beside = |axis: usize| {
-        let mut point = start.0.clone();
-        point[axis] += width;
-        corner(point)
-    };
-    let mut simplex: Vec<_> = (0..size).map(beside).chain([start.clone()]).collect();
-    let along = |from: &[f64], to: &[f64], share: f64| {
-        corner(from.iter().zip(to).map(|(from, to)| from + (to - from) * share).collect())
-    };
-    for _ in 0..size * STEPS_FOR_EACH_UNKNOWN {
-        simplex.sort_by(|a, b| a.1.total_cmp(&b.1));
-        let (best, worst) = (simplex[0].clone(), simplex[size].clone());
-        if best.0.iter().zip(&worst.0).all(|(a, b)| (a - b).abs() < FINE_ENOUGH) {
-            break;
-        }
-        let mean = |axis| simplex[..size].iter().map(|one| one.0[axis]).sum::<f64>() / size as f64;
-        let centre: Vec<f64> = (0..size).map(|axis: usize| mean(axis)).collect();
-        let mut next = along(&worst.0, &centre, 2.0);
-        if next.1 < best.1 {
-            let further = along(&worst.0, &centre, 3.0);
-            next = if further.1 < next.1 { further } else { next };
-        } else if next.1 >= simplex[size - 1].1 {
-            next = along(&worst.0, &centre, if next.1 < worst.1 { 1.5 } else { 0.5 });
-        }
-        if next.1 < worst.1 {
-            simplex[size] = next;
-        } else {
-            simplex[1..].iter_mut().for_each(|one| *one = along(&best.0, &one.0, 0.5));
+    let mut members: Vec<_> = starts.iter().cycle().take(MEMBERS).map(scattered).collect();
+    let unknowns = starts[0].len();
+    for _ in 0..unknowns * GENERATIONS_FOR_EACH_UNKNOWN {
+        members.sort_by(|a, b| a.0.total_cmp(&b.0));
+        for own in 0..MEMBERS {
+            // Towards one of the best, and along the difference of two others, which lies along
+            // whatever valley they are in.
+            let [good, from, to] = [MEMBERS / 4, MEMBERS, MEMBERS]
+                .map(|among| &members[random.between([0, among as u64 - 1]) as usize].1);
+            let (at, stride) = (&members[own].1, 0.4 + 0.6 * random.unit());
+            let moved =
+                |axis: usize| at[axis] + stride * (good[axis] - at[axis] + to[axis] - from[axis]);
+            let trial = judged((0..unknowns).map(moved).collect());
+            if trial.0 <= members[own].0 {
+                members[own] = trial;
+            }
         }
     }
-    simplex.into_iter().fold(start, |best, one| if one.1 < best.1 { one } else { best })
+    members.sort_by(|a, b| a.0.total_cmp(&b.0));
+    members.swap_remove(0).1
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn it_follows_a_bent_valley_to_its_floor() {
-        let rosenbrock =
-            |at: &[f64]| (1.0 - at[0]).powi(2) + 100.0 * (at[1] - at[0] * at[0]).powi(2);
-        let found = super::minimise(vec![-1.2, 1.0], rosenbrock);
+    fn it_follows_a_bent_and_dented_valley_to_its_floor() {
+        let cost = |at: &[f64]| {
+            let dents = 0.05 * (1.0 - (60.0 * (at[0] - 1.0)).cos());
+            (1.0 - at[0]).powi(2) + 100.0 * (at[1] - at[0] * at[0]).powi(2) + dents
+        };
+        let found = super::minimise(&[vec![-1.2, 1.0], vec![1.0, 3.0]], cost);
         assert!(found.iter().all(|value| (value - 1.0).abs() < 0.02), "{found:?}");
     }
 }

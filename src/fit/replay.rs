@@ -31,7 +31,7 @@ pub fn times(model: &Model, requests: &Requests) -> Vec<Times> {
 }
 
 fn of_repeat(model: &Model, requests: &[Request]) -> Vec<Times> {
-    let mut real_ends: Vec<_> = requests.iter().map(Request::ended_s).collect();
+    let mut real_ends: Vec<_> = requests.iter().map(|request| request.ended_s).collect();
     real_ends.sort_by(f64::total_cmp);
     let (mut cache, blocks) = (Cache::default(), Rc::<[u64]>::from([]));
     let mut server = SimServer::new(model, &mut cache, None, false);

@@ -13,8 +13,8 @@ use crate::workload::{Load, Source, Synthetic};
 /// Every fourth stretch of this many requests is held out. Single requests would not do, as those
 /// that share a batch share its time.
 const STRETCH: usize = 20;
-/// The output tokens that one replay may take, as the fit makes hundreds of them.
-const MOST_TOKENS: u64 = 1_000_000;
+/// The output tokens that one replay may take, as the fit makes thousands of them.
+const MOST_TOKENS: u64 = 300_000;
 const MOST_REQUESTS: usize = 10_000;
 /// Long answers do not cut a run shorter than this.
 const AMPLE_REQUESTS: usize = 500;
@@ -27,7 +27,9 @@ pub struct Requests {
 }
 
 pub struct Request {
+    execution: u64,
     pub sent_s: f64,
+    pub ended_s: f64,
     /// From `sent_s`.
     pub times: Times,
     /// The server's own time for the prompt and the answer, where it tells.
@@ -82,14 +84,16 @@ impl Requests {
 
         let (mut taken, mut tokens, mut scored) = (0, 0, 0);
         let repeats = found.into_values().map(|(mut requests, mut known_until_s)| {
-            requests.sort_by(|a, b| a.sent_s.total_cmp(&b.sent_s));
+            // The records are in the order of ending, which must not settle a tie.
+            requests
+                .sort_by(|a, b| a.sent_s.total_cmp(&b.sent_s).then(a.execution.cmp(&b.execution)));
             let first_left_out = requests.iter().find(|request| {
                 (taken, tokens) = (taken + 1, tokens + request.output_tokens);
                 taken > MOST_REQUESTS || (tokens > MOST_TOKENS && taken > AMPLE_REQUESTS)
             });
             known_until_s = known_until_s.min(first_left_out.map_or(f64::MAX, |one| one.sent_s));
             requests.retain(|request| request.sent_s < known_until_s);
-            for request in requests.iter_mut().filter(|one| one.ended_s() <= known_until_s) {
+            for request in requests.iter_mut().filter(|one| one.ended_s <= known_until_s) {
                 request.role = if scored / STRETCH % 4 == 2 { Role::HeldOut } else { Role::Fitted };
                 scored += 1;
             }
@@ -129,7 +133,9 @@ impl Request {
         let first_token_s = seen.first_token_us.filter(|_| seen.streamed).map(since_sent);
         let served_us = seen.server_prefill_us.zip(seen.server_decode_us);
         execution.outcome.is_answer().then_some(Self {
+            execution: execution.execution,
             sent_s: seconds(seen.sent_us),
+            ended_s: seconds(seen.ended_us.max(seen.sent_us.saturating_add(1))),
             times: Times { first_token_s, end_s, decodes: output_tokens > 1 },
             served_s: served_us.map(|(prefill, decode)| seconds(prefill) + seconds(decode)),
             prompt_tokens: plausible(seen.prompt_tokens)?,
@@ -142,10 +148,6 @@ impl Request {
             phase: place,
             role: Role::LoadOnly,
         })
-    }
-
-    pub fn ended_s(&self) -> f64 {
-        self.sent_s + self.times.end_s
     }
 
     pub fn is_fitted(&self) -> bool {

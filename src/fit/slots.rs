@@ -48,7 +48,7 @@ fn seen_running(run: &Run, requests: &Requests) -> Result<u64> {
 /// The most that overlap, of the spans that last until each request's end.
 fn peak(requests: &Requests, span_s: fn(&Request) -> Option<f64>, trimmed: f64) -> u64 {
     let edges = |request: &Request| {
-        let (span_s, end_s) = (span_s(request)?, request.ended_s());
+        let (span_s, end_s) = (span_s(request)?, request.ended_s);
         Some([(end_s - span_s * (1.0 - trimmed), 1), (end_s - span_s * trimmed - 1e-6, -1)])
     };
     let mut edges: Vec<(f64, i64)> = requests.all().filter_map(edges).flatten().collect();

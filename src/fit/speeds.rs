@@ -13,6 +13,9 @@ const LONG_CONTEXT: u64 = 512;
 const WIDE_RANGE: u64 = 2;
 /// The least that a server's file may give.
 const SHORTEST_STEP_S: f64 = 0.001;
+/// How much of a quick request's time each start puts down to the batch, and not to its tokens.
+/// A full server shows only the sum, so a search moves little from one to the other.
+const STEP_SHARES: [f64; 3] = [0.1, 0.5, 0.9];
 
 #[derive(Clone, Copy, PartialEq)]
 enum Speed {
@@ -42,30 +45,38 @@ pub fn fit(model: &mut Model, requests: &Requests, warnings: &mut Vec<Warning>) 
         warnings.push(Warning::new("not_fitted", words));
     }
 
-    // Each starts at a half of what the quickest requests took.
-    let quick = |time: fn(&Request) -> Option<f64>| {
+    let quick = |time: &dyn Fn(&Request) -> Option<f64>| {
         let mut times: Vec<_> = requests.fitted().filter_map(time).collect();
         times.sort_by(f64::total_cmp);
-        times.get(times.len() / 10).map(|time| time / 2.0)
+        times.get(times.len() / 10).copied().unwrap_or(1.0)
     };
     let per_output = |one: &Request| {
         let first = one.times.decode_s().map(|time| time / (one.output_tokens - 1) as f64);
         first.or(Some(one.times.end_s / one.output_tokens as f64))
     };
-    let per_prompt = |one: &Request| {
+    let per_prompt = |one: &Request, step_s: f64| {
         let computed = one.prompt_tokens.saturating_sub(one.cached_tokens).max(1);
-        Some(one.times.first_token_s.unwrap_or(one.times.end_s) / computed as f64)
+        let first_s = one.times.first_token_s.unwrap_or(one.times.end_s);
+        Some((first_s - step_s).max(first_s / 20.0) / computed as f64)
     };
-    let (step_s, prompt_s) = (quick(per_output).unwrap_or(1.0), quick(per_prompt).unwrap_or(1.0));
+    let output_s = quick(&per_output);
     let unknowns = [
-        Some((Speed::Step, step_s.max(SHORTEST_STEP_S * 2.0))),
-        Some((Speed::Prefill, 1.0 / prompt_s)),
-        decodes.then_some((Speed::Decode, 2.0 / step_s)),
-        spans_lengths.then_some((Speed::PrefillDoublesAt, long as f64 * 2.0)),
-        (spans_lengths && decodes).then_some((Speed::DecodeDoublesAt, long as f64 * 2.0)),
+        Some(Speed::Step),
+        Some(Speed::Prefill),
+        decodes.then_some(Speed::Decode),
+        spans_lengths.then_some(Speed::PrefillDoublesAt),
+        (spans_lengths && decodes).then_some(Speed::DecodeDoublesAt),
     ];
-    let (speeds, start): (Vec<_>, Vec<_>) =
-        unknowns.into_iter().flatten().map(|(speed, value)| (speed, value.ln())).unzip();
+    let speeds: Vec<_> = unknowns.into_iter().flatten().collect();
+    let start = |share: f64| {
+        let value = |speed: &Speed| match speed {
+            Speed::Step => (output_s * share).max(SHORTEST_STEP_S * 2.0),
+            Speed::Prefill => 1.0 / quick(&|one| per_prompt(one, output_s * share)),
+            Speed::Decode => 1.0 / (output_s * (1.0 - share)),
+            Speed::PrefillDoublesAt | Speed::DecodeDoublesAt => long as f64 * 2.0,
+        };
+        speeds.iter().map(value).map(f64::ln).collect()
+    };
     let with = |logs: &[f64]| {
         let mut model = model.clone();
         speeds.iter().zip(logs).for_each(|(speed, log)| speed.set(&mut model, log.exp()));
@@ -75,7 +86,7 @@ pub fn fit(model: &mut Model, requests: &Requests, warnings: &mut Vec<Warning>) 
         model
     };
     let misfit = Misfit::new(requests, &lengths);
-    *model = with(&minimise(start, |logs| misfit.of(&with(logs))));
+    *model = with(&minimise(&STEP_SHARES.map(start), |logs| misfit.of(&with(logs))));
 }
 
 impl Speed {

@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::future::poll_fn;
 use std::io;
-use std::task::{Context, Waker};
+use std::task::{Context, Poll, Waker};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
@@ -38,7 +38,7 @@ pub fn be_awake_at(due: Instant) {
 
 /// Lets the tasks of `spawn_ahead` wake the caller when it is due, as its alarm queues behind them.
 pub async fn enlist() {
-    poll_fn(|context| SLEEPER.set(Some(context.waker().clone())).into()).await
+    SLEEPER.set(Some(poll_fn(|context| Poll::Ready(context.waker().clone())).await));
 }
 
 /// Takes the task's first step at once, as hundreds of reads may be queued before it.

@@ -16,6 +16,7 @@ pub enum Purpose {
     OwnText = 8,
     SharedText = 9,
     Blocks = 10,
+    Fitting = 11,
 }
 
 #[derive(Clone)]

@@ -28,7 +28,8 @@ fn the_fit_finds_a_known_server_and_predicts_another_load_on_it() {
     assert_near(&server["prefill_tokens_per_s"], 4000.0, 0.05);
     assert_near(&server["prefill_doubles_at"], 3000.0, 0.15);
     assert_near(&server["prompt_tokens"]["scale"], 1.25, 0.01);
-    assert_near(&server["short_answers"]["share"], 50.0, 0.2);
+    let share = server["short_answers"]["share"].as_str().unwrap().trim_end_matches('%');
+    assert_near(&share.parse().unwrap(), 50.0, 0.2);
     assert_eq!([&fit["fitted_requests"], &fit["held_out_requests"]], [180, 60]);
     assert!(number(&fit["errors"][2]["median_error_pct"]) < 2.0, "{fit:#}");
     assert!(fit["verdict"].as_str().unwrap().starts_with("Simulated: "));

@@ -41,7 +41,7 @@ ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519
 echo "ci $(cat .ssh/id_ed25519.pub)" >allowed_signers
 printf 'kind = "llamacpp"\nslots = 4\nstep = "10ms"\nprefill_tokens_per_s = 150\n' | tee small.toml >server.toml
 for name in w old new; do printf 'extend = "workloads/chat.toml"\nrepeats.cold = 0\n' >$name.toml; done
-printf 'server.url = "%s"\nphase = [{ name = "all", burst = 4 }]\n' "$SERVER" >load.toml
+printf 'server.url = "%s"\nprompts.synthetic.words = 9\nphase = [{ name = "all", burst = 4 }]\n' "$SERVER" >load.toml
 cp workloads/policies/one-owner.toml my-fix.toml
 printf 'TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,37,4\n2023-11-16 18:15:50,39,9\n' >azure.csv
 "#;
@@ -119,7 +119,7 @@ fn every_command_has_examples_that_parse_and_is_completed_by_the_shells() {
         }
         let examples = section("Examples:");
         for example in &examples {
-            let arguments = example.trim().strip_prefix("stormgauge ").unwrap();
+            let arguments = example.split_once("stormgauge ").unwrap().1;
             sandbox.expect(0, &format!("{} --help", arguments.split(" > ").next().unwrap()));
         }
         if !examples.iter().any(|example| example.contains(&format!("stormgauge{command}"))) {
