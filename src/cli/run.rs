@@ -55,7 +55,7 @@ Examples:
   stormgauge run workloads/chat.toml --policy my-fix.toml --like reports/before
   stormgauge run workloads/storm.toml --policy stacked --policy one-owner
   stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300
-  mpirun -n 4 stormgauge run w.toml --shard auto --start-at 2027-01-05T09:00:00Z --out 'parts/{shard}'";
+  mpirun -n 4 stormgauge run w.toml --shard auto --start-at 2027-01-05T09:00:00Z --out 'p/{shard}'";
 
 pub fn execute(args: &Args) -> Result<()> {
     let sharding = args.shard.read()?;
