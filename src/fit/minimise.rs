@@ -2,8 +2,8 @@
 
 use crate::schedule::{Purpose, Random};
 
-const MEMBERS: usize = 24;
-const GENERATIONS_FOR_EACH_UNKNOWN: usize = 25;
+const MEMBERS: usize = 48;
+const GENERATIONS_FOR_EACH_UNKNOWN: usize = 35;
 /// How far from its start a member may begin, on each axis.
 const SCATTER: f64 = 1.0;
 

@@ -3,14 +3,18 @@
 //! It compares the total times of groups of like requests. One request's time hangs on which batch
 //! it just caught, and a fit to single times shuns that noise by taking batches to be cheap.
 
+use std::collections::BTreeMap;
+
 use super::replay::{self, Times};
 use super::requests::Requests;
 use crate::sim::Model;
 
 /// In each phase, by the prompt's length.
 const GROUPS: usize = 4;
-/// Single times still settle what the groups leave open, as in a run with one load and one length.
-const WEIGHT_OF_SINGLES: f64 = 0.02;
+/// What the totals leave open, as in a run with one load and one length, is settled by the times
+/// of a group in order of size, and least by each request's own.
+const WEIGHT_OF_RANKS: f64 = 0.3;
+const WEIGHT_OF_SINGLES: f64 = 0.1;
 
 pub struct Misfit<'a> {
     requests: &'a Requests,
@@ -36,19 +40,24 @@ impl<'a> Misfit<'a> {
     }
 
     fn of_part(&self, predicted: &[Times], part: fn(&Times) -> Option<f64>) -> f64 {
-        let mut totals =
-            vec![(0.0, 0.0); self.groups.iter().flatten().max().map_or(0, |last| last + 1)];
+        let mut groups = BTreeMap::<usize, (Vec<f64>, Vec<f64>)>::new();
         let mut of_singles = 0.0;
         for ((request, times), group) in self.requests.all().zip(predicted).zip(&self.groups) {
-            if let Some((group, (real, ours))) = group.zip(part(&request.times).zip(part(times))) {
-                totals[group] = (totals[group].0 + real, totals[group].1 + ours);
-                of_singles += deviance((real, ours));
+            if let Some((group, pair)) = group.zip(part(&request.times).zip(part(times))) {
+                groups.entry(group).or_default().extend([pair]);
+                of_singles += deviance(pair);
             }
         }
-        totals.retain(|&(real, _)| real > 0.0);
-        let real_s: f64 = totals.iter().map(|&(real, _)| real).sum();
-        (totals.into_iter().map(deviance).sum::<f64>() + of_singles * WEIGHT_OF_SINGLES)
-            / real_s.max(1e-9)
+        let (mut real_s, mut misfit) = (0.0, of_singles * WEIGHT_OF_SINGLES);
+        for (mut real, mut ours) in groups.into_values() {
+            real.sort_by(f64::total_cmp);
+            ours.sort_by(f64::total_cmp);
+            let totals: (f64, f64) = (real.iter().sum(), ours.iter().sum());
+            let of_ranks: f64 = real.into_iter().zip(ours).map(deviance).sum();
+            misfit += deviance(totals) + of_ranks * WEIGHT_OF_RANKS;
+            real_s += totals.0;
+        }
+        misfit / real_s.max(1e-9)
     }
 }
 
