@@ -134,16 +134,25 @@ def burst(rig: Rig, binary: Path) -> None:
     verdict(f"{calls:,} calls in one burst", ours, "none lost, under 500 MB", is_met)
 
 
-def scale(rig: Rig, binary: Path) -> None:
-    def at(calls: int) -> tuple[float, float]:
+def scale(rig: Rig, binary: Path, rounds: int) -> None:
+    def peak_mb(calls: int) -> float:
         with rig.serving(0, 0) as server:
             load = f"--concurrency 64 --calls {calls} --max-tokens 2"
             ran = rig.run(own_command(binary, server.url, load))
         if rig.result("summary.json")["warm"]["completed"] != calls:
             raise SystemExit(f"not all of {calls} calls completed")
-        return ran.peak_mb, rig.run([str(binary), "report", "out"]).seconds
+        (rig.folder / "out").rename(rig.folder / str(calls))
+        return ran.peak_mb
 
-    (small_mb, small_s), (large_mb, large_s) = at(100_000), at(1_000_000)
+    def report_s(calls: int) -> float:
+        seconds = rig.run([str(binary), "report", str(calls)]).seconds
+        print(f"report on {calls:,} calls: {seconds:.2f} s", file=sys.stderr)
+        return seconds
+
+    sizes = (100_000, 1_000_000)
+    small_mb, large_mb = map(peak_mb, sizes)
+    turns = [[report_s(calls) for calls in sizes] for _ in range(rounds)]
+    small_s, large_s = map(median, zip(*turns, strict=True))
     memory = f"{large_mb / small_mb:.2f} x: {large_mb:.0f} MB against {small_mb:.0f}"
     verdict(
         "Memory, a million calls against 100,000",
@@ -180,9 +189,10 @@ def main() -> None:
             print(row(load, name, figures))
         print(f"\n| Figure | {OURS} against {FASTEST} | Target | |\n" + "|---" * 4 + "|")
         judge(medians)
-        for check in (burst, scale):
-            if check.__name__ not in asked.skip:
-                check(rig, binary)
+        if "burst" not in asked.skip:
+            burst(rig, binary)
+        if "scale" not in asked.skip:
+            scale(rig, binary, asked.rounds)
 
 
 if __name__ == "__main__":
