@@ -70,7 +70,7 @@ pub fn execute(args: &Args) -> Result<()> {
         .deadline
         .map_or("none, so timeliness and recovery are not judged".to_owned(), written);
     let mut facts = vec![
-        ("Plan", outline(&job)),
+        ("Plan", outline(&job, 1)),
         ("Server", masked_url(&server.url) + &started.unwrap_or_default()),
         ("Pin", workload.pin.as_ref().map_or("none".to_owned(), |path| path.display().to_string())),
         ("Prompts", units::count(records(&job))),
@@ -121,7 +121,7 @@ pub fn execute(args: &Args) -> Result<()> {
 }
 
 /// The size of a run, in one line.
-pub fn outline(job: &Job) -> String {
+pub fn outline(job: &Job, policies: usize) -> String {
     let (workload, repeats) = (&job.workload, job.workload.repeats);
     let content = match &workload.phases[..] {
         [only] => describe(only),
@@ -135,7 +135,11 @@ pub fn outline(job: &Job) -> String {
     let total = length(workload).filter(|length| !length.is_zero()).map(|length| {
         let whole_seconds =
             (length.as_secs_f64() * (repeats.cold + repeats.warm) as f64).ceil() as u64;
-        format!("; {} of load in all", written(Duration::from_secs(whole_seconds)))
+        let length = written(Duration::from_secs(whole_seconds));
+        match policies {
+            0 | 1 => format!("; {length} of load in all"),
+            _ => format!("; {length} of load for each of {policies} policies"),
+        }
     });
     format!(
         "{} cold and {} warm repeats of {content}{}",

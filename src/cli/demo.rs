@@ -51,6 +51,6 @@ fn show(out: &Path) -> Result<()> {
         simulation: Some(Model::named("llamacpp")?),
         sharding: None,
     };
-    carry_out(plan, |run, summary| console::result(&render::brief(run, summary)))?;
+    carry_out(plan, |run, summary, _| console::result(&render::brief(run, summary)))?;
     console::result(&format!("\n{NEXT}"))
 }

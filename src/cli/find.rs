@@ -212,7 +212,7 @@ impl Common {
         console::progress("");
         found.warnings.iter().for_each(|warning| console::progress(render::warning(warning)));
         saved?;
-        console::progress(format_args!("Saved in {}, with {REPORT}", out.display()));
+        report::say_saved(out);
         Ok(found.exit)
     }
 }

@@ -114,8 +114,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let Some(folder) = &args.record else { return Ok(()) };
     let (run, summary, saved) = report::conclude(folder)?;
     report::print_table(&run, &summary)?;
-    console::progress(format_args!("Saved in {}", folder.display()));
-    saved
+    saved.map(|()| report::say_saved(folder))
 }
 
 impl Args {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use super::report;
 use crate::error::Result;
-use crate::record::{REPORT, Run};
-use crate::{console, merge};
+use crate::merge;
+use crate::record::Run;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  stormgauge merge parts/0 parts/1 --out reports/whole")]
@@ -23,6 +23,5 @@ pub fn execute(args: &Args) -> Result<()> {
     merge::write(shards, &args.out)?;
     let (run, summary, saved) = report::conclude(&args.out)?;
     report::print_table(&run, &summary)?;
-    saved
-        .map(|()| console::progress(format_args!("Saved in {}, with {REPORT}", args.out.display())))
+    saved.map(|()| report::say_saved(&args.out))
 }

@@ -57,6 +57,10 @@ pub fn conclude(folder: &Path) -> Result<(Run, Summary, Result<()>)> {
     Ok((run, summary, saved))
 }
 
+pub fn say_saved(folder: &Path) {
+    console::progress(format_args!("Saved in {}, with {REPORT}", folder.display()));
+}
+
 pub fn print_table(run: &Run, summary: &Summary) -> Result<()> {
     console::result(&render::text(&render::report(run, summary)))?;
     if !summary.warnings.is_empty() {

@@ -11,7 +11,7 @@ use crate::analysis::Summary;
 use crate::error::{Error, Result};
 use crate::input::{Node, Origin};
 use crate::policy::Policy;
-use crate::record::{Join, REPORT, Run};
+use crate::record::{Join, Run};
 use crate::runner::{self, Arm, Job, Plan};
 use crate::secrets::MASK;
 use crate::sim::Model;
@@ -97,14 +97,16 @@ pub fn execute(args: &Args) -> Result<()> {
     }
     for job in &jobs {
         job.prompts.notes.iter().for_each(console::warning);
-        console::progress(format_args!("Plan: {}", check::outline(job)));
+        console::progress(format_args!("Plan: {}", check::outline(job, policies.len())));
     }
     let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
     carry_out(
         Plan { jobs, arms, allow_drift: args.allow_drift, simulation, sharding },
-        |run, summary| {
+        |run, summary, is_saved| {
             report::print_table(run, summary)?;
-            console::progress(format_args!("Saved in {}, with {REPORT}", run.folder.display()));
+            if is_saved {
+                report::say_saved(&run.folder);
+            }
             Ok(())
         },
     )?;
@@ -117,7 +119,8 @@ pub fn execute(args: &Args) -> Result<()> {
 }
 
 /// Runs the plan, saves each arm's summary and has it shown, then sets the arms side by side.
-pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary) -> Result<()>) -> Result<()> {
+/// `show` is also told whether the summary and report could be saved.
+pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary, bool) -> Result<()>) -> Result<()> {
     let finished = sending_load(async |interrupt| runner::run(plan, interrupt).await)?;
     let mut summaries = Vec::new();
     let mut conclude = |folder: &PathBuf| {
@@ -127,7 +130,7 @@ pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary) -> Result<()>) -> Res
             1 => console::progress(""),
             _ => console::result(&format!("\n== {name} =="))?,
         }
-        show(&run, &summary)?;
+        show(&run, &summary, saved.is_ok())?;
         summaries.push((name, summary));
         saved
     };

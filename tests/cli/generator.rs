@@ -133,6 +133,16 @@ fn a_disk_that_takes_no_more_stops_the_load_and_keeps_the_records_so_far() {
 }
 
 #[test]
+fn a_report_that_did_not_fit_on_the_disk_is_not_called_saved() {
+    let (mut sandbox, server) = (Sandbox::new(), Mock::answering());
+    sandbox.prelude = "ulimit -f 20";
+    let ran = sandbox.expect(5, &format!("run --url {} --calls 2 {ONCE}", server.url));
+    ran.complains(&["cannot write", "report.html"]);
+    assert!(!ran.stderr.contains("Saved in"), "{}", ran.stderr);
+    assert_eq!(sandbox.lines("run/calls.jsonl").len(), 2);
+}
+
+#[test]
 fn a_wall_clock_that_jumps_changes_no_figure() {
     let sandbox = Sandbox::new();
     let clock = sandbox.path("clock");

@@ -42,7 +42,8 @@ fn plan(sandbox: &Sandbox, run: &str) -> Vec<(String, u64, u64)> {
 fn arms_share_their_schedule_and_take_turns_and_cold_is_reported_apart() {
     let (sandbox, server) = (Sandbox::new(), Mock::answering());
     let flags = "--rate 50 --calls 4 --warm 2 --policy no-retry --policy backoff --out run";
-    sandbox.expect(0, &format!("run --url {} {flags}", server.url));
+    let ran = sandbox.expect(0, &format!("run --url {} {flags}", server.url));
+    ran.complains(&["of load for each of 2 policies"]);
     assert_eq!(plan(&sandbox, "run/no-retry"), plan(&sandbox, "run/backoff"));
 
     let first = sandbox.json("run/no-retry/run.json")["id"].as_str().unwrap().to_owned();
