@@ -137,7 +137,7 @@ fn a_report_that_did_not_fit_on_the_disk_is_not_called_saved() {
     let (mut sandbox, server) = (Sandbox::new(), Mock::answering());
     sandbox.prelude = "ulimit -f 20";
     let ran = sandbox.expect(5, &format!("run --url {} --calls 2 {ONCE}", server.url));
-    ran.complains(&["cannot write", "report.html"]);
+    ran.complains(&["cannot write run/", "free space"]);
     assert!(!ran.stderr.contains("Saved in"), "{}", ran.stderr);
     assert_eq!(sandbox.lines("run/calls.jsonl").len(), 2);
 }

@@ -128,6 +128,6 @@ fn every_command_has_examples_that_parse_and_is_completed_by_the_shells() {
     }
     assert_eq!(without_examples, [""; 0]);
     sandbox.write("bash", &scripts[0]);
-    let complete = "source bash; COMP_WORDS=(stormgauge find ti); COMP_CWORD=2; _stormgauge stormgauge ti find; echo $COMPREPLY";
+    let complete = "source ./bash; COMP_WORDS=(stormgauge find ti); COMP_CWORD=2; _stormgauge stormgauge ti find; echo $COMPREPLY";
     assert_eq!(sandbox.shell(&format!("bash -c '{complete}'")), "tipping-point\n");
 }
