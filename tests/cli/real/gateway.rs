@@ -73,9 +73,11 @@ fn assert_clients_get_the_same(server: &Real, model: &str, packages: &[&str], ro
     let (sandbox, (teed, sent)) = (Sandbox::new(), tee(server));
     sandbox.write("p.toml", "gateway = { coalesce = true, cancel = '10s', max_in_flight = 1 }");
     let gateway = Gateway::start(&sandbox, &format!("--upstream {teed} --policy p.toml"));
+    // Greedy, as a sampled answer can end before it has streamed several chunks.
     let body = json!({
-        "model": model, "stream": true, "max_tokens": 9, "options": { "num_predict": 9 },
-        "messages": [{ "role": "user", "content": "Say héllo" }],
+        "model": model, "stream": true, "max_tokens": 9, "temperature": 0,
+        "options": { "num_predict": 9, "temperature": 0 },
+        "messages": [{ "role": "user", "content": "Write a long story about a café." }],
     });
     let got = sandbox.shell(&format!("curl -sS --noproxy '*' -d '{body}' {}{route}", gateway.url));
     assert!(got.lines().count() > 5, "{got}");
