@@ -227,11 +227,21 @@ prepare_real_run() {
   need_llamacpp
   need_gguf
   say "building stormgauge"
-  cargo build --release --locked --quiet
+  build_release
   LLAMA_ARG_PORT=$(free_port)
   export LLAMA_ARG_PORT LLAMA_ARG_MODEL=$cache/gguf/smol-q8_0.gguf PATH=$cache/llamacpp/bin:$PATH
   # shellcheck disable=SC2034 # The sourcing script reads url.
   url=http://127.0.0.1:$LLAMA_ARG_PORT
 }
 
-stormgauge() { "${CARGO_TARGET_DIR:-$repo/target}/release/stormgauge" "$@"; }
+# prepare_benchmark: builds a release, and makes a $scratch folder that is removed at the end.
+prepare_benchmark() {
+  build_release
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+}
+
+# STORMGAUGE names a binary to use in place of this checkout's.
+binary=${STORMGAUGE:-${CARGO_TARGET_DIR:-$repo/target}/release/stormgauge}
+build_release() { [[ -n ${STORMGAUGE:-} ]] || (cd "$repo" && cargo build --release --locked --quiet); }
+stormgauge() { "$binary" "$@"; }

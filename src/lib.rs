@@ -18,6 +18,7 @@ mod fit;
 pub mod fuzzing;
 mod gate;
 mod http;
+mod import;
 mod input;
 mod judge;
 mod merge;

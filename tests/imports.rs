@@ -33,6 +33,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("compare", "input pin config schedule record analysis"),
     ("gate", "input config schedule record analysis compare"),
     ("merge", "input config schedule record analysis compare"),
+    ("import", "input pin config record prompts"),
     ("fit", "input config schedule record analysis sim"),
     ("plan", "* -http -backend -telemetry"),
     ("archive", "* -http -backend -telemetry"),

@@ -4,12 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::clients::Clients;
 use super::demand::DemandTally;
+use super::drift::{Drift, Executions, Overload};
 use super::generator::Efforts;
 use super::oddities::Oddities;
-use super::overload::Overload;
 use super::parts::Parts;
 use super::quality::Rulings;
-use super::recovery::{self, Aftermath, Recovery};
+use super::recovery::{Aftermath, Recovery};
 use super::samples::{GpuTally, raise, together};
 use super::series::{Series, Step};
 use super::spans::RepeatSpans;
@@ -18,7 +18,8 @@ use super::tallies::{Slice, Tallies};
 use super::tested::Tested;
 use crate::error::Result;
 use crate::record::{CallRecord, ColdMethod, ExecutionRecord, Reading, Run, RunEnd, RunEvent};
-use crate::record::{Sample, Straggler, Totals, Wholeness};
+use crate::record::{PredictedRange, Sample, Straggler, Totals, Wholeness};
+use crate::schedule::surge;
 use crate::terms::{CacheState, Outcome, Repeat, Warning, WarningCode, Work};
 
 pub struct Evidence<'a> {
@@ -48,8 +49,12 @@ pub struct Evidence<'a> {
     /// In these phases, calls had to wait for the client's own concurrency cap.
     pub capped: BTreeSet<usize>,
     /// Says how the server outran its measured capacity, if it did, and in which phase.
-    pub drift: Option<(usize, String)>,
+    outran: Option<(usize, String)>,
+    pub drift: Drift,
+    pub predicted_range: Option<PredictedRange>,
     overload: Option<Overload>,
+    executions: Option<Executions>,
+    settled_by_us: BTreeMap<Repeat, [u64; 2]>,
     series: Series,
     delivered: Delivered,
     surge: Option<usize>,
@@ -88,11 +93,16 @@ impl<'a> Evidence<'a> {
             demand: DemandTally::default(),
             joined: BTreeMap::new(),
             capped: BTreeSet::new(),
-            drift: None,
+            outran: None,
+            drift: Drift::default(),
+            predicted_range: None,
+            executions: Executions::wanted(run),
+            settled_by_us: BTreeMap::new(),
             overload: Overload::planned(run),
             series: Series::new(0, &[]),
             delivered: Delivered::default(),
-            surge: recovery::surge(phases).filter(|_| run.workload.has_deadline()),
+            surge: surge(phases)
+                .filter(|_| run.workload.has_deadline() && run.header.has_own_load()),
             after_surge: BTreeMap::new(),
             latest_totals: BTreeMap::new(),
         };
@@ -114,12 +124,21 @@ impl<'a> Evidence<'a> {
             evidence.look_behind_proxy()?;
         }
         evidence.tested.calls_per_s = evidence.tested_rate();
-        evidence.drift =
-            evidence.overload.take().and_then(|one| one.drift(run, &evidence.timelines));
-        let drift =
-            evidence.drift.iter().map(|(_, words)| Warning::new(WarningCode::SpeedDrift, words));
-        evidence.warnings.extend(drift);
+        evidence.look_for_drift();
         Ok(evidence)
+    }
+
+    fn look_for_drift(&mut self) {
+        let (run, timelines) = (self.run, &self.timelines);
+        self.outran = self.overload.take().and_then(|one| one.drift(run, timelines));
+        let drift = self.executions.take().map(|all| all.drift(run, timelines, self.surge));
+        self.drift = drift.unwrap_or_default();
+        let outran = self.outran.iter().filter(|_| self.drift.eased_storm.is_none());
+        let findings: Vec<_> =
+            outran.map(|(_, words)| words).chain(&self.drift.findings).cloned().collect();
+        if !findings.is_empty() {
+            self.warnings.push(Warning::new(WarningCode::SpeedDrift, findings.join("; also, ")));
+        }
     }
 
     pub fn is_joined(&self) -> bool {
@@ -209,9 +228,10 @@ impl<'a> Evidence<'a> {
             && self.whole_repeats() == self.run.schedule.repeats.len()
     }
 
-    /// Returns whether the surge was meant to overload the server, and the server outran it.
-    pub fn outran_surge(&self) -> bool {
-        self.drift.as_ref().is_some_and(|(phase, _)| Some(*phase) == self.surge)
+    /// Says how the server was faster than its capacity during the storm, if it was.
+    pub fn eased_storm(&self) -> Option<&str> {
+        let outran = self.outran.as_ref().filter(|(phase, _)| Some(*phase) == self.surge);
+        self.drift.eased_storm.as_ref().or(outran.map(|(_, words)| words)).map(String::as_str)
     }
 
     /// Judges the recovery. A surge that `was_outrun` cannot show one.
@@ -222,10 +242,12 @@ impl<'a> Evidence<'a> {
             return Some(Recovery { surge: name, ..Recovery::undecided("the run is incomplete") });
         }
         let warm = self.timelines.iter().filter(|(repeat, _)| repeat.state == CacheState::Warm);
-        let aftermaths = warm.map(|(repeat, timeline)| Aftermath {
-            surge_end_us: timeline.bounds_us(surge).1,
-            last_phase_us: timeline.bounds_us(self.run.schedule.phases.len() - 1),
-            calls: self.after_surge.get(repeat).cloned().unwrap_or_default(),
+        let aftermaths = warm.filter_map(|(repeat, timeline)| {
+            let ends_us: Vec<_> = (0..self.run.schedule.phases.len())
+                .map(|phase| timeline.bounds_us(phase).1)
+                .collect();
+            let calls = self.after_surge.get(repeat).cloned().unwrap_or_default();
+            Aftermath::new(&ends_us, surge, self.settled_by_us.get(repeat).copied(), calls)
         });
         let judged = match Recovery::judge(aftermaths.collect()) {
             Recovery { recovered: Some(true), .. } if self.was_no_surge(surge) => {
@@ -286,7 +308,11 @@ impl<'a> Evidence<'a> {
             }
             RunEvent::Effort { repeat, effort } => self.efforts.add(repeat.state, effort),
             RunEvent::Warning(warning) => self.warnings.push(warning),
-            RunEvent::PinChecked { .. } | RunEvent::SimulatedWork { .. } => {}
+            RunEvent::Settled { repeat, by_calls_us } => {
+                self.settled_by_us.insert(repeat, by_calls_us);
+            }
+            RunEvent::PredictedRange(range) => self.predicted_range = Some(range),
+            RunEvent::PinChecked { .. } | RunEvent::Probed(_) | RunEvent::SimulatedWork { .. } => {}
             RunEvent::RunEnded { how, detail } => self.end = (how, detail),
         }
         Ok(())
@@ -389,6 +415,7 @@ impl<'a> Evidence<'a> {
             (execution.place.repeat, self.run.phase_and_class(&execution.place)?);
         self.timeline(repeat, execution.observed.ended_us)?;
         self.tested.add(execution, &self.run.workload.classes[class]);
+        self.executions.iter_mut().for_each(|executions| executions.add(execution, class));
         if !self.run.header.recorded {
             self.demand.add_execution(execution);
         } else if !self.clients.knows(execution.place.call) {

@@ -18,9 +18,10 @@ pub struct Measured<'a> {
     pub summary: Summary,
     /// Says how the answers are shorter than the baseline's, if they are.
     pub shorter: Option<String>,
+    /// Says how drift made the storm milder than it was planned, if it did.
+    pub eased_storm: Option<String>,
     readings: Vec<(Measure, Reading)>,
     lengths: Lengths,
-    outran_surge: bool,
 }
 
 pub struct Reading {
@@ -48,8 +49,15 @@ impl<'a> Measured<'a> {
         })?;
         lengths.finish();
         let summary = Summary::from_evidence(&mut sweep.evidence);
-        // A surge that overloaded the baseline is a real one, however well the candidate bore it.
-        let outran_surge = baseline.map_or(sweep.evidence.outran_surge(), |it| it.outran_surge);
+        // A surge that overloaded the baseline is a real one, however well a faster server bore it.
+        // If the server is the same, then its speed is no merit.
+        let own = sweep.evidence.eased_storm().filter(|_| {
+            baseline.is_none_or(|it| {
+                it.run.has_server_of(run) && sweep.evidence.drift.eased_storm.is_some()
+            })
+        });
+        let eased_storm = own.map(str::to_owned).or(baseline.and_then(|it| it.eased_storm.clone()));
+        let outran_surge = eased_storm.is_some();
         let shorter = baseline.and_then(|it| Shorter::find(&it.lengths, &lengths, &run.workload));
         let mut readings = sweep.read(measures, &summary, outran_surge);
         let mut wholeness = sweep.into_wholeness();
@@ -72,7 +80,7 @@ impl<'a> Measured<'a> {
             wholeness = discounted.into_wholeness();
         }
         let shorter = shorter.map(|shorter| shorter.words);
-        Ok(Self { run, summary, shorter, readings, lengths, outran_surge })
+        Ok(Self { run, summary, shorter, eased_storm, readings, lengths })
     }
 
     pub fn seen(&self, measure: Measure) -> Option<&[Point]> {

@@ -3,6 +3,7 @@
 mod clients;
 mod demand;
 mod distribution;
+mod drift;
 mod evidence;
 mod figure;
 mod generator;
@@ -11,7 +12,6 @@ mod load;
 mod measure;
 mod measured;
 mod oddities;
-mod overload;
 mod paired;
 mod parts;
 mod quality;
@@ -43,7 +43,7 @@ pub use measured::{Measured, Reading};
 pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
 pub use parts::Part;
 pub use quality::{Grade, Rulings};
-pub use recovery::{Aftermath, FEWEST_CALLS, Recovery, doubts as recovery_doubts, surge};
+pub use recovery::{Aftermath, Recovery, doubts as recovery_doubts};
 pub use samples::GpuFigures;
 pub use series::Step;
 pub use stats::Stats;
@@ -53,10 +53,12 @@ pub use verdict::sentence;
 pub use worst::Way;
 
 use crate::error::Result;
-use crate::record::{self, Capacity, ColdMethod, Run, RunEnd, Wholeness};
+use crate::record::{self, Capacity, ColdMethod, Imported, PredictedRange, Run, RunEnd, Wholeness};
+use crate::schedule::surge;
 use crate::terms::{CacheState, ServerKind, Warning, WarningCode, Work};
 use crate::units::millis;
 use demand::PeakDemand;
+use drift::Pace;
 use evidence::Evidence;
 use parts::{Tasks, Turn};
 use samples::GpuSummary;
@@ -67,6 +69,8 @@ pub struct Summary {
     pub format: u64,
     pub complete: bool,
     pub simulated: bool,
+    /// Null unless another tool made the measurements.
+    pub imported: Option<Imported>,
     /// The answer, in one sentence.
     pub verdict: String,
     pub ended: RunEnd,
@@ -98,12 +102,16 @@ pub struct Summary {
     pub timeline: Series,
     /// Of the warm repeats.
     pub simulated_work: Option<Work>,
+    /// Null unless the simulated server was fitted to a run.
+    pub predicted_range: Option<PredictedRange>,
     pub gpu: Option<GpuSummary>,
     /// Null in a simulation and in a recording.
     pub generator: Option<Generator>,
     pub tested: Tested,
     #[serde(skip)]
     pub demand: PeakDemand,
+    #[serde(skip)]
+    pub pace: Pace,
     /// This is the largest `max_tokens` of any call. It is `None` in a recording, whose clients may
     /// set no limit.
     #[serde(skip)]
@@ -128,20 +136,26 @@ impl Summary {
 
     fn from_evidence(evidence: &mut Evidence) -> Self {
         let run = evidence.run;
-        let recovery = evidence.recovery(evidence.outran_surge());
+        let recovery = evidence.recovery(evidence.eased_storm().is_some());
         let timeline = evidence.take_series();
         let (tallies, workload) = (&evidence.tallies, &run.workload);
         let are_streamed = workload.classes.iter().all(|class| class.streams);
-        let stats = |tally: &stats::Tally| tally.stats(workload.has_deadline(), are_streamed);
+        let stats = |tally: &stats::Tally| {
+            let mut stats = tally.stats(workload.has_deadline(), are_streamed);
+            // Other tools do not record when a request should have been sent.
+            stats.send_lag_ms.take_if(|_| run.header.imported.is_some());
+            stats
+        };
         let classes = workload.classes.iter().zip(&tallies.classes).filter_map(|(class, tally)| {
             Some((class.name.clone()?, tally.stats(class.deadline.is_some(), class.streams)))
         });
         let names = workload.phases.iter().map(|phase| phase.name.clone());
-        let max_tokens = evidence.oddities.max_tokens.filter(|_| !run.header.recorded);
+        let max_tokens = evidence.oddities.max_tokens.filter(|_| run.header.has_own_load());
         let mut summary = Self {
             format: record::FORMAT,
             complete: evidence.is_complete(),
             simulated: run.header.simulated,
+            imported: run.header.imported.clone(),
             verdict: String::new(),
             ended: evidence.end.0,
             capacity: run.header.capacity,
@@ -156,14 +170,15 @@ impl Summary {
             marked: evidence.parts.marked(are_streamed),
             clients: std::mem::take(&mut evidence.clients).finish(),
             recovery,
-            surge: recovery::surge(&run.schedule.phases)
-                .map(|phase| workload.phases[phase].name.clone()),
+            surge: surge(&run.schedule.phases).map(|phase| workload.phases[phase].name.clone()),
             timeline,
             simulated_work: evidence.simulated_work,
+            predicted_range: evidence.predicted_range,
             gpu: evidence.gpu.summary(&run.header.machine.gpus),
             generator: evidence.efforts.summary(),
             tested: evidence.tested.clone(),
             demand: evidence.demand.finish(Tested::planned(run).calls_per_s),
+            pace: std::mem::take(&mut evidence.drift.pace),
             max_tokens: max_tokens.map(|(_, most)| most),
             sources: BTreeMap::new(),
             warnings: Vec::new(),

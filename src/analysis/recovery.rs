@@ -3,20 +3,20 @@
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::config::{Policy, RetryRule, Workload};
+use crate::config::{Cancel, Policy, RetryRule, Workload};
 use crate::record::Capacity;
-use crate::schedule::{PlannedPhase, Schedule};
-use crate::terms::{Warning, WarningCode};
-use crate::units::{self, figure, seconds};
+use crate::schedule::{Schedule, surge};
+use crate::terms::{FEWEST_JUDGED_CALLS, Warning, WarningCode};
+use crate::units::{self, counted, figure, seconds};
 
-/// If this many calls are all timely, the timely share is at least 95% with 95% confidence.
-pub const FEWEST_CALLS: usize = 59;
 /// The server has recovered once no later window of this many calls has more than 5% late.
 const WINDOW: usize = 60;
 /// In a queueing model of a retry storm, fewer calls in one timeout, or a last phase of fewer
 /// timeouts, often gave the wrong verdict by chance.
 const FEWEST_CALLS_IN_A_TIMEOUT: f64 = 80.0;
 const FEWEST_TIMEOUTS: u32 = 9;
+/// On the simulated vLLM, cancelling cured the full-length storm only with shorter answers than this.
+const SHORT_ANSWER_TOKENS: u64 = 64;
 
 #[derive(Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Recovery {
@@ -31,19 +31,11 @@ pub struct Recovery {
 
 /// The part of one warm repeat that follows its heaviest phase.
 pub struct Aftermath {
-    pub surge_end_us: u64,
-    pub last_phase_us: (u64, u64),
-    /// Holds each call's planned time, and whether it met its deadline.
-    pub calls: Vec<(u64, bool)>,
-}
-
-/// Returns the heaviest phase, provided that the run ends in a lighter one. A closed loop eases off
-/// when the server slows, so it cannot show a recovery.
-pub fn surge(phases: &[PlannedPhase]) -> Option<usize> {
-    let rates: Vec<_> = phases.iter().map(PlannedPhase::weight).collect::<Option<_>>()?;
-    let (heaviest, _) = (rates.iter().enumerate())
-        .max_by(|(_, a), (_, b)| a.0.total_cmp(&b.0).then(a.1.total_cmp(&b.1)))?;
-    (heaviest + 1 < rates.len()).then_some(heaviest)
+    surge_end_us: u64,
+    /// The verdict rests on the calls that were planned from this time on.
+    judged_from_us: u64,
+    /// Holds each call's planned time, and whether it met its deadline, in order.
+    calls: Vec<(u64, bool)>,
 }
 
 /// Warns of each way in which a plan is too small for its verdict on recovery to be trusted.
@@ -60,7 +52,7 @@ pub fn doubts(
     let calls =
         ((last.calls().unwrap_or(0) * workload.repeats.warm) as f64 * judged).round() as u64;
     let length = last.length().unwrap_or_default();
-    let needed = 4 * FEWEST_CALLS as u64;
+    let needed = 4 * FEWEST_JUDGED_CALLS as u64;
     let timeout =
         policy.patience(&workload.classes).filter(|&timeout| timeout < RetryRule::DEFAULT_TIMEOUT);
     let in_a_timeout =
@@ -83,7 +75,26 @@ pub fn doubts(
         )),
     ];
     let warning = |words| Warning::new(WarningCode::StormTooSmall, words);
-    doubts.into_iter().flatten().map(warning).collect()
+    let too_short = timeout.and_then(|_| short_answers(workload, policy));
+    doubts.into_iter().flatten().map(warning).chain(too_short).collect()
+}
+
+/// A call that is cancelled while it decodes has wasted its whole prefill, and that waste can keep a
+/// storm alive. A short answer ends before its client gives up.
+fn short_answers(workload: &Workload, policy: &Policy) -> Option<Warning> {
+    let cancels = policy.gateway.as_ref().is_none_or(|rule| rule.cancel != Cancel::Never);
+    let sets_lengths = workload.traces().next().is_some()
+        || workload.classes.iter().any(|class| class.prompts.sets_output_lengths());
+    let tokens = workload.classes.iter().map(|class| class.max_tokens).max()?;
+    let words = format!(
+        "the answers have at most {}, which hides the work that is wasted on cancelled calls, so a \
+         server may recover here and collapse under real answers; unless yours are as short, use \
+         max_tokens = 256 and ignore_eos = true",
+        counted(tokens, "token")
+    );
+    let retries = policy.most_executions(&workload.classes) > 1;
+    (cancels && retries && !sets_lengths && tokens < SHORT_ANSWER_TOKENS)
+        .then(|| Warning::new(WarningCode::ShortStormAnswers, words))
 }
 
 impl Recovery {
@@ -102,18 +113,12 @@ impl Recovery {
         Self { why: Some(why.into()), ..Self::default() }
     }
 
-    pub fn judge(mut repeats: Vec<Aftermath>) -> Self {
-        for Aftermath { calls, last_phase_us: (_, end), .. } in &mut repeats {
-            // Turns planned after the last phase meet an otherwise idle server, so they do not
-            // count.
-            calls.retain(|(planned, _)| planned <= end);
-            calls.sort_unstable();
-        }
-        let last_quarters: Vec<_> = repeats.iter().map(Aftermath::last_quarter).collect();
+    pub fn judge(repeats: Vec<Aftermath>) -> Self {
+        let last_quarters: Vec<_> = repeats.iter().map(Aftermath::judged_calls).collect();
         let calls: usize = last_quarters.iter().map(|&(_, calls)| calls).sum();
-        if calls < FEWEST_CALLS {
+        if calls < FEWEST_JUDGED_CALLS {
             return Self::undecided(format!(
-                "it takes {FEWEST_CALLS} calls in the last quarter of the last phase, and there were {calls}; \
+                "it takes {FEWEST_JUDGED_CALLS} calls in the last quarter of the last phase, and there were {calls}; \
                  lengthen that phase"
             ));
         }
@@ -135,11 +140,26 @@ impl Recovery {
 }
 
 impl Aftermath {
-    /// Counts the timely calls and all calls in the last quarter of the last phase.
-    pub fn last_quarter(&self) -> (usize, usize) {
-        let (start, end) = self.last_phase_us;
-        let from = end - end.saturating_sub(start) / 4;
-        let calls = &self.calls[self.calls.partition_point(|&(planned, _)| planned < from)..];
+    /// `calls` are those after the surge. A quick storm is judged by the calls that it `settled_by`,
+    /// and any other by the last quarter of its last phase. Returns `None` if no phase followed.
+    pub fn new(
+        phase_ends_us: &[u64],
+        surge: usize,
+        settled_by_us: Option<[u64; 2]>,
+        mut calls: Vec<(u64, bool)>,
+    ) -> Option<Self> {
+        let &[.., start, end] = phase_ends_us.get(surge..)? else { return None };
+        let [from, until] = settled_by_us.unwrap_or([end - end.saturating_sub(start) / 4, end]);
+        // Turns planned after the last phase meet an otherwise idle server, so they do not count.
+        calls.retain(|&(planned, _)| planned <= until);
+        calls.sort_unstable();
+        Some(Self { surge_end_us: phase_ends_us[surge], judged_from_us: from, calls })
+    }
+
+    /// Counts the timely calls and all calls among those that the verdict rests on.
+    pub fn judged_calls(&self) -> (usize, usize) {
+        let earlier = self.calls.partition_point(|&(planned, _)| planned < self.judged_from_us);
+        let calls = &self.calls[earlier..];
         (calls.iter().filter(|&&(_, timely)| timely).count(), calls.len())
     }
 
@@ -165,7 +185,7 @@ mod tests {
     fn repeat(calls: u64, is_timely: impl Fn(u64) -> bool) -> Aftermath {
         let at = |second| (100 + second) * 1_000_000;
         let calls_seen = (0..calls).rev().map(|second| (at(second), is_timely(second))).collect();
-        Aftermath { surge_end_us: at(0), last_phase_us: (at(0), at(calls)), calls: calls_seen }
+        Aftermath::new(&[at(0), at(calls)], 0, None, calls_seen).unwrap()
     }
 
     #[test]
@@ -181,8 +201,8 @@ mod tests {
 
     #[test]
     fn timely_turns_after_the_last_phase_are_no_recovery() {
-        let mut storm = repeat(4000, |s| s > 400);
-        storm.last_phase_us.1 = 500_000_000;
+        let calls = repeat(4000, |s| s > 400).calls;
+        let storm = Aftermath::new(&[100_000_000, 500_000_000], 0, None, calls).unwrap();
         assert_eq!(Recovery::judge(vec![storm]).recovered, Some(false));
     }
 

@@ -80,6 +80,13 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
     ];
     let describe = |(figure, is_known, source, why): (&'static str, bool, &str, &str)| {
         let source = if summary.simulated { "simulated" } else { source };
+        let (source, why) = match summary.imported {
+            Some(_) if figure == "timely" => ("imported", "no --deadline was given to `import`"),
+            Some(_) if why != "no call completed" => {
+                ("imported", "the imported results do not have it")
+            }
+            _ => (source, why),
+        };
         (figure, if is_known { source.to_owned() } else { format!("unknown: {why}") })
     };
     of_answers.into_iter().chain(others).map(describe).collect()

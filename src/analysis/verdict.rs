@@ -4,8 +4,8 @@ use super::distribution::Latency;
 use super::evidence::Evidence;
 use super::{Client, Stats, Summary};
 use crate::input::written;
-use crate::record::{OPEN_CALLS, RunEnd};
-use crate::units::{count, counted, figure, seconds, share};
+use crate::record::{OPEN_CALLS, Outlook, PredictedRange, RunEnd};
+use crate::units::{count, counted, figure, seconds, share, time_ms};
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> String {
     let mut figures = figures(summary, evidence);
@@ -27,7 +27,35 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> String {
         (_, Some(recovery)) => format!("{recovery}: {figures}"),
         (_, None) => figures,
     };
-    sentence(&words, summary.simulated)
+    let range = summary.predicted_range.as_ref().map(range).unwrap_or_default();
+    let source =
+        summary.imported.as_ref().map(|imported| format!("imported from {}: ", imported.from));
+    sentence(&format!("{}{words}{range}", source.unwrap_or_default()), summary.simulated)
+}
+
+/// Says how far the figure that matters most moves between the ends of a fit's range.
+fn range(PredictedRange { fastest, slowest }: &PredictedRange) -> String {
+    let fate = |outlook: &Outlook| match outlook.recovered {
+        Some(true) => "recovers",
+        Some(false) => "does not recover",
+        None => "may or may not recover",
+    };
+    let p95 = |outlook: &Outlook| outlook.e2e_p95_ms.map_or("unanswered".to_owned(), time_ms);
+    let words = match fastest.timely_pct.zip(slowest.timely_pct) {
+        _ if fastest.recovered != slowest.recovered => {
+            format!(
+                "the server {} at its fastest, and {} at its slowest",
+                fate(fastest),
+                fate(slowest)
+            )
+        }
+        Some((most, least)) if most - least >= 1.0 => {
+            format!("{}% to {}% of the calls are timely", least.floor(), most.ceil())
+        }
+        _ if fastest.e2e_p95_ms.is_none() => return String::new(),
+        _ => format!("p95 end to end is {} to {}", p95(fastest), p95(slowest)),
+    };
+    format!("; within the fit's range, {words}")
 }
 
 /// A recording that has not ended may lack calls that are open or have failed. Its shares would then
@@ -73,8 +101,11 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     if stats.calls == 0 {
         return "no call was recorded".to_owned();
     }
-    let noun =
-        if evidence.run.header.recorded { "call".to_owned() } else { format!("{state} call") };
+    let noun = if evidence.run.header.has_own_load() {
+        format!("{state} call")
+    } else {
+        "call".to_owned()
+    };
     let calls = |calls| counted(calls, &noun);
     let empty = stats.answers.map_or(0, |answers| answers.empty);
     if empty > 0 && stats.answered() == 0 {

@@ -39,14 +39,14 @@ const CHECKS: &[(WarningCode, Check)] = &[
     (WarningCode::BelowCapacity, load::below_capacity),
 ];
 
-/// Recordings skip these warnings, which concern workload settings that their clients do not use.
+/// Recordings and imports skip these warnings, which concern settings that their clients did not use.
 const NOT_OF_RECORDINGS: [WarningCode; 3] =
     [WarningCode::PromptCache, WarningCode::ShortOutput, WarningCode::PolicyIdle];
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> Vec<Warning> {
     let found = CHECKS
         .iter()
-        .filter(|(code, _)| !(evidence.run.header.recorded && NOT_OF_RECORDINGS.contains(code)))
+        .filter(|(code, _)| evidence.run.header.has_own_load() || !NOT_OF_RECORDINGS.contains(code))
         .filter_map(|(code, check)| Some(Warning::new(code.clone(), check(summary, evidence)?)));
     found.chain(evidence.warnings.iter().cloned()).collect()
 }

@@ -99,5 +99,14 @@ async fn describe(server: &Server, workload: &Workload) -> Found {
     pin.set("runtime.context_length", context_length);
     pin.set("runtime.slots", Field::reported(&props, "/total_slots"));
     pin.set("sampling.server_defaults", Field::hashed(defaults));
+    // No route tells these, so they are known only from the command that starts the server.
+    let flags = [
+        ("runtime.batch_tokens", ["--batch-size", "-b"]),
+        ("runtime.prompt_cache_mib", ["--cache-ram", "-cram"]),
+    ];
+    for (name, spellings) in flags {
+        let given = workload.server.command.windows(2).rfind(|pair| spellings.contains(&&*pair[0]));
+        pin.set_if_told(name, Source::Declared, given.and_then(|pair| pair[1].parse().ok()));
+    }
     found
 }

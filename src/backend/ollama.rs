@@ -145,6 +145,10 @@ async fn describe(server: &Server, workload: &Workload) -> Found {
     pin.set("template.text", Field::hashed(pick(&show, "/template")));
     pin.set("template.rendered", rendered);
     pin.set("runtime.build", Field::reported(&endpoint.get_json("/api/version").await, "/version"));
+    // Before 0.30, Ollama kept no prompts but those in its slots.
+    let minor = |build: String| build.strip_prefix("0.")?.split('.').next()?.parse::<u64>().ok();
+    let is_older = pin.text("runtime.build").and_then(minor).is_some_and(|minor| minor < 30);
+    pin.set_if_told("runtime.prompt_cache_mib", Source::Reported, is_older.then_some(0));
     pin.set("runtime.context_length", Field::reported(&loaded, "/context_length"));
     let family = pick(&show, "/details/family");
     let defaults = show.map(|show| sorted_lines(&show["parameters"]));

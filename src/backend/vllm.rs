@@ -7,10 +7,11 @@ use serde_json::{Value, json};
 use super::{Backend, MetricNames, Metrics, NOT_RESTARTED, Server, chat_fields, standard_dialect};
 use crate::api::merge;
 use crate::config::Sampling;
-use crate::pin::{Field, Found, Source, pick, probes};
+use crate::pin::{Field, Found, Pin, Source, pick, probes};
 use crate::record::ColdMethod;
 
 const DEV_MODE: &str = "VLLM_SERVER_DEV_MODE=1";
+const CACHE_INFO: &str = "vllm:cache_config_info{";
 const SERVER_INFO: &str = "/server_info?config_format=json";
 
 pub const BACKEND: Backend = Backend {
@@ -92,7 +93,32 @@ async fn describe(server: &Server, sampling: &Sampling) -> Found {
     pin.set("runtime.build", Field::reported(&endpoint.get_json("/version").await, "/version"));
     pin.set("runtime.context_length", Field::reported(&listing, "/max_model_len"));
     pin.set("runtime.slots", slots(&config));
+    let metrics = endpoint.get("/metrics").await.map(|reply| reply.body).unwrap_or_default();
+    set_sizes(pin, &config.unwrap_or_default(), &String::from_utf8_lossy(&metrics));
     found
+}
+
+/// Pins the batch of each engine, and the KV cache of all of them together.
+fn set_sizes(pin: &mut Pin, config: &Value, metrics: &str) {
+    let caches: Vec<_> = metrics.lines().filter_map(|line| line.strip_prefix(CACHE_INFO)).collect();
+    let label = |name: &str| {
+        let mut labels =
+            caches.first()?.split([',', '}']).filter_map(|label| label.split_once('='));
+        labels.find(|&(key, _)| key == name)?.1.trim_matches('"').parse::<u64>().ok()
+    };
+    let engines = engines(config).or(Some(caches.len() as u64)).filter(|&engines| engines > 0);
+    // The count of blocks is summed over the engines already. Only newer releases give the tokens.
+    let in_tokens = label("kv_cache_size_tokens").zip(engines);
+    let kv = in_tokens.or(label("num_gpu_blocks").zip(label("block_size")));
+    let scheduler = &config["scheduler_config"];
+    let batch = scheduler["max_num_scheduled_tokens"].as_u64();
+    let sizes = [
+        ("runtime.engines", engines),
+        ("runtime.batch_tokens", batch.or(scheduler["max_num_batched_tokens"].as_u64())),
+        ("runtime.kv_tokens", kv.map(|(each, times)| each.saturating_mul(times))),
+        ("runtime.block_tokens", label("block_size")),
+    ];
+    sizes.into_iter().for_each(|(name, size)| pin.set_if_told(name, Source::Reported, size));
 }
 
 /// Returns the entry of the model that a LoRA adapter is applied to.
@@ -110,17 +136,20 @@ fn slots(config: &Result<Value, String>) -> Field {
         return stated;
     };
     let active = config["scheduler_config"]["max_num_active_seqs"].as_u64().unwrap_or(most);
-    // Behind an outside load balancer, an address leads only to the engines of its own node.
+    let slots = active.min(most).saturating_mul(engines(config).unwrap_or(1).max(1));
+    Field::known(Source::Reported, slots).revising(&stated)
+}
+
+/// Behind an outside load balancer, an address leads only to the engines of its own node.
+fn engines(config: &Value) -> Option<u64> {
     let parallel = &config["parallel_config"];
-    let engines = if parallel["data_parallel_external_lb"] == true {
+    if parallel["data_parallel_external_lb"] == true {
         Some(1)
     } else if parallel["data_parallel_hybrid_lb"] == true {
         parallel["data_parallel_size_local"].as_u64()
     } else {
         parallel["data_parallel_size"].as_u64()
-    };
-    let slots = active.min(most).saturating_mul(engines.unwrap_or(1).max(1));
-    Field::known(Source::Reported, slots).revising(&stated)
+    }
 }
 
 async fn empty_prompt_cache(server: &Server) -> Result<ColdMethod, String> {
@@ -147,4 +176,29 @@ async fn empty_prompt_cache(server: &Server) -> Result<ColdMethod, String> {
     Err(format!(
         "the server would not empty it, as other requests ran or its KV connector declined; {NOT_RESTARTED}"
     ))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sizes(config: Value, metrics: &str) -> [Option<u64>; 4] {
+        let mut pin = Pin::default();
+        set_sizes(&mut pin, &config, metrics);
+        ["engines", "batch_tokens", "kv_tokens", "block_tokens"]
+            .map(|name| pin.count(&format!("runtime.{name}")))
+    }
+
+    #[test]
+    fn the_kv_cache_of_every_engine_is_counted_once() {
+        let captured = include_str!("../../tests/wire/vllm/metrics-idle.http");
+        let config = json!({ "scheduler_config": { "max_num_batched_tokens": 256 } });
+        assert_eq!(sizes(config, captured), [1, 256, 46_592, 128].map(Some));
+        let two =
+            |labels: &str| format!("{CACHE_INFO}block_size=\"16\",{labels}}} 1.0\n").repeat(2);
+        for labels in ["num_gpu_blocks=\"200\"", "kv_cache_size_tokens=\"1600\""] {
+            assert_eq!(sizes(Value::Null, &two(labels)), [Some(2), None, Some(3200), Some(16)]);
+        }
+        assert_eq!(sizes(Value::Null, "404 Not Found"), [None; 4]);
+    }
 }

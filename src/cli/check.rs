@@ -55,6 +55,7 @@ pub fn execute(args: &Args) -> Result<()> {
             "max_attempts": policy.most_attempts(&workload.classes),
             "max_executions": policy.most_executions(&workload.classes),
             "duration_s": length(workload).map(|length| length.as_secs_f64()),
+            "calibration_limit_s": calibration(&job).map(|limit| limit.as_secs_f64()),
             "prompts_sha256": job.prompts.sha256,
             "warnings": shortfalls,
             "workload": workload.resolved(),
@@ -111,14 +112,28 @@ pub fn outline(job: &Job, policies: usize) -> String {
     let total = length(workload).filter(|length| !length.is_zero()).map(|length| {
         let whole_seconds =
             (length.as_secs_f64() * (repeats.cold + repeats.warm) as f64).ceil() as u64;
-        let length = written(Duration::from_secs(whole_seconds));
+        let at_most = if workload.quick { "at most " } else { "" };
+        let length = format!("{at_most}{}", written(Duration::from_secs(whole_seconds)));
         match policies {
             0 | 1 => format!("; {length} of load in all"),
             _ => format!("; {length} of load for each of {policies} policies"),
         }
     });
     let total = total.unwrap_or_default();
-    format!("{} cold and {} warm repeats of {content}{total}", repeats.cold, repeats.warm)
+    let first = calibration(job).map(|limit| {
+        format!(
+            "; before that, {} to {} to measure capacity",
+            written(workload.calibration),
+            written(limit)
+        )
+    });
+    let first = first.unwrap_or_default();
+    format!("{} cold and {} warm repeats of {content}{total}{first}", repeats.cold, repeats.warm)
+}
+
+/// Returns how long calibration may take, if the job needs it.
+fn calibration(job: &Job) -> Option<Duration> {
+    (job.workload.needs_capacity() && job.like.is_none()).then(|| job.workload.calibration_limit())
 }
 
 fn describe(phase: &Phase) -> String {

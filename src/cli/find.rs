@@ -70,6 +70,9 @@ struct Common {
     /// Then try the prediction on the real server, and print the two side by side
     #[arg(long, requires = "simulate")]
     confirm: bool,
+    /// Confirm with quick storms, which stop as soon as their verdicts are settled
+    #[arg(long, requires = "confirm")]
+    quick: bool,
     /// Repeats of each step, and of each run that confirms
     #[arg(long, value_name = "N", default_value_t = 3, value_parser = value_parser!(u64).range(1..=MOST_REPEATS))]
     warm: u64,
@@ -197,6 +200,7 @@ impl Common {
         let mut tree = load_tree(&self.workload)?;
         self.target.apply(&mut tree)?;
         set(&mut tree, "time_scale", "--time-scale", self.time_scale.map(number));
+        set(&mut tree, "quick", "--quick", self.quick.then_some(true.into()));
         if self.simulate.is_some() && !self.confirm && tree.find("server.url").is_none() {
             set(&mut tree, "server.url", "--simulate", Some("http://simulated.invalid".into()));
         }

@@ -84,6 +84,9 @@ pub struct TrafficFlags {
     /// Multiply the times of the workload and the policy, to run a long storm short
     #[arg(long, value_name = "X", conflicts_with = "like")]
     time_scale: Option<String>,
+    /// Start a storm with its backlog built, and stop as soon as its verdict is settled
+    #[arg(long, conflicts_with = "like")]
+    quick: bool,
     /// [default: 0]
     #[arg(long, value_name = "N", visible_alias = "random-seed", conflicts_with = "like")]
     seed: Option<String>,
@@ -139,7 +142,7 @@ pub fn set(tree: &mut Node, path: &str, flag: &str, value: Option<Value>) {
     }
 }
 
-fn text(flag: &Option<String>) -> Option<Value> {
+pub fn text(flag: &Option<String>) -> Option<Value> {
     flag.as_deref().map(Value::from)
 }
 
@@ -151,7 +154,7 @@ fn number(flag: &Option<String>) -> Option<Value> {
 }
 
 /// Reads a bare number as seconds, as other tools' flags do.
-fn time(flag: &Option<String>) -> Option<Value> {
+pub fn time(flag: &Option<String>) -> Option<Value> {
     flag.as_ref().map(|text| {
         if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.clone() }.into()
     })
@@ -199,6 +202,7 @@ impl TrafficFlags {
             tree.take("prompts.column");
         }
         set(tree, "time_scale", "--time-scale", number(&self.time_scale));
+        set(tree, "quick", "--quick", self.quick.then_some(true.into()));
         set(tree, "prompts.file", "--prompts", text(&self.prompts));
         set(tree, "prompts.column", "--column", text(&self.column));
         set(tree, "prompts.endpoint", "--endpoint", text(&self.endpoint));

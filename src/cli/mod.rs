@@ -9,6 +9,7 @@ mod fit;
 mod flags;
 mod gate;
 mod gateway;
+mod import;
 mod init;
 mod merge;
 mod pin;
@@ -64,6 +65,8 @@ enum Command {
     Run(Box<run::Args>),
     /// Make one run of the shards of a load from several machines
     Merge(merge::Args),
+    /// Make a run of the results of vllm bench serve, GuideLLM or AIPerf, or of a CSV
+    Import(import::Args),
     /// Print a run's report again, from its records
     Report(report::Args),
     /// Set runs beside a baseline: what differs, what changed, and how surely
@@ -113,6 +116,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Pin(args) => online(async |interrupt| interrupt.or(pin::execute(args)).await),
         Command::Run(args) => run::execute(&args),
         Command::Merge(args) => merge::execute(&args),
+        Command::Import(args) => import::execute(&args),
         Command::Report(args) => report::execute(&args),
         Command::Sign(args) => sign::execute(&args),
         Command::Gateway(args) => gateway::execute(&args),

@@ -64,8 +64,10 @@ pub fn execute(args: &Args) -> Result<()> {
         let words = "that run is simulated, and its rates say nothing of a real server";
         return Err(Error::input(words).at("--like").help("add --simulate, or run without --like"));
     }
-    if earlier.as_ref().is_some_and(|earlier| earlier.header.recorded) {
-        return Err(Error::input("that is a gateway's recording, and has no schedule")
+    if let Some(earlier) = earlier.as_ref().filter(|earlier| !earlier.header.has_own_load()) {
+        let what =
+            if earlier.header.recorded { "a gateway's recording" } else { "an imported run" };
+        return Err(Error::input(format!("that is {what}, and has no schedule"))
             .at("--like")
             .help("replay it with a phase's `trace`"));
     }

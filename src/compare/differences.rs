@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::analysis::{Figure, Measure};
-use crate::config::{GatewayRule, Policy, RetryRule, Workload};
+use crate::analysis::{Figure, Measure, Measured};
+use crate::config::{GatewayRule, Load, Phase, Policy, RetryRule, Workload};
 use crate::console::excerpt;
 use crate::input::scale_times;
 use crate::pin::Field;
@@ -15,6 +15,8 @@ use crate::units::figure;
 
 pub const APART: &str =
     "the runs did not take turns, so a machine that drifted between them can pass for a change";
+/// Imported runs can be compared if their rates, and their prompts' lengths, lie within this ratio.
+const SAME_IMPORTED_LOAD: f64 = 1.05;
 const SET: &str = "set";
 const NOT_SET: &str = "not set";
 
@@ -170,7 +172,8 @@ fn workload_settings(run: &Run) -> Settings {
         resolved[key].take();
     }
     let short = |hash: &String| hash.chars().take(12).collect::<String>();
-    resolved["prompts"]["content"] = short(&header.prompts.sha256).into();
+    resolved["prompts"]["content"] =
+        header.imported.is_none().then(|| short(&header.prompts.sha256)).into();
     resolved["quality"]["checks"] = header.checks_sha256.as_ref().map(short).into();
     resolved["capacity"] =
         header.capacity.map(|capacity| format!("{} calls/s", figure(capacity.calls_per_s))).into();
@@ -201,7 +204,8 @@ pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
         (phases, workload.classes.iter().map(|class| class.name.clone()).collect::<Vec<_>>())
     };
     let caching = |workload: &Workload| (workload.prompts.reuse, workload.prompts.shared_prefix);
-    let is_same_load = baseline.header.schedule_sha256 == candidate.header.schedule_sha256
+    let is_same_load = (baseline.header.schedule_sha256 == candidate.header.schedule_sha256
+        || are_imports_of_one_load(baseline, candidate))
         && names(before) == names(after);
     let mut found = Vec::new();
     let mut add = |kind, words: &str, is_paired| {
@@ -211,8 +215,17 @@ pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
         add(DifferenceKind::Simulation, "one run is simulated and the other is real", false);
     }
     if !is_same_load {
-        let words = "the runs had different schedules; replay the baseline's with --like, or run \
-                     both in one `run`";
+        let words = match baseline.header.imported.is_some() || candidate.header.imported.is_some()
+        {
+            true => {
+                "the runs had different loads; import as many results of one tool for each, made \
+                     with the same settings"
+            }
+            false => {
+                "the runs had different schedules; replay the baseline's with --like, or run \
+                      both in one `run`"
+            }
+        };
         add(DifferenceKind::Workload, words, false);
     }
     if before.deadlines() != after.deadlines() {
@@ -224,9 +237,41 @@ pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
     found
 }
 
+/// Another tool's load has no schedule on record, so its rates and its prompts' length must do.
+fn are_imports_of_one_load(baseline: &Run, candidate: &Run) -> bool {
+    let (Some(before), Some(after)) = (&baseline.header.imported, &candidate.header.imported)
+    else {
+        return false;
+    };
+    let is_near = |a: f64, b: f64| a.max(b) <= a.min(b) * SAME_IMPORTED_LOAD;
+    let is_alike = |(a, b): (&Phase, &Phase)| match (a.load, b.load) {
+        (Load::Rate(a), Load::Rate(b)) => is_near(a, b),
+        _ => (a.load, a.concurrency) == (b.load, b.concurrency),
+    };
+    let [a, b] = [before, after].map(|imported| imported.mean_prompt_tokens.unwrap_or(0) as f64);
+    before.from == after.from
+        && is_near(a, b)
+        && baseline.workload.repeats == candidate.workload.repeats
+        && baseline.workload.phases.iter().zip(&candidate.workload.phases).all(is_alike)
+}
+
 /// Returns whether two real runs were made separately. The arms of one run share a start time.
 pub fn ran_apart(baseline: &Run, candidate: &Run) -> bool {
     baseline.header.started_at != candidate.header.started_at && !candidate.header.simulated
+}
+
+/// Returns how many times as fast one server was for the candidate as for the baseline, and a
+/// description, if that differed. Between runs that did not take turns it may be a real change.
+pub fn speed_drift(baseline: &Measured, candidate: &Measured) -> Option<(f64, String)> {
+    let (before, after) = (baseline.run, candidate.run);
+    let took_turns = before.header.started_at == after.header.started_at;
+    let speed = candidate.summary.pace.speed_beside(&baseline.summary.pace)?;
+    let words = format!(
+        "the same server was {} times as fast for the candidate as for the baseline, on calls of the \
+         same size under the same load; that is no effect of the policy, so run both again",
+        figure(speed)
+    );
+    (took_turns && before.has_server_of(after)).then_some((speed, words))
 }
 
 /// Returns whether the measure is a time to first token, and the runs stream different classes.

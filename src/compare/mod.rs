@@ -7,7 +7,7 @@ mod verdict;
 use serde::Serialize;
 
 pub use differences::{APART, Difference, DifferenceKind, Mismatch, confounders, differences};
-pub use differences::{mismatches, policy_differences, ran_apart, streams_differ};
+pub use differences::{mismatches, policy_differences, ran_apart, speed_drift, streams_differ};
 pub use row::{Direction, Row};
 
 use crate::analysis::{Among, Figure, Measure, Measured, Slice, sentence};
@@ -158,6 +158,7 @@ impl Candidate {
             let before = same.and_then(|same| baseline.reading(same.measure));
             let is_paired = incomparable.is_empty()
                 && (has_same_checks || !line.measure.figure.needs_checks())
+                && (!candidate.run.workload.quick || line.measure.figure == Figure::Recovered)
                 && !streams_differ(baseline.run, candidate.run, line.measure);
             let (after, are_apart) =
                 (candidate.reading(line.measure)?, ran_apart(baseline.run, candidate.run));

@@ -1,7 +1,7 @@
 //! Writes a comparison's verdict, and warnings about how it could mislead.
 
 use super::confounders;
-use super::{APART, Candidate, DifferenceKind, Direction, Row, ran_apart};
+use super::{APART, Candidate, DifferenceKind, Direction, Row, ran_apart, speed_drift};
 use crate::analysis::{FEWEST_PAIRS, Measured, Unit};
 use crate::terms::{Warning, WarningCode};
 use crate::units::counted;
@@ -141,6 +141,7 @@ pub fn callouts(compared: &Candidate, baseline: &Measured, candidate: &Measured)
     let paired = [
         (WarningCode::FasterButWorse, faster_but_worse(compared, candidate)),
         (WarningCode::MeanNotTail, mean_not_tail(compared)),
+        (WarningCode::SpeedDrift, speed_drift(baseline, candidate).map(|(_, words)| words)),
         (WarningCode::Confounded, confounded),
         (WarningCode::FewRepeats, few_repeats),
         (WarningCode::RanApart, ran_apart(baseline.run, candidate.run).then(|| APART.to_owned())),

@@ -48,6 +48,8 @@ pub struct Curve {
     /// `rate` or `concurrency` is the load of the last step before the first that did not pass.
     pub rate: Option<f64>,
     pub concurrency: Option<u64>,
+    /// The load that passes on the slowest and on the fastest server that the fit allows.
+    pub range: Option<[Option<f64>; 2]>,
     /// The steps are sorted by load, lightest first.
     pub steps: Vec<Step>,
     pub checks: Vec<Check<Step>>,
@@ -66,6 +68,8 @@ struct Search<'a> {
     fewest_calls: u64,
     duration: Duration,
     saturation_per_s: Option<f64>,
+    /// The steps' folders have this name, and a number.
+    step_name: &'static str,
     steps: Vec<Step>,
     /// The previous step may have left requests running on the real server.
     left_work: bool,
@@ -78,13 +82,7 @@ pub async fn find(context: SearchContext<'_>, settings: Settings) -> Result<Foun
     let policy = job.policy_under(search.context.policy.as_ref())?;
     search.context.warn_about_fit(&job);
     let Job { workload, .. } = job;
-    match settings.sweep {
-        None => search.narrow().await?,
-        Some(Sweep::Rates(rates)) => search.sweep(rates.into_iter().map(Level::Rate)).await?,
-        Some(Sweep::Concurrencies(all)) => {
-            search.sweep(all.into_iter().map(Level::Concurrency)).await?
-        }
-    }
+    let range = search.search_with_range(&settings.sweep).await?;
     let (best, missed) = search.edge();
     let checks = if search.context.confirms { search.confirm().await? } else { Vec::new() };
     let exit = match (&best, &missed) {
@@ -93,7 +91,17 @@ pub async fn find(context: SearchContext<'_>, settings: Settings) -> Result<Foun
         (None, _) => Exit::No,
         (Some(_), _) => Exit::Done,
     };
-    let words = search.words(best.as_ref(), missed.as_ref());
+    let mut words = search.words(best.as_ref(), missed.as_ref());
+    if let Some(loads) = range {
+        let unit = if let Some(Sweep::Concurrencies(_)) = settings.sweep {
+            "in flight"
+        } else {
+            "calls/s"
+        };
+        let [least, most] = loads.map(|load| load.map_or("none".to_owned(), figure));
+        words +=
+            &format!(". Within the fit's range, the load that passes is {least} to {most} {unit}");
+    }
     let Search { context, limits, saturation_per_s, steps, .. } = search;
     let standing =
         if context.profile.is_some() { Standing::after(&checks) } else { Standing::Measured };
@@ -102,6 +110,7 @@ pub async fn find(context: SearchContext<'_>, settings: Settings) -> Result<Foun
         saturation_per_s,
         rate: best.as_ref().and_then(|step| step.rate),
         concurrency: best.and_then(|step| step.concurrency),
+        range,
         steps,
         checks,
     };
@@ -129,10 +138,44 @@ impl<'a> Search<'a> {
             fewest_calls,
             duration: settings.duration,
             saturation_per_s: None,
+            step_name: "step",
             steps: Vec::new(),
             left_work: false,
             has_died: false,
         })
+    }
+
+    /// Searches at the two ends of the fit's range, if there is one, and then on the server itself.
+    async fn search_with_range(
+        &mut self,
+        sweep: &Option<Sweep>,
+    ) -> Result<Option<[Option<f64>; 2]>> {
+        let profile = self.context.profile.clone();
+        let Some((profile, [fastest, slowest])) =
+            profile.and_then(|profile| profile.slowness_range().map(|range| (profile, range)))
+        else {
+            return self.search(sweep).await.map(|()| None);
+        };
+        let (mut loads, warnings) = (Vec::new(), self.context.warnings.len());
+        for (name, slowness) in [("slowest", slowest), ("fastest", fastest), ("step", 1.0)] {
+            self.context.warnings.truncate(warnings);
+            (self.step_name, self.context.profile) = (name, Some(profile.slowed(slowness)));
+            self.steps.clear();
+            self.search(sweep).await?;
+            loads.push(self.edge().0.map(|best| best.load()));
+        }
+        self.context.profile = Some(profile);
+        Ok(Some([loads[0], loads[1]]))
+    }
+
+    async fn search(&mut self, sweep: &Option<Sweep>) -> Result<()> {
+        match sweep {
+            None => self.narrow().await,
+            Some(Sweep::Rates(all)) => self.sweep(all.iter().copied().map(Level::Rate)).await,
+            Some(Sweep::Concurrencies(all)) => {
+                self.sweep(all.iter().copied().map(Level::Concurrency)).await
+            }
+        }
     }
 
     async fn narrow(&mut self) -> Result<()> {
@@ -184,7 +227,7 @@ impl<'a> Search<'a> {
     }
 
     async fn take(&mut self, level: Level) -> Result<Step> {
-        let name = format!("step-{}", self.steps.len() + 1);
+        let name = format!("{}-{}", self.step_name, self.steps.len() + 1);
         let step = self.run(level, name, self.context.profile.clone()).await?;
         self.steps.push(step.clone());
         self.steps.sort_by(|a, b| a.load().total_cmp(&b.load()));
@@ -238,7 +281,7 @@ impl<'a> Search<'a> {
             };
             workload.phases =
                 vec![Phase { load, length, concurrency, ramp_to: None, trace: None, ..first }];
-            workload.prompts.reuse = Reuse::Fresh;
+            (workload.prompts.reuse, workload.quick, workload.probe) = (Reuse::Fresh, false, false);
             workload.limits.clone_from(&self.limits);
         })
     }

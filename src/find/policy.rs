@@ -40,6 +40,8 @@ pub struct Proposal {
     pub original: StormOutcomes,
     pub timely: Choice,
     pub delivered: Choice,
+    /// The proposed policy's outcomes on the slowest and on the fastest server that the fit allows.
+    pub range: Option<[StormOutcomes; 2]>,
     /// Each of these candidates was tried with one seed, on the slower server.
     pub tried: Vec<Choice>,
     /// The proposed policy is saved in this file. It is `None` if no policy recovers.
@@ -61,7 +63,8 @@ pub struct Choice {
 pub async fn find(mut context: SearchContext<'_>, aim: Aim, seeds: Option<u64>) -> Result<Found> {
     let simulator = Simulator::new(&mut context, seeds).await?;
     let own = context.policy.clone().or(simulator.job().policy.clone()).unwrap_or_default();
-    let candidates = candidates::all(&own, simulator.workload(), simulator.capacity.concurrency);
+    let candidates =
+        candidates::all(&own, simulator.workload(), simulator.capacity.enough_in_flight());
     console::progress(format_args!("Trying {} policies", candidates.len()));
     let (mut proposal, best) = search(&simulator, &candidates, aim)?;
     let words = proposal.words(&own.name, own.gateway.is_none() && best.written.gateway.is_some());
@@ -135,7 +138,7 @@ fn search<'a>(
 
     // A winner owes some of its score to luck, so what is reported comes from other seeds.
     let last = [0, winners[0], winners[1]].map(|place| finals[place]);
-    let afresh = |(one, _): (&'a Candidate, _)| {
+    let afresh = |(one, _): (&'a Candidate, _)| -> Vec<_> {
         (seeds + 1..=seeds * 2).map(|seed| simulator.case(&one.policy, seed)).collect()
     };
     let fresh = simulator.outcomes(&last.map(afresh))?;
@@ -146,8 +149,16 @@ fn search<'a>(
         outcomes,
         selection,
     };
+    let proposed = fresh[if aim == Aim::Timely { timely } else { delivered }].0;
+    let at_speed = |slowness| {
+        let cases = afresh((proposed, StormOutcomes::default()));
+        cases.into_iter().map(|case| Case { slowness, ..case }).collect()
+    };
+    let ends =
+        simulator.profile.slowness_range().map(|range| simulator.outcomes(&range.map(at_speed)));
     let proposal = Proposal {
         aim,
+        range: ends.transpose()?.map(|ends| [ends[1], ends[0]]),
         capacity_per_s: simulator.capacity.calls_per_s,
         original: fresh[0].1,
         timely: choice(fresh[timely], Some(last[timely].1)),
@@ -157,7 +168,7 @@ fn search<'a>(
         settings: Vec::new(),
         checks: Vec::new(),
     };
-    Ok((proposal, fresh[if aim == Aim::Timely { timely } else { delivered }].0))
+    Ok((proposal, proposed))
 }
 
 fn save(policy: &Policy, path: &Path, reason: String) -> Result<()> {
@@ -260,6 +271,16 @@ impl Proposal {
                 ),
             ],
         };
+        sentences.extend(self.range.map(|[slowest, fastest]| {
+            let [least, most] = [slowest, fastest].map(|end| share(end.timely_after[0], end.timely_after[1]));
+            format!(
+                "Within the fit's range, it recovered in {} to {} of {}, and {least} to {most} of the \
+                 calls after the surge met the deadline",
+                slowest.recovered,
+                fastest.recovered,
+                counted(slowest.repeats, "run")
+            )
+        }));
         let gateway = "The change needs `stormgauge gateway` in front of the server";
         sentences.extend(adds_gateway.then(|| gateway.to_owned()));
         let missed = selection.filter(|earlier| earlier.recovered < earlier.repeats);

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::storm_outcomes::OutcomeCounter;
 use super::{SearchContext, StormOutcomes};
-use crate::analysis::{FEWEST_CALLS, recovery_doubts, surge};
+use crate::analysis::recovery_doubts;
 use crate::config::{Phase, Policy, Workload};
 use crate::console;
 use crate::error::{Error, Exit, Result};
@@ -15,9 +15,9 @@ use crate::os::Interrupt;
 use crate::plan::Job;
 use crate::record::Capacity;
 use crate::runner::trial::{Bench, Trial};
-use crate::schedule::{PlannedPhase, Schedule};
+use crate::schedule::{PlannedPhase, Schedule, surge};
 use crate::sim::ServerProfile;
-use crate::terms::{CacheState, MOST_CALLS, Repeat, WarningCode};
+use crate::terms::{CacheState, FEWEST_JUDGED_CALLS, MOST_CALLS, Repeat};
 use crate::units::count;
 
 /// A seed is a repeat's number. The policy search uses twice as many seeds as it reports.
@@ -63,7 +63,8 @@ impl<'a> Simulator<'a> {
                  the answer on the real server",
             )
         })?;
-        let job = context.job(|workload| workload.store_text = false)?;
+        // In virtual time the full storm is quick enough.
+        let job = context.job(|workload| (workload.store_text, workload.quick) = (false, false))?;
         if !job.workload.has_deadline() {
             return Err(Error::input("recovery is judged by the deadline, and there is none")
                 .at(job.workload.origin("deadline"))
@@ -84,9 +85,6 @@ impl<'a> Simulator<'a> {
         let mut one_repeat = context.workload()?;
         one_repeat.repeats.warm = 1;
         context.warnings.extend(recovery_doubts(&one_repeat, &schedule, &policy, Some(capacity)));
-        if let Some(words) = profile.kind.simulated().caveat {
-            context.warn(WarningCode::NotFitted, words);
-        }
         let many = schedule.calls().filter(|&calls| calls > MANY_CALLS);
         if let Some(calls) = many {
             console::warning(format_args!(
@@ -125,7 +123,7 @@ impl<'a> Simulator<'a> {
             }
         }
         let words = format!(
-            "recovery cannot be judged: it takes {FEWEST_CALLS} calls in the last quarter of the \
+            "recovery cannot be judged: it takes {FEWEST_JUDGED_CALLS} calls in the last quarter of the \
              last phase of each repeat"
         );
         Err(Error::new(Exit::Inconclusive, words)

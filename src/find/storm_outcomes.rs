@@ -7,10 +7,11 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use super::{Chance, Check};
-use crate::analysis::{Aftermath, FEWEST_CALLS, Recovery};
+use crate::analysis::{Aftermath, Recovery};
 use crate::config::Workload;
 use crate::error::Result;
 use crate::record::{CallRecord, Run, RunEvent};
+use crate::terms::FEWEST_JUDGED_CALLS;
 use crate::units::counted;
 
 /// These are totals over one or more repeats. Each share is stored as `[part, whole]`.
@@ -32,12 +33,20 @@ pub struct OutcomeCounter<'a> {
     workload: &'a Workload,
     surge: usize,
     after_surge: Vec<(u64, bool)>,
+    /// Only a quick storm on a real server has this.
+    settled_by_us: Option<[u64; 2]>,
     outcomes: StormOutcomes,
 }
 
 impl<'a> OutcomeCounter<'a> {
     pub fn new(workload: &'a Workload, surge: usize) -> Self {
-        Self { workload, surge, after_surge: Vec::new(), outcomes: StormOutcomes::default() }
+        Self {
+            workload,
+            surge,
+            after_surge: Vec::new(),
+            settled_by_us: None,
+            outcomes: StormOutcomes::default(),
+        }
     }
 
     pub fn see(&mut self, call: &CallRecord) {
@@ -56,23 +65,13 @@ impl<'a> OutcomeCounter<'a> {
     }
 
     /// Judges the repeat. If it was cut short, `phase_ends_us` has fewer entries than phases.
-    pub fn judge(mut self, phase_ends_us: &[u64]) -> StormOutcomes {
+    pub fn judge(self, phase_ends_us: &[u64]) -> StormOutcomes {
         let unjudged = StormOutcomes { repeats: 1, unjudged: 1, ..self.outcomes };
-        let (&[.., start, end], true) =
-            (phase_ends_us, phase_ends_us.len() == self.workload.phases.len())
-        else {
-            return unjudged;
-        };
-        self.after_surge.retain(|&(planned, _)| planned <= end);
-        self.after_surge.sort_unstable();
-        let aftermath = Aftermath {
-            surge_end_us: phase_ends_us[self.surge],
-            last_phase_us: (start, end),
-            calls: self.after_surge,
-        };
-        if aftermath.last_quarter().1 < FEWEST_CALLS {
-            return unjudged;
-        }
+        let is_whole = phase_ends_us.len() == self.workload.phases.len();
+        let aftermath =
+            Aftermath::new(phase_ends_us, self.surge, self.settled_by_us, self.after_surge);
+        let is_judged = |one: &Aftermath| is_whole && one.judged_calls().1 >= FEWEST_JUDGED_CALLS;
+        let Some(aftermath) = aftermath.filter(is_judged) else { return unjudged };
         let did = Recovery::judge(vec![aftermath]).recovered;
         let [recovered, collapsed] = [true, false].map(|verdict| u64::from(did == Some(verdict)));
         StormOutcomes { repeats: 1, recovered, collapsed, ..self.outcomes }
@@ -87,6 +86,12 @@ impl StormOutcomes {
             match event {
                 RunEvent::PhaseEnded { repeat, at_us, .. } => {
                     repeats.entry(repeat).and_modify(|(_, ends)| ends.push(at_us));
+                }
+                RunEvent::Settled { repeat, by_calls_us } => {
+                    let settle = |(counter, _): &mut (OutcomeCounter, _)| {
+                        counter.settled_by_us = Some(by_calls_us)
+                    };
+                    repeats.entry(repeat).and_modify(settle);
                 }
                 RunEvent::RepeatEnded { repeat, whole: false, .. } => {
                     repeats.entry(repeat).and_modify(|(_, ends)| ends.clear());

@@ -1,64 +1,60 @@
 //! Minimises by differential evolution, because a queue's times have no useful gradient and have
 //! local minima that would stop a local search.
 
-use std::{mem, thread};
+use std::thread;
 
 use crate::terms::{Purpose, Random};
 
-const MEMBERS: usize = 48;
-const GENERATIONS_FOR_EACH_UNKNOWN: usize = 35;
-/// A member may begin this far from its start, on each axis.
-const SCATTER: f64 = 1.0;
-/// Members this close on every axis are one point, as a fitted speed is saved with four digits.
-const CONVERGED: f64 = 1e-4;
+const MEMBERS: usize = 32;
+const GENERATIONS_FOR_EACH_UNKNOWN: usize = 12;
+/// The search ends once the better half of the members have costs within this ratio.
+const CONVERGED: f64 = 1.005;
 
 /// A point with its cost.
 type Member = (f64, Vec<f64>);
 
-/// The same `starts` and `cost` always give the same point, on any number of cores. `progress` is
-/// told the share of the work that is done.
+/// Members begin up to `scatter` from one of the `starts`, on each axis. The same arguments always
+/// give the same point, on any number of cores. `progress` is told the share of the work that is done.
+/// The search is given up if its cost is still above `to_beat` after a third of the work.
 pub fn minimise(
     starts: &[Vec<f64>],
+    scatter: &[f64],
+    to_beat: f64,
     cost: impl Fn(&[f64]) -> f64 + Sync,
     mut progress: impl FnMut(f64),
-) -> Vec<f64> {
+) -> Member {
     let mut random = Random::new(0, Purpose::Fitting, [0, 0]);
     let scattered = |start: &Vec<f64>| {
-        start.iter().map(|value| value + (random.unit() * 2.0 - 1.0) * SCATTER).collect()
+        let axes = start.iter().zip(scatter);
+        axes.map(|(value, scatter)| value + (random.unit() * 2.0 - 1.0) * scatter).collect()
     };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let judged = |points| with_costs(points, &cost, cores);
-    let mut members = judged(starts.iter().cycle().take(MEMBERS).map(scattered).collect());
-    let unknowns = starts[0].len();
-    let generations = unknowns * GENERATIONS_FOR_EACH_UNKNOWN;
+    let mut members = judged(starts.iter().cycle().take(MEMBERS * 3).map(scattered).collect());
+    let generations = scatter.len() * GENERATIONS_FOR_EACH_UNKNOWN;
     for generation in 0..generations {
         members.sort_by(|a, b| a.0.total_cmp(&b.0));
-        if has_converged(&members) {
+        members.truncate(MEMBERS);
+        let is_hopeless = generation * 3 >= generations && members[0].0 > to_beat;
+        if is_hopeless || members[MEMBERS / 2].0 <= members[0].0 * CONVERGED {
             break;
         }
-        // The trials of the members from `first` on are judged together, until a move depends on
-        // how one of them turns out.
-        let (mut first, mut trials) = (0, Vec::new());
-        for own in 0..MEMBERS {
-            // A member moves towards one of the best, and along the difference of two others,
-            // because that difference follows the direction in which the cost stays low.
-            let guides = [MEMBERS / 4, MEMBERS, MEMBERS]
-                .map(|among| random.between([0, among as u64 - 1]) as usize);
-            if guides.iter().any(|guide| (first..own).contains(guide)) {
-                keep_better(&mut members[first..], judged(mem::take(&mut trials)));
-                first = own;
-            }
-            let [good, from, to] = guides.map(|guide| &members[guide].1);
-            let (at, stride) = (&members[own].1, 0.4 + 0.6 * random.unit());
+        // A member moves towards one of the best, and along the difference of two others, because
+        // that difference follows the direction in which the cost stays low.
+        let trial = |(_, at): &Member| {
+            let [good, from, to] = [MEMBERS / 4, MEMBERS, MEMBERS]
+                .map(|among| &members[random.between([0, among as u64 - 1]) as usize].1);
+            let stride = 0.4 + 0.6 * random.unit();
             let moved =
                 |axis: usize| at[axis] + stride * (good[axis] - at[axis] + to[axis] - from[axis]);
-            trials.push((0..unknowns).map(moved).collect());
-        }
-        keep_better(&mut members[first..], judged(trials));
+            (0..at.len()).map(moved).collect()
+        };
+        let trials = judged(members.iter().map(trial).collect());
+        keep_better(&mut members, trials);
         progress((generation + 1) as f64 / generations as f64);
     }
     members.sort_by(|a, b| a.0.total_cmp(&b.0));
-    members.swap_remove(0).1
+    members.swap_remove(0)
 }
 
 fn with_costs(
@@ -84,11 +80,6 @@ fn keep_better(members: &mut [Member], trials: Vec<Member>) {
     }
 }
 
-fn has_converged(members: &[Member]) -> bool {
-    let best = &members[0].1;
-    members.iter().flat_map(|(_, at)| at.iter().zip(best)).all(|(a, b)| (a - b).abs() < CONVERGED)
-}
-
 #[cfg(test)]
 mod tests {
     #[test]
@@ -98,8 +89,9 @@ mod tests {
             (1.0 - at[0]).powi(2) + 100.0 * (at[1] - at[0] * at[0]).powi(2) + dents
         };
         let mut told = Vec::new();
-        let found =
-            super::minimise(&[vec![-1.2, 1.0], vec![1.0, 3.0]], cost, |done| told.push(done));
+        let starts = [vec![-1.2, 1.0], vec![1.0, 3.0]];
+        let (_, found) =
+            super::minimise(&starts, &[1.0; 2], f64::INFINITY, cost, |done| told.push(done));
         assert!(told.len() > 10 && told.is_sorted() && told[told.len() - 1] <= 1.0, "{told:?}");
         assert!(found.iter().all(|value| (value - 1.0).abs() < 0.02), "{found:?}");
     }

@@ -24,8 +24,9 @@ pub struct Misfit<'a> {
 }
 
 impl<'a> Misfit<'a> {
-    /// `lengths` holds the lengths of the fitted prompts, in ascending order.
-    pub fn new(requests: &'a Requests, lengths: &[u64]) -> Self {
+    pub fn new(requests: &'a Requests) -> Self {
+        let mut lengths: Vec<_> = requests.fitted().map(|request| request.prompt_tokens).collect();
+        lengths.sort_unstable();
         let groups = requests.all().map(|request| {
             let shorter = lengths.partition_point(|&length| length < request.prompt_tokens);
             request.is_fitted().then(|| request.phase * GROUPS + shorter * GROUPS / lengths.len())
@@ -35,7 +36,7 @@ impl<'a> Misfit<'a> {
 
     /// The wait for a first token and the time of decoding have equal weight.
     pub fn of(&self, model: &ServerProfile) -> f64 {
-        let predicted = replay::times(model, self.requests);
+        let predicted = replay::times(model, self.requests, true);
         self.of_part(&predicted, |times| times.first_token_s.or(Some(times.end_s)))
             + self.of_part(&predicted, Times::decode_s)
     }

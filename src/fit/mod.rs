@@ -6,10 +6,13 @@
 mod lengths;
 mod minimise;
 mod misfit;
+mod peaks;
+mod range;
 mod replay;
 mod requests;
-mod slots;
-mod speeds;
+mod search;
+mod told;
+mod unknown;
 
 use serde::Serialize;
 use serde_json::json;
@@ -17,15 +20,19 @@ use serde_json::json;
 use crate::analysis::{Summary, sentence};
 use crate::error::{Error, Exit, Result};
 use crate::record::{self, Run};
-use crate::sim::KEEPS_ABANDONED_WORK;
 use crate::sim::{Fitted, ServerProfile};
-use crate::terms::{ServerKind, Warning, WarningCode};
+use crate::terms::{Warning, WarningCode};
 use crate::units::{count, figure};
+use peaks::Peaks;
 use requests::{Request, Requests, Times};
+pub use told::Sizes;
+use told::Told;
 
 /// A fit needs this many requests, of which a quarter are held out.
-const FEWEST_REQUESTS: usize = 100;
-/// Past this error, or this change in the server's speed, a verdict on recovery can flip.
+const FEWEST_REQUESTS: usize = 30;
+/// With `first`, at least this many must be on each side.
+const FEWEST_ON_A_SIDE: usize = 5;
+/// Past this error, a verdict on recovery can flip.
 const TOLERATED_BIAS: f64 = 0.15;
 const TOLERATED_ERROR: f64 = 0.3;
 
@@ -38,6 +45,8 @@ pub struct Fit {
     pub held_out_requests: u64,
     /// The errors are measured on the held-out requests.
     pub errors: Vec<Miss>,
+    /// How many times as long as the fit has it the server took, in each stretch of the run.
+    pub slowness_by_stretch: Vec<f64>,
     pub warnings: Vec<Warning>,
 }
 
@@ -53,11 +62,12 @@ pub struct Miss {
 }
 
 impl Fit {
-    pub fn of(run: &Run) -> Result<Self> {
+    /// With `first`, so many requests are fitted to, and all later ones are held out.
+    pub fn of(run: &Run, given: Sizes, first: Option<usize>) -> Result<Self> {
         refuse_indirect(run)?;
         // Lost requests would make the server look slow for the load that is left.
         run.refuse_damage()?;
-        let requests = Requests::read(run)?;
+        let requests = Requests::read(run, first)?;
         let (fitted, held_out) = (requests.fitted().count(), requests.held_out().count());
         if fitted + held_out < FEWEST_REQUESTS {
             return Err(too_thin(format!(
@@ -66,10 +76,16 @@ impl Fit {
                 fitted + held_out
             )));
         }
-        let mut warnings = Vec::new();
-        let mut model = ServerProfile::named(kind(run, &mut warnings))?;
-        let summary = Summary::of(run)?;
-        model.slots = slots::find(run, &requests, &mut warnings)?;
+        if fitted.min(held_out) < FEWEST_ON_A_SIDE {
+            let words = format!("that would fit to {fitted} requests, and hold out {held_out}");
+            let cure = format!("leave at least {FEWEST_ON_A_SIDE} on each side");
+            return Err(Error::input(words).at("--first").help(cure));
+        }
+        let (mut warnings, summary, peaks) =
+            (Vec::new(), Summary::of(run)?, Peaks::of(run, &requests)?);
+        let told = Told::of(run, given, &requests, &peaks, &mut warnings)?;
+        warnings.extend(check_slots(told.sizes, &peaks)?);
+        let mut model = search::fit(told, &requests, &peaks, &mut warnings);
         model.prompt_tokens = lengths::prompt_tokens(&requests);
         model.short_answers = lengths::short_answers(&requests);
         match summary.cold_start.as_ref().and_then(|cold| cold.load_ms) {
@@ -79,15 +95,20 @@ impl Fit {
                 "no cold repeat loaded the model, so load_time is the default",
             )),
         }
-        speeds::fit(&mut model, &requests, &mut warnings);
 
-        let predicted = replay::times(&model, &requests);
+        let predicted = replay::times(&model, &requests, false);
         let pairs: Vec<_> = requests.all().zip(predicted).collect();
         let e2e = Miss::of("e2e", &pairs, |times| Some(times.end_s));
         let e2e = e2e.ok_or_else(|| too_thin("no request is left to hold out"))?;
-        warnings.extend(e2e.doubt().into_iter().chain(drift(&pairs)));
-        let of_run =
-            [WarningCode::GeneratorLag, WarningCode::Incomplete, WarningCode::ChangedSinceSigning];
+        let slowness_by_stretch = range::by_stretch(&model, &requests);
+        let slowness @ [least, most] = range::of(&slowness_by_stretch);
+        warnings.extend(e2e.doubt().into_iter().chain(range::doubt(&slowness_by_stretch)));
+        let of_run = [
+            WarningCode::GeneratorLag,
+            WarningCode::Incomplete,
+            WarningCode::ChangedSinceSigning,
+            WarningCode::SpeedDrift,
+        ];
         warnings.extend(of_run.into_iter().filter_map(|code| summary.warning(code).cloned()));
         let range = |tokens: fn(&Request) -> u64| {
             let all = || requests.fitted().map(tokens);
@@ -97,12 +118,14 @@ impl Fit {
             run: run.header.id.chars().filter(char::is_ascii_alphanumeric).take(32).collect(),
             simulated: run.header.simulated,
             error: (e2e.median_error_pct * 10.0).ceil() / 10.0,
+            slowness: Some(slowness),
             prompt_tokens: range(|request| request.prompt_tokens),
             output_tokens: range(|request| request.output_tokens),
         });
         let words = format!(
             "fitted to {} requests; on {} others, the time end to end is off by {}% at the median, \
-             and its mean by {:+.1}%",
+             and its mean by {:+.1}%. Expect the real server to take {least} to {most} times as long as \
+             the simulated one",
             count(fitted as u64),
             count(held_out as u64),
             figure(e2e.median_error_pct),
@@ -117,14 +140,17 @@ impl Fit {
             fitted_requests: fitted as u64,
             held_out_requests: held_out as u64,
             errors: [ttft, decode, Some(e2e)].into_iter().flatten().collect(),
+            slowness_by_stretch,
             warnings,
         })
     }
 
     /// Returns the keys that were fitted. All other keys keep their defaults.
     pub fn settings(&self) -> serde_json::Value {
-        let keys = "kind slots step prefill_tokens_per_s decode_tokens_per_s prefill_doubles_at \
-                    decode_doubles_at load_time prompt_tokens short_answers fitted";
+        let keys = "kind slots engines batch_tokens kv_tokens block_tokens ram_cache_tokens prefix_cache \
+                    delay step prefill_tokens_per_s decode_tokens_per_s prefill_doubles_at \
+                    decode_doubles_at queue_doubles_at headers abandoned_queued abandoned_running \
+                    load_time prompt_tokens short_answers fitted";
         let all = json!(self.server);
         keys.split_whitespace().map(|key| (key, all[key].clone())).collect()
     }
@@ -167,21 +193,22 @@ impl Miss {
     }
 }
 
-/// The held-out requests lie among the others, so their error hides a speed that wanders.
-fn drift(pairs: &[(&Request, Times)]) -> Option<Warning> {
-    let ratio = |quarter: &[(&Request, Times)]| {
-        let real: f64 = quarter.iter().map(|(request, _)| request.times.end_s).sum();
-        real / quarter.iter().map(|(_, predicted)| predicted.end_s).sum::<f64>()
-    };
-    let ratios = || pairs.chunks(pairs.len().div_ceil(4)).map(ratio);
-    let (least, most) = (ratios().reduce(f64::min)?, ratios().reduce(f64::max)?);
-    (most > 1.0 + TOLERATED_BIAS || least < 1.0 - TOLERATED_BIAS).then(|| {
-        let words = format!(
-            "over the quarters of the run, real times were {least:.2} to {most:.2} times the \
-             simulated ones; either the server's speed wanders, or the fit misses some kind of load"
-        );
-        Warning::new(WarningCode::UnevenFit, words)
-    })
+/// Refuses a run that shows nothing of the slots, and warns if the server was never full.
+fn check_slots(Sizes { slots, kv_tokens, .. }: Sizes, peaks: &Peaks) -> Result<Option<Warning>> {
+    let (open, running) = (peaks.open, slots.unwrap_or(peaks.running[0]));
+    if running == 0 {
+        return Err(too_thin(
+            "the server tells neither its slots nor its times, and no answer was streamed",
+        ));
+    } else if open < 2 && slots != Some(1) {
+        return Err(too_thin("no two requests were open together, so it shows nothing of batches"));
+    }
+    let words = format!(
+        "at most {open} requests were open together, and none was seen to wait for a slot, so the \
+         server's capacity is a guess; end the run with a short overload"
+    );
+    let filled_kv = kv_tokens.is_some_and(|tokens| peaks.held_tokens as f64 >= tokens as f64 * 0.9);
+    Ok((open <= running && !filled_kv).then(|| Warning::new(WarningCode::NeverFull, words)))
 }
 
 fn refuse_indirect(run: &Run) -> Result<()> {
@@ -193,21 +220,7 @@ fn refuse_indirect(run: &Run) -> Result<()> {
         .help("fit to a run that was sent straight to the server"))
 }
 
-fn kind(run: &Run, warnings: &mut Vec<Warning>) -> ServerKind {
-    match run.header.pin.server_kind() {
-        Some(kind) if !kind.is_generic() => kind,
-        _ => {
-            let words = "the server's kind is unknown, so it is taken to go on with work that was \
-                         given up, as llama.cpp does; change `kind` if you know better";
-            warnings.push(Warning::new(WarningCode::NotFitted, words));
-            KEEPS_ABANDONED_WORK
-        }
-    }
-}
-
 fn too_thin(why: impl std::fmt::Display) -> Error {
-    Error::new(Exit::Inconclusive, format!("this run is too thin to fit: {why}")).help(
-        "run some hundreds of calls, from a light load to a closed loop of twice the server's \
-         slots, as workloads/calm.toml does",
-    )
+    Error::new(Exit::Inconclusive, format!("this run is too thin to fit: {why}"))
+        .help("run more calls, from a light load to a short overload, as workloads/calm.toml does")
 }

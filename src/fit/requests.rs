@@ -9,14 +9,14 @@ use crate::record::{ExecutionRecord, Run};
 use crate::terms::{CacheState, Outcome, Repeat};
 use crate::units::seconds;
 
-/// Every fourth stretch of this many requests is held out. Single requests would not do, as those
-/// that share a batch share its time.
+/// Every fourth stretch of this many requests is held out, or of fewer in a small run. Single
+/// requests would not do, as those that share a batch share its time.
 const STRETCH: usize = 20;
-/// One replay may take only this many output tokens, because the fit makes thousands of replays.
-const MOST_TOKENS: u64 = 300_000;
-const MOST_REQUESTS: usize = 10_000;
-/// The limit on tokens never cuts a run to fewer requests than this.
-const AMPLE_REQUESTS: usize = 500;
+/// The fit makes thousands of replays, so the phases share about this many requests.
+const MOST_REQUESTS: usize = 2000;
+const FEWEST_OF_A_PHASE: usize = 100;
+/// A closed loop is replayed for at least this many rounds of its workers.
+const FEWEST_ROUNDS: u64 = 4;
 /// This length is beyond any model's context, and keeps a damaged record from being replayed for
 /// ever.
 const LONGEST: u64 = 1 << 20;
@@ -24,6 +24,8 @@ const LONGEST: u64 = 1 << 20;
 pub struct Requests {
     /// Each repeat lists its requests in the order of sending, and starts with an idle server.
     pub repeats: Vec<Vec<Request>>,
+    /// Only the first requests are fitted to, and nothing at all is learnt from the others' times.
+    holds_out_the_end: bool,
 }
 
 pub struct Request {
@@ -34,7 +36,7 @@ pub struct Request {
     /// This is the server's own time for the prompt and the answer, if the server reports it.
     pub served_s: Option<f64>,
     pub prompt_tokens: u64,
-    pub cached_tokens: u64,
+    pub cached_tokens: Option<u64>,
     pub output_tokens: u64,
     /// This is our estimate, unless the prompt was made up to a count of tokens or is a later turn.
     pub estimated_tokens: Option<u64>,
@@ -50,7 +52,9 @@ enum Role {
     Fitted,
     HeldOut,
     /// The request shared the server with work of unknown size, so its times are not used.
-    LoadOnly,
+    Disturbed,
+    /// The request was imported with its lengths, but without its times.
+    Untimed,
 }
 
 /// These times count from when the request was sent.
@@ -63,6 +67,13 @@ pub struct Times {
     pub decodes: bool,
 }
 
+/// The requests of one repeat, and the spans in which the server also did work that is not replayed.
+#[derive(Default)]
+struct Found {
+    requests: Vec<Request>,
+    gaps_s: Vec<(f64, f64)>,
+}
+
 impl Times {
     pub fn decode_s(&self) -> Option<f64> {
         Some(self.end_s - self.first_token_s?).filter(|&time| self.decodes && time > 0.0)
@@ -70,7 +81,8 @@ impl Times {
 }
 
 impl Requests {
-    pub fn read(run: &Run) -> Result<Self> {
+    /// With `first`, so many requests are fitted to, and all later ones are held out.
+    pub fn read(run: &Run, first: Option<usize>) -> Result<Self> {
         let mut later_turns = HashSet::new();
         run.calls(|call| {
             later_turns.extend(
@@ -78,57 +90,92 @@ impl Requests {
             );
             Ok(())
         })?;
-        // Each repeat has its requests, and the time when its first request of unknown cost was
-        // sent.
-        let mut found: BTreeMap<Repeat, (Vec<Request>, f64)> = BTreeMap::new();
+        let mut found: BTreeMap<Repeat, Found> = BTreeMap::new();
         run.executions(|execution| {
-            let place = &execution.place;
+            let (place, seen) = (&execution.place, &execution.observed);
             let (phase, class) = run.phase_and_class(place)?;
             if place.repeat.state == CacheState::Cold || execution.outcome == Outcome::Refused {
                 return Ok(());
             }
-            let (requests, known_until_s) =
-                found.entry(place.repeat).or_insert((Vec::new(), f64::INFINITY));
+            let Found { requests, gaps_s } = found.entry(place.repeat).or_default();
             let is_later_turn = later_turns.contains(&(place.repeat, place.call));
+            // Nobody saw how long the server went on with a request that we gave up.
+            let is_given_up = matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
+            let goes_on = is_given_up && run.header.has_own_load();
             match Request::of(run, &execution, phase, class, is_later_turn) {
                 Some(request) => requests.push(request),
                 // A bad request is turned away before it costs anything.
-                None if matches!(execution.observed.status, Some(400..500)) => {}
-                None => *known_until_s = known_until_s.min(seconds(execution.observed.sent_us)),
+                None if matches!(seen.status, Some(400..500)) => {}
+                None if goes_on => gaps_s.push((seconds(seen.sent_us), f64::INFINITY)),
+                None => gaps_s.push((seconds(seen.sent_us), seconds(seen.ended_us))),
             }
             Ok(())
         })?;
 
-        let (mut taken, mut tokens, mut scored) = (0, 0, 0);
-        let repeats = found.into_values().map(|(mut requests, mut known_until_s)| {
-            // The records are in the order of ending, which must not settle a tie.
-            requests
-                .sort_by(|a, b| a.sent_s.total_cmp(&b.sent_s).then(a.execution.cmp(&b.execution)));
-            let first_left_out = requests.iter().find(|request| {
-                (taken, tokens) = (taken + 1, tokens + request.output_tokens);
-                taken > MOST_REQUESTS || (tokens > MOST_TOKENS && taken > AMPLE_REQUESTS)
-            });
-            known_until_s = known_until_s.min(first_left_out.map_or(f64::MAX, |one| one.sent_s));
-            requests.retain(|request| request.sent_s < known_until_s);
-            for request in requests.iter_mut().filter(|one| one.ended_s <= known_until_s) {
-                request.role = if scored / STRETCH % 4 == 2 { Role::HeldOut } else { Role::Fitted };
-                scored += 1;
+        let (mut repeats, mut taken) = (Vec::new(), 0);
+        for repeat in found.into_values() {
+            if taken < MOST_REQUESTS {
+                repeats.push(repeat.thinned(run));
+                taken += repeats.last().map_or(0, Vec::len);
             }
-            requests
-        });
-        Ok(Self { repeats: repeats.collect() })
+        }
+        let scored: Vec<_> = repeats.iter_mut().flatten().filter(|one| one.is_fitted()).collect();
+        let stretch = if scored.len() < 5 * STRETCH { scored.len().div_ceil(8) } else { STRETCH };
+        for (index, request) in scored.into_iter().enumerate() {
+            if first.map_or(index / stretch % 4 == 2, |first| index >= first) {
+                request.role = Role::HeldOut;
+            }
+        }
+        Ok(Self { repeats, holds_out_the_end: first.is_some() })
     }
 
-    pub fn all(&self) -> impl Iterator<Item = &Request> {
+    pub fn all(&self) -> impl Iterator<Item = &Request> + Clone {
         self.repeats.iter().flatten()
     }
 
-    pub fn fitted(&self) -> impl Iterator<Item = &Request> {
+    pub fn fitted(&self) -> impl Iterator<Item = &Request> + Clone {
         self.all().filter(|request| request.is_fitted())
     }
 
     pub fn held_out(&self) -> impl Iterator<Item = &Request> {
         self.all().filter(|request| request.is_held_out())
+    }
+
+    /// Yields the requests whose times may show how much the server held at once.
+    pub fn timed(&self) -> impl Iterator<Item = &Request> + Clone {
+        let is_hidden = |one: &Request| self.holds_out_the_end && one.is_held_out();
+        self.all().filter(move |one| one.role != Role::Untimed && !is_hidden(one))
+    }
+}
+
+impl Found {
+    /// Keeps the first requests of each phase, and marks those that other work may have slowed.
+    fn thinned(self, run: &Run) -> Vec<Request> {
+        let Self { mut requests, mut gaps_s } = self;
+        // The records are in the order of ending, which must not settle a tie.
+        requests.sort_by(|a, b| a.sent_s.total_cmp(&b.sent_s).then(a.execution.cmp(&b.execution)));
+        let phases = &run.workload.phases;
+        let share = (MOST_REQUESTS / phases.len()).max(FEWEST_OF_A_PHASE) as u64;
+        let workers = phases.iter().map(|phase| phase.concurrency.unwrap_or(0));
+        let mut room: Vec<_> = workers.map(|workers| share.max(workers * FEWEST_ROUNDS)).collect();
+        let given_up = gaps_s.iter().filter(|(_, end_s)| end_s.is_infinite());
+        let known_until_s = given_up.fold(f64::INFINITY, |earliest, gap| earliest.min(gap.0));
+        requests.retain(|request| {
+            let is_kept = room[request.phase] > 0 && request.sent_s < known_until_s;
+            room[request.phase] -= u64::from(is_kept);
+            gaps_s.extend((!is_kept).then_some((request.sent_s, request.ended_s)));
+            is_kept
+        });
+
+        gaps_s.sort_by(|a, b| a.0.total_cmp(&b.0));
+        (1..gaps_s.len()).for_each(|next| gaps_s[next].1 = gaps_s[next].1.max(gaps_s[next - 1].1));
+        for request in requests.iter_mut().filter(|request| request.is_fitted()) {
+            let begun = gaps_s.partition_point(|&(start_s, _)| start_s < request.ended_s);
+            if gaps_s[..begun].last().is_some_and(|&(_, end_s)| end_s > request.sent_s) {
+                request.role = Role::Disturbed;
+            }
+        }
+        requests
     }
 }
 
@@ -141,30 +188,35 @@ impl Request {
         is_later_turn: bool,
     ) -> Option<Self> {
         let (seen, phase) = (&execution.observed, &run.workload.phases[place]);
-        let class = &run.workload.classes[class];
+        let (class, is_imported) = (&run.workload.classes[class], run.header.imported.is_some());
         let since_sent = |at_us: u64| seconds(at_us.saturating_sub(seen.sent_us).max(1));
-        let is_made_up = phase.trace.is_some()
+        let is_made_up = is_imported
+            || phase.trace.is_some()
             || matches!(class.prompts, PromptSource::Synthetic(Synthetic::Tokens(_)));
         let plausible = |tokens: Option<u64>| Some(tokens.filter(|&all| all <= LONGEST)?.max(1));
-        let output_tokens = plausible(seen.output_tokens)?;
+        let (role, output_tokens) = match execution.outcome {
+            outcome if outcome.is_answer() => (Role::Fitted, plausible(seen.output_tokens)?),
+            Outcome::Unfinished if is_imported => (Role::Untimed, plausible(execution.max_tokens)?),
+            _ => return None,
+        };
         let end_s = since_sent(seen.ended_us);
         let first_token_s = seen.first_token_us.filter(|_| seen.streamed).map(since_sent);
         let served_us = seen.server_prefill_us.zip(seen.server_decode_us);
-        execution.outcome.is_answer().then_some(Self {
+        Some(Self {
             execution: execution.execution,
             sent_s: seconds(seen.sent_us),
             ended_s: seconds(seen.ended_us.max(seen.sent_us.saturating_add(1))),
             times: Times { first_token_s, end_s, decodes: output_tokens > 1 },
             served_s: served_us.map(|(prefill, decode)| seconds(prefill) + seconds(decode)),
             prompt_tokens: plausible(seen.prompt_tokens)?,
-            cached_tokens: seen.cached_tokens.unwrap_or(0),
+            cached_tokens: seen.cached_tokens,
             output_tokens,
             estimated_tokens: (!is_made_up && !is_later_turn)
                 .then_some(execution.estimated_prompt_tokens),
             stopped_short: output_tokens < execution.max_tokens.unwrap_or(class.max_tokens),
             is_closed_loop: phase.load == Load::Closed,
             phase: place,
-            role: Role::LoadOnly,
+            role,
         })
     }
 
@@ -174,5 +226,9 @@ impl Request {
 
     pub fn is_held_out(&self) -> bool {
         self.role == Role::HeldOut
+    }
+
+    pub fn computed_tokens(&self) -> u64 {
+        self.prompt_tokens.saturating_sub(self.cached_tokens.unwrap_or(0)).max(1)
     }
 }

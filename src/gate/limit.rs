@@ -84,6 +84,13 @@ impl Limit {
         Ok(limits)
     }
 
+    /// Says why the limit cannot be judged, if the workload is a quick storm.
+    pub fn beyond_quick_storm(&self, workload: &Workload) -> Option<&'static str> {
+        (workload.quick && self.measure.figure != Figure::Recovered).then_some(
+            "a quick storm stops when its verdict is settled, so only `recovered` can be judged",
+        )
+    }
+
     pub fn is_relative(&self) -> bool {
         !matches!(self.bound, Bound::Absolute { .. })
     }

@@ -43,7 +43,8 @@ impl<'a> Case<'a> {
     }
 
     fn judged_limits(&self) -> impl Iterator<Item = &Limit> {
-        self.limits.iter().filter(|limit| self.baseline.is_some() || !limit.is_implied)
+        let takes_implied = self.baseline.is_some() && !self.candidate.run.workload.quick;
+        self.limits.iter().filter(move |limit| takes_implied || !limit.is_implied)
     }
 
     fn rule(&self, limit: &Limit) -> Ruling {
@@ -94,6 +95,7 @@ impl<'a> Case<'a> {
                 matches!(limit.measure.figure.name(), "ttft" | "first_answer" | "tpot");
             doubts.extend(warned(WarningCode::ProxyOutput).filter(|_| starts_at_first_token));
         }
+        doubts.extend(self.mild_storm(limit));
         doubts.extend(self.other_checks(limit));
         doubts.extend(self.other_streams(limit));
         doubts.extend(baseline.and_then(|points| unfailable(limit, points)));
@@ -102,6 +104,21 @@ impl<'a> Case<'a> {
         }
         doubts.into_iter().for_each(|why| ruling.doubt(why));
         ruling
+    }
+
+    /// Objects if the server's drift gave the candidate an easier storm than was planned, or than the
+    /// baseline had.
+    fn mild_storm(&self, limit: &Limit) -> Option<String> {
+        self.candidate.summary.recovery.as_ref()?;
+        // Older runs tell of drift only by the verdict on recovery, which has allowed for it.
+        let has_reference =
+            self.candidate.run.header.capacity.is_some_and(|it| it.reference.is_some());
+        let eased = self.candidate.eased_storm.as_ref().filter(|_| has_reference);
+        let eased =
+            eased.map(|words| format!("the storm was milder than planned: {words}; run it again"));
+        let baseline = self.baseline.filter(|_| limit.is_relative());
+        let drift = baseline.and_then(|baseline| compare::speed_drift(baseline, self.candidate));
+        eased.or(drift.filter(|&(speed, _)| speed > 1.0).map(|(_, words)| words))
     }
 
     /// Says which gaps in the candidate's answers could be why it seems to meet the limit.
@@ -173,6 +190,7 @@ impl<'a> Case<'a> {
             Some(format!("the {name} is incomplete, as {}", warning.message))
         });
         let mut blockers: Vec<_> = incomplete.collect();
+        blockers.extend(limit.beyond_quick_storm(&self.candidate.run.workload).map(str::to_owned));
         let baseline = self.baseline.filter(|it| limit.is_relative() && it.summary.complete);
         blockers.extend(baseline.and_then(|baseline| gaps("baseline", baseline, limit)));
         let mixes_simulated_and_real =
@@ -269,6 +287,7 @@ impl<'a> Case<'a> {
             {
                 notes.push(format!("{}; run both in one `run`, or give --tau", compare::APART));
             }
+            notes.extend(compare::speed_drift(baseline, self.candidate).map(|(_, words)| words));
             let differences = compare::differences(baseline.run, self.candidate.run);
             if let Some(names) = compare::confounders(&differences) {
                 notes.push(format!("these differ from the baseline, beside any policy: {names}"));

@@ -19,7 +19,20 @@ const SECTIONS: [(&str, &[&str]); 6] = [
     ("model", &["name", "weights", "adapter", "quantisation", "architecture", "size_bytes"]),
     ("tokenizer", &["fingerprint"]),
     ("template", &["text", "rendered"]),
-    ("runtime", &["server", "build", "context_length", "slots"]),
+    (
+        "runtime",
+        &[
+            "server",
+            "build",
+            "context_length",
+            "slots",
+            "engines",
+            "batch_tokens",
+            "kv_tokens",
+            "block_tokens",
+            "prompt_cache_mib",
+        ],
+    ),
     (
         "sampling",
         &[
@@ -46,6 +59,18 @@ const SECTIONS: [(&str, &[&str]); 6] = [
 
 /// A pin has these fields only where they apply.
 const OCCASIONAL: [&str; 2] = ["model.adapter", "sampling.omit"];
+/// A pin has these fields only if the server tells them, and the first release's pins never do. So a
+/// pin that lacks one does not differ from a pin that has it.
+const IF_TOLD: [&str; 5] = [
+    "runtime.engines",
+    "runtime.batch_tokens",
+    KV_TOKENS,
+    "runtime.block_tokens",
+    "runtime.prompt_cache_mib",
+];
+const KV_TOKENS: &str = "runtime.kv_tokens";
+/// vLLM gives its KV cache the memory that is free at its start, which varies a little.
+const KV_TOLERANCE: f64 = 1.1;
 const FINGERPRINT: &str = "tokenizer.fingerprint";
 
 /// What a tokenizer's fingerprint was made from, which depends on what the server offers.
@@ -110,6 +135,16 @@ impl Pin {
         self.get(name)?.value()
     }
 
+    /// Returns a size or a count. A server that says 0 does not know it.
+    pub fn count(&self, name: &str) -> Option<u64> {
+        self.value(name)?.as_u64().filter(|&count| count > 0)
+    }
+
+    /// Sets a field that a pin has only if the server tells it.
+    pub fn set_if_told(&mut self, name: &str, source: Source, value: Option<u64>) {
+        self.0.extend(value.map(|value| (name.to_owned(), Field::known(source, value))));
+    }
+
     pub fn text(&self, name: &str) -> Option<String> {
         self.value(name).and(self.get(name)).map(Field::to_string)
     }
@@ -132,8 +167,8 @@ impl Pin {
     /// cannot be compared, are no difference.
     pub fn differs_on(&self, name: &str, other: &Self) -> bool {
         match (self.get(name), other.get(name)) {
-            (Some(own), Some(theirs)) => !own.agrees_with(theirs) && self.can_compare(name, other),
-            (own, theirs) => own.or(theirs).is_some(),
+            (Some(own), Some(theirs)) => !agree(name, own, theirs) && self.can_compare(name, other),
+            (own, theirs) => own.or(theirs).is_some() && !IF_TOLD.contains(&name),
         }
     }
 
@@ -159,7 +194,7 @@ impl Pin {
     pub fn differences(&self, found: &Self) -> Vec<Difference> {
         let differing = |(name, pinned): (String, &Field)| {
             let field = found.get(&name)?;
-            if pinned.value().is_none() || pinned.agrees_with(field) {
+            if pinned.value().is_none() || agree(&name, pinned, field) {
                 return None;
             }
             let found = match self.can_compare(&name, found) {
@@ -178,9 +213,15 @@ impl Display for Difference {
     }
 }
 
+fn agree(name: &str, one: &Field, other: &Field) -> bool {
+    let size = |field: &Field| field.value()?.as_f64().filter(|_| name == KV_TOKENS);
+    let is_near = |(a, b): (f64, f64)| a.max(b) <= a.min(b) * KV_TOLERANCE;
+    one.agrees_with(other) || size(one).zip(size(other)).is_some_and(is_near)
+}
+
 /// Returns the names of the fields that every pin has, known or not.
 pub fn usual_names() -> impl Iterator<Item = String> {
-    names().filter(|name| !OCCASIONAL.contains(&name.as_str()))
+    names().filter(|name| !OCCASIONAL.iter().chain(&IF_TOLD).any(|rare| rare == name))
 }
 
 fn names() -> impl Iterator<Item = String> {
@@ -216,6 +257,16 @@ mod tests {
         assert!(!drifts(&old, &one_engine));
         assert!(drifts(&one_engine, &eight_engines) && drifts(&eight_engines, &one_engine));
         assert!(drifts(&slots(known(8)), &eight_engines));
+    }
+
+    #[test]
+    fn a_kv_size_differs_only_if_both_pins_have_one_and_they_are_far_apart() {
+        let kv = |tokens: u64| pin("vllm", KV_TOKENS, known(tokens));
+        let old = pin("vllm", "runtime.slots", known(4));
+        let differs = |a: &Pin, b: &Pin| [a.differs_on(KV_TOKENS, b), !a.differences(b).is_empty()];
+        assert_eq!([differs(&old, &kv(41_408)), differs(&kv(41_408), &old)], [[false; 2]; 2]);
+        assert_eq!(differs(&kv(41_408), &kv(40_000)), [false; 2]);
+        assert_eq!(differs(&kv(41_408), &kv(30_000)), [true; 2]);
     }
 
     #[test]

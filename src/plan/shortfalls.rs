@@ -13,7 +13,8 @@ use crate::units::{count, counted, figure};
 pub fn shortfalls(job: &Job, capacity: Option<f64>) -> Vec<Warning> {
     let mut by_cause: Vec<(String, Vec<String>)> = Vec::new();
     // With only absolute limits there may be no baseline, and the gate then skips the implied ones.
-    let has_baseline = job.limits.iter().any(|limit| limit.is_relative() && !limit.is_implied);
+    let has_baseline = !job.workload.quick
+        && job.limits.iter().any(|limit| limit.is_relative() && !limit.is_implied);
     for limit in job.limits.iter().filter(|limit| has_baseline || !limit.is_implied) {
         let cause =
             missing_figure(limit, job).or_else(|| too_small(limit, &job.workload, capacity));
@@ -42,6 +43,7 @@ fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {
     };
     let needs_cold = slice.state == CacheState::Cold || matches!(figure, Figure::LoadTime);
     let why = match figure {
+        _ if let Some(why) = limit.beyond_quick_storm(workload) => why,
         _ if figure.needs_deadline() && classes().all(|(_, class)| class.deadline.is_none()) => {
             "there is no `deadline`"
         }

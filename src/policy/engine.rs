@@ -11,6 +11,7 @@ pub use crate::prompts::Traffic;
 
 use super::gateway::{self, Gateway, Request};
 use super::retry::{self, Stacks, Task};
+use super::settling::{Settled, Settling};
 use super::{Demand, Event, Router};
 use crate::config::Policy;
 use crate::schedule::{Arrival, Fed, Feed, NextTurn, Schedule};
@@ -50,6 +51,8 @@ pub enum Action {
     },
     /// A phase of the schedule has ended.
     PhaseEnded { phase: usize, at: Time },
+    /// A quick storm stops here. Its verdict rests on the calls that were planned in this span.
+    Settled { by_calls: [Time; 2] },
 }
 
 pub struct Engine<'a> {
@@ -64,6 +67,8 @@ pub struct Engine<'a> {
     gateway: Gateway<Arrival>,
     /// The server's count of prompt and answer tokens for the answer that the current step handles.
     answered_tokens: Option<u64>,
+    /// Only a quick storm has this, until its verdict is settled.
+    settling: Option<Settling>,
     stopped: bool,
     actions: Vec<Action>,
 }
@@ -90,6 +95,7 @@ impl<'a> Engine<'a> {
             clients: Stacks::new(rules, stacks, dice),
             gateway: Gateway::new(policy.gateway.as_ref(), owns_retries, router, dice),
             answered_tokens: None,
+            settling: Settling::of(schedule, policy, traffic.classes),
             stopped: false,
             actions: Vec::new(),
         }
@@ -130,7 +136,7 @@ impl<'a> Engine<'a> {
         let drain_end = self.feed.is_exhausted().then(|| self.feed.drain_end());
         let wakes =
             [self.clients.next_wake(), self.gateway.next_wake(), self.feed.next_due(), drain_end];
-        wakes.into_iter().flatten().min()
+        wakes.into_iter().flatten().chain(self.next_look()).min()
     }
 
     /// Returns the next planned arrival, so that a driver can build its request before it is due.
@@ -146,6 +152,25 @@ impl<'a> Engine<'a> {
         self.waiting.len() + self.started.len()
     }
 
+    fn next_look(&self) -> Option<Time> {
+        self.settling.as_ref()?.next_look.filter(|_| !self.feed.is_exhausted())
+    }
+
+    /// Ends a quick storm if its verdict is settled. After a collapse, open calls are not waited for.
+    fn look_for_verdict(&mut self, now: Time, at: Time) {
+        let oldest = self.started.values().next().map(|arrival| arrival.planned);
+        let settled = self.settling.as_mut().and_then(|settling| settling.look(at, oldest));
+        let Some(Settled { has_recovered, by_calls }) = settled else { return };
+        self.settling = None;
+        self.actions.push(Action::Settled { by_calls });
+        if let Some(Fed::PhaseEnded { phase, at }) = self.feed.end_early(at) {
+            self.actions.push(Action::PhaseEnded { phase, at });
+        }
+        if !has_recovered {
+            self.give_up(now, at);
+        }
+    }
+
     /// Handles, in order, everything that is due by `until`.
     fn catch_up(&mut self, now: Time, until: Time) {
         while let Some(due) = self.next_wake().filter(|&due| due <= until) {
@@ -155,6 +180,8 @@ impl<'a> Engine<'a> {
                 self.clients.wake(now);
             } else if self.gateway.next_wake() == Some(due) {
                 self.gateway.wake(now);
+            } else if self.next_look() == Some(due) {
+                self.look_for_verdict(now, due);
             } else {
                 match self.feed.pop(due) {
                     Some(Fed::Call(arrival)) => self.arrive(now, arrival),
@@ -174,6 +201,7 @@ impl<'a> Engine<'a> {
     }
 
     fn arrive(&mut self, now: Time, arrival: Arrival) {
+        self.settling.iter_mut().for_each(|settling| settling.arrived(arrival));
         let overtakes = arrival.cap.is_some() && !self.waiting.is_empty();
         match self.has_room_for(&arrival) && !overtakes {
             true => self.start(now, arrival.planned, arrival),
@@ -207,6 +235,7 @@ impl<'a> Engine<'a> {
                 let arrival = task.payload;
                 let retried_by = retried_by.map(|rule| self.clients.rules()[rule].name.clone());
                 self.attempts.insert(attempt, arrival.call);
+                self.settling.iter_mut().for_each(|settling| settling.attempted(now));
                 let is_straggler = !self.started.contains_key(&arrival.call);
                 self.gateway.request(now, attempt, self.request_for(arrival));
                 let attached = self.gateway.served(attempt).attached;
@@ -239,6 +268,7 @@ impl<'a> Engine<'a> {
             gateway::Out::Execute { execution, replica, payload: arrival, is_retry } => {
                 // The router keeps the last replica that is up, so a run always has one.
                 let replica = replica.unwrap_or_default();
+                self.settling.iter_mut().for_each(|settling| settling.executed(now, arrival));
                 self.actions.push(Action::Execute { execution, replica, arrival, is_retry });
             }
             gateway::Out::Close { execution, at, outcome } => {
@@ -289,7 +319,9 @@ impl<'a> Engine<'a> {
             self.answered_tokens.unwrap_or(prompt_tokens.saturating_add(max_tokens));
         let next = self.traffic.prompts[arrival.prompt].next_turn();
         let next = next.map(|prompt| NextTurn { prompt, carried_tokens });
-        self.feed.call_ended(arrival, at, outcome == Outcome::Completed, next);
+        let is_completed = outcome == Outcome::Completed;
+        self.settling.iter_mut().for_each(|settling| settling.ended(at, arrival, is_completed));
+        self.feed.call_ended(arrival, at, is_completed, next);
         self.actions.push(Action::CallEnded { arrival, at, outcome, attempt, status });
     }
 

@@ -6,6 +6,7 @@ mod faults;
 mod gateway;
 mod retry;
 mod routing;
+mod settling;
 #[cfg(test)]
 pub mod tests;
 

@@ -21,7 +21,7 @@ use std::path::Path;
 
 pub use entry::Entry;
 pub use token_sizer::TokenSizer;
-pub use trace::Window;
+pub use trace::{Window, numbers};
 pub use traffic::Traffic;
 
 use crate::config::{Class, PromptSource, Synthetic, TaskShape, Workload};

@@ -8,17 +8,15 @@ use std::time::Duration;
 use std::{fs, mem};
 
 use axum::http::request::Parts;
-use chrono::Utc;
 
 use super::calls::Attempt;
 use super::stored_prompt::{self, NoRoom};
 use super::upstream_execution::{AdmittedRequest, UpstreamExecution};
 use super::{Allowance, Proxy, Settings, lock, sender};
 use crate::error::Result;
-use crate::os::unique_id;
 use crate::pin::Pin;
 use crate::record::{self, AttemptRecord, CallContext, CallRecord, Caller, Claim, ExecutionRecord};
-use crate::record::{Header, Machine, Observed, Passage, Place, PromptsInfo, Record, Recorder};
+use crate::record::{Header, Observed, Passage, Place, Record, Recorder};
 use crate::record::{Messages, OpenCallLine, RunEnd, RunEvent, Straggler, Way, Writer};
 use crate::secrets::Secrets;
 use crate::terms::{CacheState, Outcome, Repeat, Served};
@@ -72,37 +70,9 @@ pub async fn mark_time(proxy: Arc<Proxy>) {
 impl Recording {
     pub fn start(folder: &Path, settings: &Settings) -> Result<Self> {
         let Settings { workload, policy, upstreams, .. } = settings;
-        let id = unique_id();
-        let header = Header {
-            format: record::FORMAT,
-            stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
-            started_at: Utc::now(),
-            simulated: false,
-            simulation: None,
-            recorded: true,
-            time_scale: 1.0,
-            directory: Default::default(),
-            workload_name: "recording".to_owned(),
-            workload: workload.resolved(),
-            policy_name: policy.name.clone(),
-            policy: policy.resolved(),
-            prompts: PromptsInfo {
-                count: 0,
-                per_class: vec![1; workload.classes.len()],
-                sha256: digest::of(&id),
-                shared_messages: 0,
-            },
-            checks_sha256: None,
-            pin: Pin::unknown("a recording does not pin its server"),
-            capacity: None,
-            // The hash is unique, because no other run has had this load.
-            schedule_sha256: digest::of(&id),
-            like: None,
-            machine: Machine::this(Vec::new()),
-            sharding: None,
-            merged_from: Vec::new(),
-            id,
-        };
+        let pin = Pin::unknown("a recording does not pin its server");
+        let header =
+            Header { recorded: true, ..Header::of_others("recording", workload, policy, pin) };
         let writer = Claim::new(folder)?.start(&header)?;
         let recorder = writer.recorder.clone();
         recorder.event(RunEvent::RepeatStarted { repeat: REPEAT, at_us: 0 });

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::pin::Pin;
-use crate::terms::{Repeat, Warning, Work};
+use crate::terms::{Handling, Repeat, Warning, Work};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -29,6 +29,12 @@ pub enum RunEvent {
         repeat: Repeat,
         phase: String,
         at_us: u64,
+    },
+    /// A quick storm stopped early. Its verdict rests on the calls that were planned in this span.
+    Settled {
+        #[serde(flatten)]
+        repeat: Repeat,
+        by_calls_us: [u64; 2],
     },
     RepeatEnded {
         #[serde(flatten)]
@@ -62,6 +68,8 @@ pub enum RunEvent {
         #[serde(flatten)]
         work: Work,
     },
+    Probed(Handling),
+    PredictedRange(PredictedRange),
     /// A recording behind the user's proxy has counted this repeat's requests.
     Joined {
         #[serde(flatten)]
@@ -93,6 +101,26 @@ pub(super) struct EventLine {
     pub event: RunEvent,
     /// The run's end says how many records each file holds, itself included. Older runs lack this.
     pub records: Option<BTreeMap<String, u64>>,
+}
+
+/// How a simulated run comes out at the two ends of the range of speeds that its server's fit allows.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct PredictedRange {
+    pub fastest: Outlook,
+    pub slowest: Outlook,
+}
+
+/// Of the warm calls, under the same load.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Outlook {
+    /// The server takes this many times as long.
+    pub slowness: f64,
+    pub completed_pct: Option<f64>,
+    pub timely_pct: Option<f64>,
+    /// Over all calls. It is null if it falls on a call that got no answer.
+    pub ttft_p95_ms: Option<f64>,
+    pub e2e_p95_ms: Option<f64>,
+    pub recovered: Option<bool>,
 }
 
 /// The resources that the load generator used in one repeat.

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{AttemptRecord, CallRecord, Observed};
+use super::{AttemptRecord, CallRecord, CallSize, Observed};
 use crate::config::Class;
 use crate::terms::Outcome;
 use crate::units::micros;
@@ -121,6 +121,14 @@ impl Observed {
         let prefill =
             decode.zip(self.server_prefill_us).map(|(end, took)| within(end.saturating_sub(took)));
         (prefill, decode)
+    }
+
+    pub fn size(&self) -> CallSize {
+        let computed =
+            self.prompt_tokens.unwrap_or(0).saturating_sub(self.cached_tokens.unwrap_or(0));
+        let [prompt_tokens, output_tokens] =
+            [computed, self.output_tokens.unwrap_or(0)].map(|tokens| tokens.max(1) as f64);
+        CallSize { prompt_tokens, output_tokens }
     }
 
     pub fn queue_wait_us(&self) -> Option<u64> {

@@ -7,6 +7,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::FORMAT;
+use crate::config::{Policy, Workload};
+use crate::digest;
+use crate::os::unique_id;
 use crate::pin::Pin;
 use crate::terms::Shard;
 
@@ -25,6 +29,9 @@ pub struct Header {
     /// are then real.
     #[serde(default)]
     pub recorded: bool,
+    /// Another tool made the measurements. `workload` then only describes the load that it sent.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub imported: Option<Imported>,
     /// The times in `workload` and `policy` have been multiplied by this.
     pub time_scale: f64,
     /// This path leads from the run folder to the base of the workload's relative paths.
@@ -48,6 +55,20 @@ pub struct Header {
     /// Lists the shards that this run was merged from, in order.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub merged_from: Vec<Source>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Imported {
+    /// The tool or the format that the results came from.
+    pub from: String,
+    pub files: Vec<ImportedFile>,
+    pub mean_prompt_tokens: Option<u64>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct ImportedFile {
+    pub name: String,
+    pub sha256: String,
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -93,6 +114,47 @@ pub struct Source {
 }
 
 impl Header {
+    /// Makes the header of a run whose load was sent by others: real clients, or another tool.
+    pub fn of_others(name: &str, workload: &Workload, policy: &Policy, pin: Pin) -> Self {
+        let id = unique_id();
+        Self {
+            format: FORMAT,
+            stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
+            started_at: Utc::now(),
+            simulated: false,
+            simulation: None,
+            recorded: false,
+            imported: None,
+            time_scale: 1.0,
+            directory: PathBuf::new(),
+            workload_name: name.to_owned(),
+            workload: workload.resolved(),
+            policy_name: policy.name.clone(),
+            policy: policy.resolved(),
+            prompts: PromptsInfo {
+                count: 0,
+                per_class: vec![1; workload.classes.len()],
+                sha256: digest::of(&id),
+                shared_messages: 0,
+            },
+            checks_sha256: None,
+            pin,
+            capacity: None,
+            // The hash is unique, because no other run has had this load.
+            schedule_sha256: digest::of(&id),
+            like: None,
+            machine: Machine::this(Vec::new()),
+            sharding: None,
+            merged_from: Vec::new(),
+            id,
+        }
+    }
+
+    /// Says whether stormgauge planned and sent the load, so that the workload's settings are real.
+    pub fn has_own_load(&self) -> bool {
+        !self.recorded && self.imported.is_none()
+    }
+
     /// Returns the run's shard, or `None` if the run holds the whole load.
     pub fn part(&self) -> Option<Shard> {
         self.sharding.map(|own| own.shard).filter(|shard| shard.count > 1)
@@ -121,6 +183,49 @@ pub struct Capacity {
     pub refused: Option<u64>,
     /// Whether the prompts were in the server's cache.
     pub on_cache_hits: bool,
+    /// Doubling the calls in flight beyond this many gained under 10%. Older runs lack it.
+    #[serde(default)]
+    pub enough_concurrency: Option<u64>,
+    /// The time limit ended the search while more calls in flight still gained.
+    #[serde(default)]
+    pub cut_short: bool,
+    /// What the load's speed is set against, to notice drift. Older runs lack it.
+    #[serde(default)]
+    pub reference: Option<Reference>,
+}
+
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct Reference {
+    /// The mean time of a call that had the server to itself.
+    pub lone_call_s: f64,
+    pub lone_call: CallSize,
+    /// The mean size of the calls that capacity was measured with.
+    pub full_load_call: CallSize,
+}
+
+/// A count that the server does not report is 1.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+pub struct CallSize {
+    /// Those that were computed, and not found in the cache.
+    pub prompt_tokens: f64,
+    pub output_tokens: f64,
+}
+
+impl Capacity {
+    /// Returns the fewest calls in flight that keep the server nearly as busy as it can be.
+    pub fn enough_in_flight(&self) -> u64 {
+        self.enough_concurrency.unwrap_or(self.concurrency)
+    }
+}
+
+impl CallSize {
+    pub fn mean(sizes: impl Iterator<Item = Self>) -> Self {
+        let [calls, prompt, output] = sizes.fold([0.0; 3], |[calls, prompt, output], one| {
+            [calls + 1.0, prompt + one.prompt_tokens, output + one.output_tokens]
+        });
+        let mean = |sum: f64| (sum / f64::max(calls, 1.0)).max(1.0);
+        Self { prompt_tokens: mean(prompt), output_tokens: mean(output) }
+    }
 }
 
 /// The machine that generated the load.

@@ -65,6 +65,14 @@ impl Run {
         self.folder.join(HEADER)
     }
 
+    /// Says whether nothing on record tells this run's server from the other's.
+    pub fn has_server_of(&self, other: &Self) -> bool {
+        let (own, theirs) = (&self.header, &other.header);
+        own.workload["server"] == theirs.workload["server"]
+            && own.simulation == theirs.simulation
+            && own.pin.differences(&theirs.pin).is_empty()
+    }
+
     /// Returns the indexes of a record's phase and class in the workload.
     pub fn phase_and_class(&self, place: &Place) -> Result<(usize, usize), String> {
         let Place { phase, class, .. } = place;

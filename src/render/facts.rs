@@ -4,7 +4,7 @@ use super::page::Facts;
 use crate::analysis::{Generator, GpuFigures, Stats, Summary};
 use crate::config::{Load, Phase, Reuse};
 use crate::console::excerpt;
-use crate::record::{ColdMethod, Run};
+use crate::record::{ColdMethod, Outlook, Run};
 use crate::secrets::masked_url;
 use crate::terms::Outcome;
 use crate::units::{count, counted, figure, share, time_ms};
@@ -22,6 +22,13 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
         let enforced = super::policy(&run.policy, &run.workload).into_iter();
         let enforced = enforced.filter(|&(label, _)| label == "Gateway");
         return [("Recorded", source)].into_iter().chain(enforced).collect();
+    }
+    if let Some(imported) = &header.imported {
+        let names = joined(imported.files.iter().map(|file| Some(excerpt(&file.name, 60))), ", ");
+        let server = pin.server_kind().map(|kind| ("Server", kind.title().to_owned()));
+        let model = pin.text("model.name").map(|name| ("Model", name));
+        let source = ("Imported", format!("from {}: {names}", imported.from));
+        return [source].into_iter().chain(server).chain(model).collect();
     }
     let kind = pin.server_kind().unwrap_or_default().title().to_owned();
     let server = [
@@ -97,6 +104,19 @@ fn generator(own: &Generator, stats: &Stats) -> String {
     joined(parts, ", ")
 }
 
+/// Describes a simulated run at one end of its fit's range.
+fn outlook(outlook: Outlook) -> String {
+    let share = |pct: Option<f64>, what| pct.map(|pct| format!("{}% {what}", figure(pct)));
+    let parts = [
+        outlook.recovered.map(|did| if did { "recovered" } else { "did not recover" }.to_owned()),
+        share(outlook.timely_pct, "timely"),
+        share(outlook.completed_pct, "completed"),
+        outlook.ttft_p95_ms.map(|ms| format!("p95 TTFT {}", time_ms(ms))),
+        outlook.e2e_p95_ms.map(|ms| format!("p95 end to end {}", time_ms(ms))),
+    ];
+    format!("if the server takes {} times as long: {}", outlook.slowness, joined(parts, ", "))
+}
+
 pub fn findings(summary: &Summary) -> Facts {
     let (_, stats) = summary.headline();
     let unknown = |figure: &str| summary.sources.get(figure).cloned().unwrap_or_default();
@@ -107,6 +127,9 @@ pub fn findings(summary: &Summary) -> Facts {
     for (state, stats) in summary.states() {
         facts.extend(failures(state, stats));
     }
+    facts.extend(summary.predicted_range.iter().flat_map(|range| {
+        [("Fastest", outlook(range.fastest)), ("Slowest", outlook(range.slowest))]
+    }));
     facts.extend(storm(stats));
     facts.extend(stats.storm.executions.is_none().then(|| ("Executions", unknown("executions"))));
     facts.extend(quality(summary));

@@ -175,6 +175,8 @@ fn policy(proposal: &Proposal, found: &Found, facts: &mut Facts) -> Vec<Block> {
         rows.push(outcomes(format!("best {name}"), &choice.outcomes));
     }
     let title = format!("The two aims, among {} policies (simulated)", proposal.tried.len());
+    let ends = proposal.range.iter().flatten().zip(["slowest", "fastest"]);
+    rows.extend(ends.map(|(end, name)| outcomes(format!("proposed, {name} fit"), end)));
     let checks = proposal.checks.iter().flat_map(|check| beside(&check.name, check, outcomes));
     let settings = proposal.settings.iter().flat_map(|setting| {
         let text = textwrap::indent(&setting.text, "  ");

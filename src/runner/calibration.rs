@@ -3,17 +3,25 @@
 //! Only the rate of completed calls steers the search. A refusal may come from a full server or from
 //! a flaky one, and to take it for a full one would give a flaky server less load than a sound one.
 
+use std::cell::Cell;
 use std::time::Duration;
 
-use crate::config::Length;
 use crate::error::Result;
-use crate::terms::{MOST_CALLS, Outcome};
+use crate::record::CallSize;
+use crate::terms::Outcome;
 
 const MOST_WORKERS: u64 = 1024;
 /// With up to this many slots, the search starts at twice as many workers.
 const FEW_SLOTS: u64 = 32;
-/// Doubling the workers must gain this much to be worth another doubling.
-const WORTHWHILE_GAIN: f64 = 1.1;
+/// A server that batches nears its capacity slowly: about as much is still to gain as the last
+/// doubling of the workers gained. So the search goes on while that is this much.
+const WORTHWHILE_GAIN: f64 = 1.03;
+/// This much is more than chance. It is asked of a step that lost calls or went past the known slots.
+const CLEAR_GAIN: f64 = 1.1;
+/// In the final step each worker makes about this many calls, of which the first and last are left out.
+const ROUNDS: f64 = 4.0;
+/// The search for the number of workers may use this share of the time limit.
+const SEARCH_SHARE: f64 = 0.6;
 /// If over this share of calls is lost, there may be more workers than the server admits.
 const CROWDED: f64 = 0.1;
 /// A step with this share of another's rate is as good as that one.
@@ -23,11 +31,21 @@ const MOST_FINAL_STEPS: usize = 3;
 pub struct Calibration {
     /// About how long the final step takes.
     pub budget: Duration,
+    /// No step starts that would end after this much time in all.
+    pub limit: Duration,
     pub slots: Option<u64>,
     /// Only a simulated server's slots are sure. A real address may lead to several engines.
     pub trusts_slots: bool,
     /// The calls that one task makes, one after the other.
     pub turns: u64,
+}
+
+pub struct Calibrated {
+    /// The step that measures the capacity. The caller must check it with `has_answers`.
+    pub step: Step,
+    /// Doubling the workers beyond this many brought no clear gain.
+    pub enough_workers: u64,
+    pub is_cut_short: bool,
 }
 
 /// The calls of one closed loop.
@@ -38,6 +56,7 @@ pub struct Step {
     pub last_error: Option<String>,
     /// When each completed call began and ended, from the start of the step.
     completed: Vec<(Duration, Duration)>,
+    pub sizes: Vec<CallSize>,
     /// How long each call took that was neither completed nor refused.
     failed: Vec<Duration>,
     /// The time to the last completion, so that a call that hangs does not lower the rate.
@@ -45,34 +64,43 @@ pub struct Step {
 }
 
 impl Calibration {
-    /// Runs steps until the server is saturated, and returns the step that measures it. The caller
-    /// must check that step with `has_answers`.
+    /// Runs closed loops, each of so many workers and for so long, until the server is saturated.
     pub async fn run(
         &self,
-        mut step: impl AsyncFnMut(u64, Length) -> Result<Step>,
-    ) -> Result<Step> {
-        let trial = Length::Duration(self.budget / 4);
-        let best = self.best_trial(async |workers| step(workers, trial).await).await?;
-        if !best.has_answers() {
-            return Ok(best);
-        }
-
-        let mut last = step(best.workers, self.final_length(&best, best.workers)).await?;
+        mut closed_loop: impl AsyncFnMut(u64, Duration) -> Result<Step>,
+    ) -> Result<Calibrated> {
+        let spent = Cell::new(Duration::ZERO);
+        let mut step = async |workers, length: Duration| {
+            let step = closed_loop(workers, length).await?;
+            spent.set(spent.get() + step.elapsed.max(length));
+            Ok(step)
+        };
+        let found =
+            self.search(async |workers| step(workers, self.budget / 4).await, &spent).await?;
+        let (best, left) = (&found.step, || self.limit.saturating_sub(spent.get()));
+        let Some(length) = self.final_length(best, best.workers, left()) else { return Ok(found) };
+        let mut last = step(best.workers, length).await?;
         // Failures in a clump, or calls that hang, can leave the server idle for a part of the step.
         for again in 1..MOST_FINAL_STEPS {
-            if last.lost() == 0 || last.rate() >= best.rate() * AS_GOOD {
-                break;
-            }
             let workers = (best.workers << again).min(MOST_WORKERS);
-            let next = step(workers, self.final_length(&best, workers)).await?;
+            let is_sound = last.lost() == 0 || last.rate() >= best.rate() * AS_GOOD;
+            let Some(length) = self.final_length(best, workers, left()).filter(|_| !is_sound)
+            else {
+                break;
+            };
+            let next = step(workers, length).await?;
             if next.has_answers() && next.rate() > last.rate() {
                 last = next;
             }
         }
-        Ok(last)
+        Ok(Calibrated { step: last, ..found })
     }
 
-    async fn best_trial(&self, mut trial: impl AsyncFnMut(u64) -> Result<Step>) -> Result<Step> {
+    async fn search(
+        &self,
+        mut trial: impl AsyncFnMut(u64) -> Result<Step>,
+        spent: &Cell<Duration>,
+    ) -> Result<Calibrated> {
         let saturating = self.slots.filter(|&slots| slots <= FEW_SLOTS).map(|slots| slots * 2);
         let mut workers = saturating.unwrap_or(2);
         let mut best = trial(workers).await?;
@@ -80,17 +108,24 @@ impl Calibration {
         // To try again where every call has timed out would take as long again.
         let is_hopeless = best.completed() == 0 && best.elapsed > self.budget * 10;
         // A step that gains nothing but loses calls may have been unlucky, so it takes two of those.
-        let mut unlucky = 0;
+        let (mut unlucky, mut enough_workers, mut is_cut_short) = (0, None, false);
         while !is_settled && !is_hopeless && workers < MOST_WORKERS && unlucky < 2 {
             workers = (workers * 2).min(MOST_WORKERS);
+            let would_take = self.budget / 4 + self.round(&best, workers).unwrap_or_default();
+            if (spent.get() + would_take).div_duration_f64(self.limit) > SEARCH_SHARE {
+                is_cut_short = enough_workers.is_none() && Some(best.workers) != saturating;
+                break;
+            }
             let next = trial(workers).await?;
-            let is_worthwhile =
-                next.completed() > 0 && next.rate() >= best.rate() * WORTHWHILE_GAIN;
-            let is_clean = next.lost() == 0;
+            let gains = |gain: f64| next.completed() > 0 && next.rate() >= best.rate() * gain;
+            let (is_clear, is_clean) = (gains(CLEAR_GAIN), next.lost() == 0);
             // A small gain past the slots, or at the cost of lost calls, is not worth more workers.
-            if is_worthwhile || (next.rate() > best.rate() && is_clean && saturating.is_none()) {
+            let takes_any_gain = is_clean && saturating.is_none();
+            let is_worthwhile = is_clear || (takes_any_gain && gains(WORTHWHILE_GAIN));
+            if is_clear || (takes_any_gain && next.rate() > best.rate()) {
                 best = next;
             }
+            enough_workers = enough_workers.or(Some(best.workers)).filter(|_| !is_clear);
             match (is_worthwhile, is_clean) {
                 (true, _) => unlucky = 0,
                 (false, true) => break,
@@ -105,15 +140,21 @@ impl Calibration {
                 best = fewer;
             }
         }
-        Ok(best)
+        let enough_workers = enough_workers.unwrap_or(u64::MAX).min(best.workers);
+        Ok(Calibrated { step: best, enough_workers, is_cut_short })
     }
 
-    fn final_length(&self, trial: &Step, workers: u64) -> Length {
-        // Each worker makes several calls, so that the last ones, which meet a half-empty server,
-        // weigh little. Lost calls use up the count too.
-        let completed = (trial.rate() * self.budget.as_secs_f64()) as u64;
-        let completed = completed.max(workers * 4 * self.turns);
-        Length::Calls(((completed as f64 / (1.0 - trial.lost_share())) as u64).min(MOST_CALLS))
+    /// Returns how long the workers take for one task each, at the trial's rate.
+    fn round(&self, trial: &Step, workers: u64) -> Option<Duration> {
+        Duration::try_from_secs_f64((workers * self.turns) as f64 / trial.rate()).ok()
+    }
+
+    /// Returns `None` if the time that is `left` is too short to improve on the trial.
+    fn final_length(&self, trial: &Step, workers: u64, left: Duration) -> Option<Duration> {
+        let round = self.round(trial, workers).filter(|_| trial.has_answers())?;
+        // The calls that are open at the end of the step take one more round.
+        let length = self.budget.max(round.mul_f64(ROUNDS - 0.5)).min(left.saturating_sub(round));
+        (length > round.max(self.budget / 4)).then_some(length)
     }
 }
 
@@ -157,14 +198,29 @@ impl Step {
     /// Returns the calls a second that the server works through. A call that fails after some work
     /// has taken the place of that part of a completed one, and counts as that part.
     pub fn capacity(&self) -> f64 {
-        let took = self.completed.iter().map(|&(began, ended)| ended.saturating_sub(began));
-        let mean = took.sum::<Duration>().as_secs_f64() / self.completed().max(1) as f64;
+        let mean = self.mean_call_s();
         let part = |took: &Duration| (took.as_secs_f64() / mean.max(1e-6)).min(1.0);
-        self.per_second(self.completed() as f64 + self.failed.iter().map(part).sum::<f64>())
+        self.rate() + self.per_second(self.failed.iter().map(part).sum::<f64>())
     }
 
-    fn rate(&self) -> f64 {
-        self.per_second(self.completed() as f64)
+    pub fn mean_call_s(&self) -> f64 {
+        let took = self.completed.iter().map(|&(began, ended)| ended.saturating_sub(began));
+        took.sum::<Duration>().as_secs_f64() / self.completed().max(1) as f64
+    }
+
+    pub fn rate(&self) -> f64 {
+        self.steady_rate().unwrap_or(self.per_second(self.completed() as f64))
+    }
+
+    /// Leaves out the first round of calls, which meet an empty server, and the last, which leave it
+    /// half empty. It counts whole rounds, because the calls of one batch end together.
+    fn steady_rate(&self) -> Option<f64> {
+        let mut ends: Vec<_> = self.completed.iter().map(|&(_, ended)| ended).collect();
+        ends.sort_unstable();
+        let round = self.workers as usize;
+        let rounds = (ends.len() / round).checked_sub(2).filter(|_| self.lost() == 0)?;
+        let span = ends[(rounds + 1) * round - 1] - ends[round - 1];
+        (!span.is_zero()).then(|| (rounds * round) as f64 / span.as_secs_f64())
     }
 
     fn per_second(&self, calls: f64) -> f64 {
@@ -197,6 +253,7 @@ mod tests {
 
     use super::*;
 
+    const LIMIT: Duration = Duration::from_secs(120);
     const SERVICE: Duration = Duration::from_millis(200);
 
     /// What a server does with one request.
@@ -218,14 +275,11 @@ mod tests {
         let closed_loop = async |workers, length| {
             let mut step = Step::of(workers);
             let mut ready: BinaryHeap<_> = (0..workers).map(|_| Reverse(Duration::ZERO)).collect();
-            let (mut ends, mut sent) = (Vec::<Duration>::new(), 0);
+            let mut ends = Vec::<Duration>::new();
             while let Some(Reverse(now)) = ready.pop()
-                && match length {
-                    Length::Duration(length) => now < length,
-                    Length::Calls(calls) => sent < calls,
-                }
+                && now < length
             {
-                (number, sent) = (number + 1, sent + 1);
+                number += 1;
                 ends.retain(|&end| end > now);
                 let free_at = ends.len().checked_sub(32).map_or(now, |ahead| ends[ahead]);
                 let (outcome, end) = match fate(number, (clock + now).as_secs_f64(), ends.len()) {
@@ -244,8 +298,43 @@ mod tests {
             Ok(step)
         };
         let budget = Duration::from_secs(budget_s);
-        let calibration = Calibration { budget, slots, trusts_slots: false, turns: 1 };
-        calibration.run(closed_loop).now_or_never().unwrap().unwrap()
+        let calibration =
+            Calibration { budget, limit: LIMIT, slots, trusts_slots: false, turns: 1 };
+        calibration.run(closed_loop).now_or_never().unwrap().unwrap().step
+    }
+
+    /// Calibrates a server on which a round of `n` calls takes `fixed_s + n * each_s`. Returns the
+    /// time that it took too.
+    fn calibrate_batching(fixed_s: f64, each_s: f64) -> (Calibrated, Duration) {
+        let mut spent = Duration::ZERO;
+        let closed_loop = async |workers, length| {
+            let round = Duration::from_secs_f64(fixed_s + workers as f64 * each_s);
+            let mut step = Step::of(workers);
+            while let began = step.elapsed
+                && began < length
+            {
+                (0..workers).for_each(|_| step.add(Outcome::Completed, began, began + round));
+            }
+            spent += step.elapsed;
+            Ok(step)
+        };
+        let budget = Duration::from_secs(20);
+        let calibration =
+            Calibration { budget, limit: LIMIT, slots: None, trusts_slots: false, turns: 1 };
+        (calibration.run(closed_loop).now_or_never().unwrap().unwrap(), spent)
+    }
+
+    #[test]
+    fn a_server_that_batches_is_read_within_3_percent() {
+        let (found, _) = calibrate_batching(0.2, 0.02);
+        assert!((48.5..=50.0).contains(&found.step.capacity()), "{}", found.step.capacity());
+        assert_eq!((found.enough_workers, found.is_cut_short), (128, false));
+    }
+
+    #[test]
+    fn a_slow_server_is_measured_within_the_limit_and_is_said_to_be_cut_short() {
+        let (found, spent) = calibrate_batching(10.0, 1.0);
+        assert!(spent <= LIMIT && found.is_cut_short && found.step.has_answers(), "{spent:?}");
     }
 
     #[track_caller]

@@ -10,6 +10,8 @@ mod liveness;
 mod pass;
 pub mod pinning;
 mod preflight;
+mod probe;
+mod range;
 mod repeat;
 mod reset;
 mod sampling;

@@ -68,6 +68,13 @@ pub fn of_simulation(profile: &ServerProfile, workload: &Workload) -> Pin {
     pin.set("runtime.server", Field::known(Source::Declared, json!(profile.kind)));
     pin.set("runtime.build", Field::known(Source::Declared, "simulated"));
     pin.set("runtime.slots", Field::known(Source::Declared, profile.slots));
+    let sizes = [
+        ("runtime.engines", profile.engines),
+        ("runtime.batch_tokens", profile.batch_tokens),
+        ("runtime.kv_tokens", profile.kv_tokens),
+        ("runtime.block_tokens", profile.block_tokens),
+    ];
+    sizes.into_iter().for_each(|(name, size)| pin.set(name, Field::known(Source::Declared, size)));
     with_settings(pin, workload)
 }
 
@@ -101,7 +108,7 @@ fn with_settings(mut pin: Pin, workload: &Workload) -> Pin {
         Some((class.name.clone()?, settings))
     });
     pin.set("sampling.classes", Field::known(Source::Declared, by_class.collect::<Value>()));
-    for name in usual_names() {
+    for name in usual_names().chain(workload.declared.keys().cloned()) {
         match (pin.get(&name), workload.declared.get(&name)) {
             (Some(Field::Known { .. }), _) | (Some(_), None) => {}
             (_, Some(value)) => pin.set(&name, Field::known(Source::Declared, value.clone())),

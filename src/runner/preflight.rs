@@ -7,7 +7,7 @@ use crate::plan::shortfalls;
 use crate::record::Capacity;
 use crate::schedule::Schedule;
 use crate::terms::{Warning, WarningCode};
-use crate::units::count;
+use crate::units::{count, time};
 
 /// Above this share of failures, the measured capacity is in doubt.
 const TOLERATED_FAILURES: f64 = 0.02;
@@ -23,6 +23,19 @@ pub fn of(
     warnings.extend(recovery_doubts(workload, schedule, policy, capacity));
     warnings.extend(shortfalls(&target.job, capacity.map(|capacity| capacity.calls_per_s)));
     warnings.extend(capacity.and_then(capacity_errors));
+    if capacity.is_some_and(|capacity| capacity.cut_short) {
+        let words = format!(
+            "the search for capacity reached its limit of {} while more calls in flight might still \
+             have gained, so the capacity may be too low and the load too light; raise `calibration`",
+            time(workload.calibration_limit())
+        );
+        warnings.push(Warning::new(WarningCode::CapacityCutShort, words));
+    }
+    if workload.quick {
+        let words = "this quick storm starts with its backlog and stops early, so only its verdict on \
+                     recovery counts; that can differ from the full storm's in up to 1 case in 20";
+        warnings.push(Warning::new(WarningCode::QuickStorm, words));
+    }
     let joins_identical =
         policy.gateway.as_ref().is_some_and(|rule| rule.coalesce_identical.is_some());
     if joins_identical && workload.prompts.reuse == Reuse::Fresh {

@@ -123,6 +123,9 @@ impl Measured<'_> {
                     let phase = pass.schedule.phases[phase].name.clone();
                     recorder.event(RunEvent::PhaseEnded { repeat, phase, at_us: micros(at) });
                 }
+                PassEvent::Settled { by_calls } => {
+                    recorder.event(RunEvent::Settled { repeat, by_calls_us: by_calls.map(micros) })
+                }
                 PassEvent::Sample { at, reading } => {
                     let sample = Sample { repeat, at_us: micros(at), reading };
                     recorder.record(Record::Sample(sample.into()));

@@ -28,7 +28,7 @@ pub async fn make_cold(
     let server = match &target.site {
         Site::Real(replicas) => &replicas[0],
         Site::Simulated(simulated) => {
-            simulated.cache.take();
+            simulated.caches.take();
             let (method, startup_us) =
                 (ColdMethod::Restart, Some(micros(simulated.profile.load_time)));
             recorder.event(RunEvent::MadeCold { method, startup_us, why: None });
@@ -64,11 +64,17 @@ pub async fn make_cold(
 /// Waits until the server has finished the calls that we hung up on. If it does not, returns a
 /// warning for the next repeat.
 pub async fn drain(target: &Target, patience: Duration) -> Option<Warning> {
-    let server = target.server()?;
+    target.server()?;
     console::progress(format_args!(
         "Letting the server finish abandoned work, for up to {}",
         units::time(patience)
     ));
+    wait_until_idle(target, patience).await
+}
+
+/// Does what `drain` does, without saying so.
+pub async fn wait_until_idle(target: &Target, patience: Duration) -> Option<Warning> {
+    let server = target.server()?;
     let mut last_refusal = None;
     let idle = until_idle(server, &target.job.workload, patience, &mut last_refusal);
     let state = match tokio::time::timeout(patience, idle).await {

@@ -12,14 +12,14 @@ use super::repeat::{Measured, Rejections, RepeatResult};
 use super::sharding::{self, RUN_UP, Timetable};
 use super::target::{Caching, Site, Target};
 use super::unmeasured::Unmeasured;
-use super::{Ending, Finished, Host, preflight, reset};
+use super::{Ending, Finished, Host, preflight, probe, range, reset};
 use crate::error::{Error, Exit, Result};
 use crate::os::{Interrupt, unique_id};
 use crate::plan::{Arm, Plan};
 use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo, RunEnd};
 use crate::record::{RunEvent, Writer};
 use crate::schedule::Schedule;
-use crate::terms::{CacheState, Repeat, ServerKind, Warning};
+use crate::terms::{CacheState, Handling, Repeat, ServerKind, Warning};
 use crate::{console, files, units};
 
 const LEAST_DRAIN: Duration = Duration::from_secs(10);
@@ -47,6 +47,30 @@ struct RunningArm {
     writer: Writer,
     checker: Option<AnswerChecker>,
     repeats_done: usize,
+}
+
+impl RunningArm {
+    fn pass<'a>(
+        &'a self,
+        targets: &'a [Target],
+        repeat: Repeat,
+        caching: &Caching,
+        clock: Instant,
+    ) -> Pass<'a> {
+        let target = &targets[self.arm.job];
+        Pass {
+            target,
+            classes: &target.job.workload.classes,
+            freshness: target.freshness(caching),
+            schedule: &self.schedule,
+            repeat,
+            policy: &self.arm.policy,
+            drain: target.job.workload.drain,
+            id: format!("{}-{}", self.id, repeat.to_string().replace(' ', "")),
+            clock,
+            is_measured: true,
+        }
+    }
 }
 
 impl<'a> Session<'a> {
@@ -90,6 +114,7 @@ impl<'a> Session<'a> {
         };
 
         let capacities = session.capacities().await?;
+        let probed = session.probe().await?;
         let targets = session.targets.iter().zip(&capacities);
         let schedules = targets.map(|(target, &capacity)| target.job.schedule(capacity));
         let schedules = schedules.collect::<Result<Vec<_>>>()?;
@@ -101,6 +126,9 @@ impl<'a> Session<'a> {
             let header =
                 session.header(&arm, &schedule, capacity, claim.folder(), started_at).await;
             let writer = claim.start(&header)?;
+            probed[arm.job]
+                .into_iter()
+                .for_each(|found| writer.recorder.event(RunEvent::Probed(found)));
             for warning in preflight::of(target, &arm.policy, &schedule, capacity) {
                 // The warning is also printed now, while the user can still stop the run and save
                 // the wait.
@@ -141,6 +169,20 @@ impl<'a> Session<'a> {
         Ok(capacities)
     }
 
+    /// Probes the server of each target that asks for it, and lets it finish the probe's requests.
+    async fn probe(&mut self) -> Result<Vec<Option<Handling>>> {
+        let mut found = vec![None; self.targets.len()];
+        for (index, handling) in found.iter_mut().enumerate() {
+            if self.targets[index].job.workload.probe {
+                self.make_warm(index).await?;
+                let target = &self.targets[index];
+                *handling = Some(probe::run(target).await);
+                self.not_drained = reset::wait_until_idle(target, target.job.workload.drain).await;
+            }
+        }
+        Ok(found)
+    }
+
     async fn header(
         &self,
         arm: &Arm,
@@ -171,6 +213,7 @@ impl<'a> Session<'a> {
             simulated: simulation.is_some(),
             simulation,
             recorded: false,
+            imported: None,
             time_scale: job.workload.time_scale,
             directory: directory.to_string_lossy().as_ref().into(),
             workload_name: job.name.clone(),
@@ -218,7 +261,19 @@ impl<'a> Session<'a> {
             // arm.
             order.reverse();
         }
+        (0..self.arms.len()).try_for_each(|index| self.predict_range(index))?;
         Ok((RunEnd::Finished, None))
+    }
+
+    fn predict_range(&self, index: usize) -> Result<()> {
+        let running @ RunningArm { arm, schedule, writer, .. } = &self.arms[index];
+        let Site::Simulated(simulated) = &self.targets[arm.job].site else { return Ok(()) };
+        let warm = schedule.repeats.iter().filter(|repeat| repeat.state == CacheState::Warm);
+        let pass = |&repeat| running.pass(&self.targets, repeat, &Caching::AsAsked, self.clock);
+        let passes: Vec<_> = warm.map(pass).collect();
+        let range = range::predict(&passes, &simulated.profile, self.interrupt)?;
+        range.into_iter().for_each(|range| writer.recorder.event(RunEvent::PredictedRange(range)));
+        Ok(())
     }
 
     async fn run_repeat(&mut self, index: usize, repeat: Repeat) -> Result<RepeatResult> {
@@ -245,20 +300,8 @@ impl<'a> Session<'a> {
         }
 
         let start = interrupt.or(self.wait_for_other_shards(index)).await?;
-        let RunningArm { arm, id, schedule, writer, checker, .. } = &self.arms[index];
-        let target = &self.targets[job];
-        let pass = Pass {
-            target,
-            classes: &target.job.workload.classes,
-            freshness: target.freshness(&caching),
-            schedule,
-            repeat,
-            policy: &arm.policy,
-            drain: target.job.workload.drain,
-            id: format!("{id}-{}", repeat.to_string().replace(' ', "")),
-            clock: self.clock,
-            is_measured: true,
-        };
+        let running @ RunningArm { arm, writer, checker, .. } = &self.arms[index];
+        let pass = running.pass(&self.targets, repeat, &caching, self.clock);
         let label = format!("{} {repeat}", arm.name).trim_start().to_owned();
         let (recorder, checker) = (&writer.recorder, checker.as_ref());
         let measured =

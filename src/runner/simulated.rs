@@ -6,16 +6,16 @@ use crate::record::GpuInfo;
 use crate::sim::{Cache, ServerProfile};
 use crate::units::Time;
 
-/// The clock and the cache last from pass to pass. Each pass finds the server idle.
+/// The clock and the caches last from pass to pass. Each pass finds the server idle.
 pub struct Simulated {
     pub profile: ServerProfile,
     pub now: Shared<Time>,
-    pub cache: Shared<Cache>,
+    pub caches: Shared<Vec<Cache>>,
 }
 
 impl Simulated {
     pub fn new(profile: ServerProfile) -> Self {
-        Self { profile, now: Shared::default(), cache: Shared::default() }
+        Self { profile, now: Shared::default(), caches: Shared::default() }
     }
 
     pub fn gpus(&self) -> Vec<GpuInfo> {

@@ -5,20 +5,23 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::calibration::{Calibration, Step};
+use super::calibration::{Calibrated, Calibration, Step};
 use super::pass::{Pass, PassEvent};
 use super::target::{Caching, Target};
 use crate::config::{Class, Length, Policy, RetryRule, Reuse, TaskShape};
 use crate::console;
 use crate::error::{Error, Result};
 use crate::os::{Interrupt, unique_id};
-use crate::record::Capacity;
+use crate::record::{CallSize, Capacity, Reference};
 use crate::schedule::{PlannedPhase, Schedule, calls_per_task};
 use crate::terms::{CacheState, Outcome, Repeat};
 use crate::units::{self, counted, figure};
 
 /// A step that takes long says this often that it is still going.
-const PROGRESS_GAP: Duration = Duration::from_secs(30);
+const PROGRESS_GAP: Duration = Duration::from_secs(10);
+
+/// One call at a time is timed for this fraction of `calibration`.
+const LONE_SHARE: u32 = 8;
 
 pub struct Unmeasured<'a> {
     target: &'a Target,
@@ -41,7 +44,13 @@ impl<'a> Unmeasured<'a> {
     /// Measures capacity in the state of the prompt cache that most of the load will meet.
     pub async fn measure_capacity(&mut self) -> Result<Capacity> {
         let job = &self.target.job;
-        let on_misses = self.saturate().await?;
+        // Cached prompts may need a second measurement, which shares the time limit.
+        let times = if job.workload.prompts.reuse == Reuse::Cached { 2 } else { 1 };
+        let limit = self
+            .target
+            .server()
+            .map_or(Duration::MAX, |_| job.workload.calibration_limit() / times);
+        let on_misses = self.saturate(limit).await?;
         let (schedule, prompts) = (job.schedule(Some(on_misses))?, job.prompts.count() as u64);
         let calls: u64 = schedule.phases.iter().filter_map(PlannedPhase::calls).sum();
         if job.workload.prompts.reuse == Reuse::Fresh
@@ -54,26 +63,42 @@ impl<'a> Unmeasured<'a> {
         );
         self.caching = Caching::Apart(unique_id());
         self.step(on_misses.concurrency, Length::Calls(prompts)).await?;
-        Ok(Capacity { on_cache_hits: true, ..self.saturate().await? })
+        Ok(Capacity { on_cache_hits: true, ..self.saturate(limit).await? })
     }
 
     /// Measures the rate of completed calls under a closed loop that saturates the server.
-    async fn saturate(&mut self) -> Result<Capacity> {
+    async fn saturate(&mut self, limit: Duration) -> Result<Capacity> {
         let is_real = self.target.server().is_some();
         if is_real {
-            console::progress("Measuring capacity");
+            console::progress(format_args!(
+                "Measuring capacity, for at most about {}",
+                units::time(limit)
+            ));
         }
         let job = &self.target.job;
         let turns = job.prompts.parts.iter().map(|part| part.turns.div_ceil(part.size as u64));
+        let budget = job.workload.calibration;
         let calibration = Calibration {
-            budget: job.workload.calibration,
+            budget,
+            limit: limit - budget / LONE_SHARE,
             slots: self.slots(),
             trusts_slots: !is_real,
             turns: turns.max().unwrap_or(1),
         };
-        let last =
-            calibration.run(async |workers, length| self.step(workers, length).await).await?;
+        let closed_loop = async |workers, length| {
+            let step = self.step(workers, Length::Duration(length)).await?;
+            if is_real {
+                console::progress(format_args!(
+                    "  {workers} at a time: {} calls/s",
+                    figure(step.rate())
+                ));
+            }
+            Ok(step)
+        };
+        let Calibrated { step: last, enough_workers, is_cut_short } =
+            calibration.run(closed_loop).await?;
         self.require_answers(&last)?;
+        let lone = self.step(1, Length::Duration(budget / LONE_SHARE)).await?;
         console::progress(format_args!(
             "{} is {} calls/s ({} in {}, {} at a time)",
             if is_real { "Capacity" } else { "Simulated capacity" },
@@ -89,11 +114,18 @@ impl<'a> Unmeasured<'a> {
             failed: last.failed(),
             refused: Some(last.refused),
             on_cache_hits: false,
+            enough_concurrency: Some(enough_workers),
+            cut_short: is_cut_short,
+            reference: lone.has_answers().then(|| Reference {
+                lone_call_s: lone.mean_call_s(),
+                lone_call: CallSize::mean(lone.sizes.iter().copied()),
+                full_load_call: CallSize::mean(last.sizes.iter().copied()),
+            }),
         })
     }
 
     fn slots(&self) -> Option<u64> {
-        self.target.pin.value("runtime.slots")?.as_u64().filter(|&slots| slots > 0)
+        self.target.pin.count("runtime.slots")
     }
 
     fn require_answers(&self, step: &Step) -> Result<()> {
@@ -142,6 +174,7 @@ impl<'a> Unmeasured<'a> {
             if let PassEvent::Call(call, _) = pass_event {
                 let since_start = |at_us| Duration::from_micros(at_us).saturating_sub(start);
                 step.add(call.outcome, since_start(call.planned_us), since_start(call.ended_us));
+                step.sizes.extend(call.answer().map(|answer| answer.size()));
                 completed.set(step.completed());
                 if call.outcome != Outcome::Completed {
                     let error = call.last_execution.and_then(|last| last.error);
@@ -154,7 +187,7 @@ impl<'a> Unmeasured<'a> {
             loop {
                 tokio::time::sleep(PROGRESS_GAP).await;
                 console::progress(format_args!(
-                    "{} completed so far, {workers} at a time. A call is given up after {} \
+                    "  {} completed so far, {workers} at a time. A call is given up after {} \
                      (server.startup_timeout)",
                     counted(completed.get(), "call"),
                     units::time(patience)

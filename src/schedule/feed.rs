@@ -147,6 +147,12 @@ impl Feed {
         Some(fed)
     }
 
+    /// Ends the last phase at once, so that no more calls arrive.
+    pub fn end_early(&mut self, at: Time) -> Option<Fed> {
+        self.follow_ups.clear();
+        self.pace().map(|_| self.end_phase(at))
+    }
+
     /// Records the end of a call. A conversation gets its next turn only if the call completed.
     pub fn call_ended(&mut self, call: Arrival, at: Time, completed: bool, next: Option<NextTurn>) {
         self.last_call_end = self.last_call_end.max(at);

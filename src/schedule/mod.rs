@@ -4,6 +4,7 @@ mod deck;
 mod feed;
 mod offsets;
 mod phase;
+mod storm;
 #[cfg(test)]
 pub mod tests;
 
@@ -16,6 +17,7 @@ pub use deck::calls_per_task;
 pub use feed::{Arrival, Fed, Feed, NextTurn};
 pub use offsets::Spacing;
 pub use phase::{Pace, PlannedPhase};
+pub use storm::surge;
 
 use crate::config::{Class, PromptSource, TaskShape, Workload};
 use crate::digest;
@@ -33,6 +35,8 @@ pub struct Schedule {
     pub repeats: Vec<Repeat>,
     /// This process sends only this shard. The other fields describe the whole load.
     pub shard: Shard,
+    /// A quick storm stops once its verdict is settled, and needs the capacity to tell that.
+    pub quick_at_capacity: Option<f64>,
     pools: Vec<PromptPool>,
 }
 
@@ -40,9 +44,13 @@ impl Schedule {
     /// Plans the workload. `prompts` holds the number of prompts in each class.
     pub fn new(workload: &Workload, capacity: Option<f64>, prompts: &[usize]) -> Result<Self> {
         let planned = workload.phases.iter().map(|phase| PlannedPhase::new(phase, capacity));
-        let phases: Vec<_> = planned
+        let mut phases: Vec<_> = planned
             .collect::<Option<_>>()
             .ok_or_else(|| Error::input("a phase needs the server's capacity, which is unknown"))?;
+        let quick_at_capacity = capacity.filter(|_| workload.quick);
+        if let Some(capacity) = quick_at_capacity {
+            storm::start_with_backlog(&mut phases, capacity, workload)?;
+        }
         let calls = phases.iter().filter_map(PlannedPhase::calls).fold(0, u64::saturating_add);
         if calls > MOST_CALLS {
             return Err(Error::input(format!("one repeat would make {} calls", count(calls)))
@@ -53,7 +61,8 @@ impl Schedule {
         let repeats = numbered(CacheState::Cold, workload.repeats.cold)
             .chain(numbered(CacheState::Warm, workload.repeats.warm))
             .collect();
-        Ok(Self::of(workload.seed, &workload.classes, prompts, phases, repeats))
+        let schedule = Self::of(workload.seed, &workload.classes, prompts, phases, repeats);
+        Ok(Self { quick_at_capacity, ..schedule })
     }
 
     pub fn of(
@@ -77,7 +86,7 @@ impl Schedule {
             PromptPool { share: class.share / total, first, prompts, task_shape: class.task_shape }
         };
         let pools = sized().enumerate().map(pool).collect();
-        Self { seed, phases, repeats, shard: Shard::WHOLE, pools }
+        Self { seed, phases, repeats, shard: Shard::WHOLE, quick_at_capacity: None, pools }
     }
 
     fn prompts(&self) -> usize {

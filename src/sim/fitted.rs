@@ -17,6 +17,8 @@ settings! {
         /// The median error of end-to-end times, over the requests that were held out
         #[serde(serialize_with = "as_percent")]
         pub error: f64 = percent(0.0..=f64::MAX), required IF_MISSING;
+        /// The least and the most that the real server may take, as multiples of the simulated times
+        pub slowness: Option<[f64; 2]> = range(number(0.01..=100.0));
         /// The shortest and the longest prompt of the run, as the server counted them
         pub prompt_tokens: [u64; 2] = range(whole(0..=u64::MAX)), required IF_MISSING;
         /// The shortest and the longest answer of the run, as the server counted them

@@ -1,148 +1,175 @@
-//! Decides which requests run, and what each batch computes.
+//! Decides which of an engine's requests run, and what each batch computes.
 //!
-//! A batch gives every decoding request one token, and spends its budget on prompts, oldest first.
+//! A batch gives every decoding request one token, and spends the rest of its budget on prompts,
+//! oldest first. So requests pass from `waiting` through `prefilling` to `decoding` in the order of
+//! their arrival.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Cache, ServerProfile};
+use super::decoding::Decoding;
+use super::sequence::Sequence;
+use super::{Cache, ServerProfile, SimRequest};
 use crate::units::Time;
 
-#[derive(Clone)]
-pub struct SimRequest {
-    pub execution: u64,
-    pub prompt_tokens: u64,
-    pub max_tokens: u64,
-    pub streams: bool,
-    /// When a real run is replayed, these are the tokens that the real server found in its cache.
-    pub cached_tokens: u64,
-    /// The cache may hold these openings of the prompt. Each is a key and a length in tokens.
-    pub prefixes: [Option<(u64, u64)>; 2],
-    /// The keys and lengths of the prompt's leading blocks. A cached block helps only if those
-    /// before it do too.
-    pub blocks: Arc<[(u64, u64)]>,
-}
-
-/// A request that the server has taken on.
-pub struct Sequence {
-    pub request: SimRequest,
-    /// The tokens that it has in the KV cache, and those that the running batch adds.
-    held: u64,
-    in_batch: u64,
-    pub cached: u64,
-    pub computed: u64,
-    pub output: u64,
-    pub started: Option<Time>,
-    pub first_token: Option<Time>,
-}
-
 pub struct Scheduler {
+    /// Its slots and its KV cache are those of this one engine.
     pub profile: ServerProfile,
+    pools_kv_cache: bool,
     pub cache: Cache,
     pub waiting: VecDeque<Sequence>,
-    pub running: Vec<Sequence>,
+    pub prefilling: VecDeque<Sequence>,
+    pub decoding: Decoding,
+    has_preempted: bool,
 }
 
 impl Scheduler {
     pub fn new(profile: ServerProfile, cache: Cache) -> Self {
-        Self { profile, cache, waiting: VecDeque::new(), running: Vec::new() }
+        Self {
+            pools_kv_cache: profile.kind.simulated().pools_kv_cache,
+            profile,
+            cache,
+            waiting: VecDeque::new(),
+            prefilling: VecDeque::new(),
+            decoding: Decoding::default(),
+            has_preempted: false,
+        }
     }
 
-    pub fn enqueue(&mut self, request: SimRequest) {
-        self.waiting.push_back(Sequence {
-            request,
-            held: 0,
-            in_batch: 0,
-            cached: 0,
-            computed: 0,
-            output: 0,
-            started: None,
-            first_token: None,
-        });
+    pub fn running(&self) -> usize {
+        self.prefilling.len() + self.decoding.len()
     }
 
+    /// Counts the room that the running requests need by the end of the batch.
     pub fn kv_used(&self) -> u64 {
-        self.running.iter().map(|sequence| sequence.held + sequence.in_batch).sum()
+        let shared = if self.pools_kv_cache { self.cache.held_tokens } else { 0 };
+        let own = |one: &Sequence| (one.held + one.in_batch).saturating_sub(one.shared);
+        let decoding = self.decoding.context + self.decoding.len() as u64 - self.decoding.shared;
+        let unfilled = self.running() as u64 * self.unfilled_block();
+        shared + decoding + self.prefilling.iter().map(own).sum::<u64>() + unfilled
     }
 
-    /// Returns how long the batch takes, or `None` if there is no work.
-    pub fn fill_batch(&mut self, now: Time) -> Option<Duration> {
-        let (mut budget, mut cost_s, mut index) = (self.profile.batch_tokens, 0.0, 0);
-        while index < self.running.len() || (budget > 0 && self.admit(now)) {
-            let sequence = &mut self.running[index];
-            let is_decoding = sequence.output > 0 && sequence.missing() == 1;
-            sequence.in_batch = if is_decoding { 1 } else { sequence.missing().min(budget) };
-            cost_s += self.profile.cost_s(is_decoding, sequence.held, sequence.in_batch);
-            budget -= if is_decoding { 0 } else { sequence.in_batch };
-            index += 1;
+    /// On average, half of a request's last block is empty.
+    fn unfilled_block(&self) -> u64 {
+        self.profile.block_tokens / 2
+    }
+
+    /// Returns the requests that have failed, because the KV cache overflowed.
+    pub fn fill_batch(&mut self, now: Time) -> Vec<Sequence> {
+        let mut budget = self.profile.batch_tokens.saturating_sub(self.decoding.len() as u64);
+        (0..self.prefilling.len()).for_each(|place| self.schedule(place, &mut budget));
+        self.has_preempted = false;
+        // The newest request goes back to the queue, and what is evicted of it is computed again.
+        while self.pools_kv_cache
+            && self.kv_used() > self.profile.kv_tokens
+            && self.running() > 1
+            && let Some(newest) = self.stop_newest()
+        {
+            self.waiting.push_front(Sequence { held: 0, in_batch: 0, shared: 0, ..newest });
+            self.has_preempted = true;
         }
+        while budget > 0 && !self.has_preempted && self.admit(now) {
+            self.schedule(self.prefilling.len() - 1, &mut budget);
+        }
+        let overflows = !self.pools_kv_cache && self.kv_used() > self.profile.kv_tokens;
+        let failed = if overflows { self.stop_all() } else { Vec::new() };
+        self.evict();
+        failed
+    }
+
+    /// Returns when the batch ends. If it only decodes, then the batches after it are just like it,
+    /// and those of them that end before `quiet_until` and end no request are done at once.
+    pub fn run_batch(&mut self, now: Time, quiet_until: Time) -> Time {
+        let (profile, decoding) = (&self.profile, self.decoding.len() as u64);
+        let prompts = self.prefilling.iter().map(|one| profile.prefill_s(one.held, one.in_batch));
+        let fixed_s = profile.step.as_secs_f64() + prompts.sum::<f64>();
+        let slowness = profile.slowness_with(self.waiting.len());
         // The time is rounded to microseconds, because records hold no finer times.
-        let takes = self.profile.step + Duration::from_micros((cost_s * 1e6).round() as u64);
-        (!self.running.is_empty()).then_some(takes)
+        let takes_us = |done: u64| {
+            let decode_s = profile.decode_s(decoding, self.decoding.context + done * decoding);
+            ((fixed_s + decode_s) * slowness * 1e6 + 0.5) as u64
+        };
+        let (mut end_us, mut done) = (takes_us(0), 0);
+        if self.prefilling.is_empty() && !self.has_preempted && quiet_until > now {
+            let room = profile.kv_tokens.saturating_sub(self.kv_used()) / decoding.max(1);
+            let (most, quiet_us) =
+                (room.min(self.decoding.uneventful_batches()), (quiet_until - now).as_micros());
+            while done < most && u128::from(end_us) < quiet_us {
+                done += 1;
+                end_us = end_us.saturating_add(takes_us(done));
+            }
+            self.decoding.advance(done);
+            self.evict();
+        }
+        now + Duration::from_micros(end_us)
     }
 
-    /// Ends an overflow of the KV cache, and returns the requests that have failed because of it.
-    pub fn make_room(&mut self) -> Vec<Sequence> {
-        while self.kv_used() > self.profile.kv_tokens {
-            if !self.profile.kind.simulated().pools_kv_cache {
-                return std::mem::take(&mut self.running);
-            }
-            // The newest request goes back to the queue, and will be computed again.
-            if let Some(newest) = self.running.pop() {
-                self.waiting.push_front(Sequence { held: 0, in_batch: 0, ..newest });
-            }
-        }
-        Vec::new()
+    pub fn stop_all(&mut self) -> Vec<Sequence> {
+        let mut stopped: Vec<_> = std::iter::from_fn(|| self.stop_newest()).collect();
+        stopped.reverse();
+        stopped
     }
 
-    /// Ends the batch for one running request, and returns the request if it got a token.
-    pub fn advance(&mut self, index: usize, now: Time) -> Option<&Sequence> {
-        let sequence = &mut self.running[index];
-        let added = std::mem::take(&mut sequence.in_batch);
-        if sequence.missing() > 1 || sequence.output == 0 {
-            sequence.computed += added;
+    /// Frees the room of a request that no longer runs.
+    pub fn free(&mut self, sequence: &Sequence) {
+        let SimRequest { parts, cached_tokens, .. } = &sequence.request;
+        match self.pools_kv_cache || parts.is_empty() {
+            true => self.cache.release(parts, sequence.held - cached_tokens),
+            false => self.cache.leave_in_slot(parts, sequence.held - cached_tokens),
         }
-        sequence.held += added;
-        if sequence.missing() > 0 {
-            return None;
+    }
+
+    fn stop_newest(&mut self) -> Option<Sequence> {
+        let newest = self.prefilling.pop_back().or_else(|| self.decoding.pop_newest())?;
+        self.free(&newest);
+        Some(newest)
+    }
+
+    /// Gives a prompt its part of the batch.
+    fn schedule(&mut self, place: usize, budget: &mut u64) {
+        let sequence = &mut self.prefilling[place];
+        sequence.in_batch = sequence.missing().min(*budget);
+        *budget -= sequence.in_batch;
+        // vLLM caches a block as soon as it is scheduled, so a retry resumes an aborted prefill.
+        if self.pools_kv_cache && !sequence.request.parts.is_empty() {
+            sequence.shared = sequence.shared.max(sequence.held + sequence.in_batch);
+            let SimRequest { parts, cached_tokens, .. } = &sequence.request;
+            self.cache.store(parts, sequence.shared - cached_tokens);
         }
-        sequence.output += 1;
-        sequence.first_token.get_or_insert(now);
-        if sequence.output == 1 && self.profile.prefix_cache {
-            // Blocks are added backwards, so that the last ones are the first to be evicted.
-            let blocks = sequence.request.blocks.iter().rev().copied();
-            for (key, length) in sequence.request.prefixes.into_iter().flatten().chain(blocks) {
-                self.cache.add(key, length, &self.profile);
-            }
-        }
-        Some(sequence)
     }
 
     fn admit(&mut self, now: Time) -> bool {
-        let Some(next) = self.waiting.front() else { return false };
-        let promised = || self.running.iter().map(|one| one.held + one.missing()).sum::<u64>();
-        let checks_room = self.profile.kind.simulated().pools_kv_cache;
-        let fits = !checks_room || promised() + next.missing() <= self.profile.kv_tokens;
-        let has_slot = (self.running.len() as u64) < self.profile.slots;
-        let Some(mut next) = self.waiting.pop_front_if(|_| fits && has_slot) else { return false };
-        let SimRequest { prefixes, blocks, cached_tokens, prompt_tokens, .. } = &next.request;
-        let hits = prefixes.iter().flatten().filter(|&&(key, _)| self.cache.touch(key));
-        let longest = hits.map(|&(_, length)| length).fold(*cached_tokens, u64::max);
-        let blocks = blocks.iter().take_while(|&&(key, _)| self.cache.touch(key));
-        // The prompt's last token is always computed.
-        next.held = longest.max(blocks.map(|&(_, length)| length).sum()).min(prompt_tokens - 1);
+        let free_slots = self.profile.slots.saturating_sub(self.running() as u64);
+        let Some(next) = self.waiting.front().filter(|_| free_slots > 0) else { return false };
+        let SimRequest { parts, cached_tokens, .. } = &next.request;
+        let wanted = next.missing() - cached_tokens;
+        if self.pools_kv_cache && self.running() > 0 {
+            let room =
+                self.profile.kv_tokens.saturating_sub(self.kv_used() + self.unfilled_block());
+            if wanted > room && wanted - self.cache.held_by_others(parts, wanted) > room {
+                return false;
+            }
+        }
+        let Some(mut next) = self.waiting.pop_front() else { return false };
+        let SimRequest { parts, cached_tokens, .. } = &next.request;
+        let found = self.cache.hold(parts, wanted);
+        if !self.pools_kv_cache && !parts.is_empty() {
+            self.cache.take_slot(parts, free_slots - 1);
+        }
+        // Only whole blocks are reused, and the last token is always computed.
+        let block = self.profile.block_tokens;
+        next.held = cached_tokens + found.min(wanted - 1) / block * block;
+        next.shared = cached_tokens + if self.pools_kv_cache { found } else { 0 };
         if next.started.is_none() {
             (next.started, next.cached) = (Some(now), next.held);
         }
-        self.running.push(next);
+        self.prefilling.push_back(next);
         true
     }
-}
 
-impl Sequence {
-    /// Counts the tokens to compute before the next one comes out.
-    fn missing(&self) -> u64 {
-        self.request.prompt_tokens + self.output - self.held
+    fn evict(&mut self) {
+        let unused = self.profile.kv_tokens.saturating_sub(self.kv_used());
+        let in_pool = if self.pools_kv_cache { unused } else { 0 };
+        self.cache.evict_down_to(in_pool.saturating_add(self.profile.ram_cache_tokens));
     }
 }

@@ -11,7 +11,7 @@ use crate::config::Fault;
 use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{Node, Origin, as_written, settings};
-use crate::terms::ServerKind;
+use crate::terms::{AbandonedQueued, AbandonedRunning, Handling, HeadersSent, ServerKind};
 
 const KINDS: [ServerKind; 3] = [ServerKind::Vllm, ServerKind::LlamaCpp, ServerKind::Ollama];
 const MOST: u64 = 1_000_000_000;
@@ -20,12 +20,16 @@ settings! {
     /// The defaults are round figures for a 7B model on an 80 GB GPU. They are fitted to nothing.
     #[derive(Clone, Serialize)]
     pub struct ServerProfile, fn read(node) {
-        /// The server whose way of sending headers, noticing a disconnect and running out of KV
-        /// cache is simulated
+        /// The server whose KV cache is simulated, and whose defaults the other keys have
         pub kind: ServerKind = choice(&KINDS), required r#"kind = "vllm""#;
-        /// The most requests that run at once
-        pub slots: u64 = whole(1..=MOST),
-            default match kind { ServerKind::Vllm => 256, ServerKind::Ollama => 1, _ => 8 };
+        /// The most requests that run at once, over all engines
+        pub slots: u64 = whole(1..=MOST), default kind.simulated().slots;
+        /// The data-parallel engines, which each have the speeds and the batches below
+        pub engines: u64 = whole(1..=ServerProfile::MOST_ENGINES),
+            read_as whole(1..=ServerProfile::MOST_ENGINES.min(slots)), default 1;
+        /// The time that a request spends outside the engine: network, templating and tokenising
+        #[serde(serialize_with = "as_written")]
+        pub delay: Duration = duration_or_zero(), default Duration::ZERO;
         /// What every batch costs, whatever is in it
         #[serde(serialize_with = "as_written")]
         pub step: Duration = duration(), default Duration::from_millis(8);
@@ -37,15 +41,28 @@ settings! {
         pub prefill_doubles_at: Option<f64> = number(1.0..=1e12);
         /// The length of context at which an output token costs twice what the first does
         pub decode_doubles_at: Option<f64> = number(1.0..=1e12);
-        /// The most prompt tokens in one batch
-        pub batch_tokens: u64 = whole(1..=MOST),
-            default match kind { ServerKind::Vllm => 8192, ServerKind::Ollama => 512, _ => 2048 };
-        /// The tokens that the KV cache holds
-        pub kv_tokens: u64 = whole(1..=MOST), default 1_000_000;
+        /// The number of waiting requests at which a batch takes twice as long as with none
+        pub queue_doubles_at: Option<f64> = number(1.0..=1e12);
+        /// The most tokens in one batch
+        pub batch_tokens: u64 = whole(1..=MOST), default kind.simulated().batch_tokens;
+        /// The tokens that the KV cache holds, over all engines
+        pub kv_tokens: u64 = whole(1..=MOST), default ServerProfile::USUAL_KV_TOKENS;
+        /// The KV cache is handed out and reused in blocks of this many tokens
+        pub block_tokens: u64 = whole(1..=MOST), default kind.simulated().block_tokens;
+        /// The tokens of earlier prompts that are kept in RAM, beside the KV cache
+        pub ram_cache_tokens: u64 = whole(0..=MOST), default kind.simulated().ram_cache_tokens;
         /// Whether a prefix that was seen before is served from the cache
         pub prefix_cache: bool = switch(), default true;
         /// The most requests that run and wait together; further ones are answered 503
         pub max_requests: Option<u64> = whole(1..=MOST);
+        /// When a stream's headers are sent
+        pub headers: HeadersSent = choice(&HeadersSent::ALL), default kind.simulated().headers;
+        /// What becomes of a waiting request whose client hangs up
+        pub abandoned_queued: AbandonedQueued = choice(&AbandonedQueued::ALL),
+            default kind.simulated().abandoned_queued;
+        /// What becomes of a running request whose client hangs up
+        pub abandoned_running: AbandonedRunning = choice(&AbandonedRunning::ALL),
+            default kind.simulated().abandoned_running;
         /// How long the model takes to load
         #[serde(serialize_with = "as_written")]
         pub load_time: Duration = duration_or_zero(), default Duration::from_secs(30);
@@ -74,6 +91,11 @@ settings! {
 }
 
 impl ServerProfile {
+    /// No size in a server file is larger.
+    pub const LARGEST: u64 = MOST;
+    pub const MOST_ENGINES: u64 = 1024;
+    pub const USUAL_KV_TOKENS: u64 = 1_000_000;
+
     /// Reads the file at `path`, or else takes the defaults of the kind of that name.
     pub fn load(path: &Path) -> Result<Self> {
         if path.is_file() {
@@ -92,23 +114,53 @@ impl ServerProfile {
         Self::read(&Node::from_json("", &json!({ "kind": kind }), &Origin::flag("--simulate")))
     }
 
-    /// Returns the same server, with every batch taking `factor` times as long.
+    /// Returns the same server, with everything taking `factor` times as long. It has no range.
     pub fn slowed(&self, factor: f64) -> Self {
         Self {
+            delay: self.delay.mul_f64(factor),
             step: self.step.mul_f64(factor),
             prefill_tokens_per_s: self.prefill_tokens_per_s / factor,
             decode_tokens_per_s: self.decode_tokens_per_s / factor,
+            fitted: self.fitted.clone().map(|fitted| Fitted { slowness: None, ..fitted }),
             ..self.clone()
         }
     }
 
-    /// Returns the time that `tokens` add to a batch, if their request already holds `held` tokens.
-    pub(super) fn cost_s(&self, is_decoding: bool, held: u64, tokens: u64) -> f64 {
-        let (per_s, doubles_at) = match is_decoding {
-            true => (self.decode_tokens_per_s, self.decode_doubles_at),
-            false => (self.prefill_tokens_per_s, self.prefill_doubles_at),
-        };
+    /// Returns the least and the most that the real server may take, as multiples of these times.
+    pub fn slowness_range(&self) -> Option<[f64; 2]> {
+        self.fitted.as_ref()?.slowness
+    }
+
+    pub fn handling(&self) -> Handling {
+        Handling {
+            headers: Some(self.headers),
+            abandoned_queued: Some(self.abandoned_queued),
+            abandoned_running: Some(self.abandoned_running),
+        }
+    }
+
+    pub(super) fn of_one_engine(&self) -> Self {
+        let [slots, kv_tokens] = [self.slots, self.kv_tokens].map(|all| all.div_ceil(self.engines));
+        Self { slots, kv_tokens, engines: 1, ..self.clone() }
+    }
+
+    /// Returns the time that `tokens` of a prompt add to a batch, after its first `held` tokens.
+    pub(super) fn prefill_s(&self, held: u64, tokens: u64) -> f64 {
         let context = held as f64 + tokens as f64 / 2.0;
-        tokens as f64 * (1.0 + doubles_at.map_or(0.0, |length| context / length)) / per_s
+        let attention = self.prefill_doubles_at.map_or(0.0, |length| context / length);
+        tokens as f64 * (1.0 + attention) / self.prefill_tokens_per_s
+    }
+
+    /// Returns the time that decoding adds to a batch, if the `requests` hold `context` together.
+    pub(super) fn decode_s(&self, requests: u64, context: u64) -> f64 {
+        let attention = self.decode_doubles_at.map_or(0.0, |length| context as f64 / length);
+        (requests as f64 + attention) / self.decode_tokens_per_s
+    }
+
+    /// Returns how many times as long a batch takes beside a queue. llama.cpp wakes the thread of
+    /// every waiting request for each token, and the wake-ups merge as they grow more frequent. So
+    /// the cost grows more slowly than the queue, about as its square root.
+    pub fn slowness_with(&self, waiting: usize) -> f64 {
+        1.0 + self.queue_doubles_at.map_or(0.0, |length| (waiting as f64 / length).sqrt())
     }
 }

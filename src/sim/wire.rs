@@ -1,7 +1,7 @@
 //! Puts what the simulated server says into bytes, so that the real decoder reads it.
 
 use super::SimReply;
-use super::server::Usage;
+use super::reply::Usage;
 use crate::api::ReplyObserver;
 use crate::policy::Event;
 use crate::terms::Hint;

@@ -6,6 +6,9 @@ use serde::{Deserialize, Serialize};
 
 /// One repeat may have at most this many calls.
 pub const MOST_CALLS: u64 = 10_000_000;
+/// A verdict on recovery needs this many calls. If all are timely, the timely share is at least 95%
+/// with 95% confidence.
+pub const FEWEST_JUDGED_CALLS: usize = 59;
 
 /// A repeat is one pass over all phases. Cold and warm repeats are each numbered from 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

@@ -28,6 +28,9 @@ pub enum WarningCode {
     PinUnchecked,
     NotDrained,
     StormTooSmall,
+    QuickStorm,
+    ShortStormAnswers,
+    CapacityCutShort,
     PromptTruncated,
     BrokenAnswers,
     Unjudged,
@@ -103,7 +106,7 @@ impl WarningCode {
             | PinUnchecked | NotDrained | StormTooSmall | PromptTruncated | BrokenAnswers
             | Unjudged | JudgePassedNone | PolicyIdle | LoadOffPlan | HiddenRetries
             | JoinedByTime | SpeedDrift | BufferedStream | ProxyOutput | UnknownOutput
-            | ChangedSinceSigning => true,
+            | ChangedSinceSigning | QuickStorm | ShortStormAnswers | CapacityCutShort => true,
             Incomplete | Unfinished | GeneratorLimits | ShardAddresses | PromptCache
             | ShortOutput | HiddenReasoning | NoUsage | LimitOutOfReach | TraceChanged
             | TraceTooLong | LengthsEstimated | FewCalls | BelowCapacity | CapacityErrors

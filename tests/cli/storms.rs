@@ -5,7 +5,35 @@ use serde_json::{Value, json};
 use crate::harness::{Mock, Sandbox, assert_says, number, shipped, warning};
 
 #[test]
-fn all_eight_arms_give_their_verdicts_with_llamacpps_way_of_disconnecting() {
+fn all_eight_arms_give_the_preprints_verdicts_on_the_simulated_llamacpp() {
+    eight_arms_on("llamacpp");
+}
+
+#[test]
+fn all_eight_arms_give_the_preprints_verdicts_on_the_simulated_vllm() {
+    let cancelled = eight_arms_on("vllm");
+    // The preprint has 79 to 85% of the computed prompt tokens aborted.
+    let work = &cancelled["simulated_work"];
+    assert!(number(&work["aborted_prompt_tokens"]) > 0.75 * number(&work["prompt_tokens"]));
+}
+
+#[test]
+fn answers_so_short_that_cancelling_cures_the_storm_are_warned_of() {
+    let (sandbox, storm) = (Sandbox::new(), shipped("storm-full.toml"));
+    let run = |policy| {
+        let flags =
+            format!("--simulate vllm --max-tokens 16 --policy storm-{policy} --out {policy}");
+        sandbox.expect(0, &format!("run {storm} {flags}"));
+        sandbox.report(policy)
+    };
+    let cancelled = run("cancel");
+    assert_eq!(cancelled["recovery"]["recovered"], true);
+    assert_says(warning(&cancelled, "short_storm_answers"), &["at most 16 tokens", "hides"]);
+    assert_eq!(warning(&run("no-retry"), "short_storm_answers"), "");
+}
+
+/// Returns the summary of the arm that retries and cancels.
+fn eight_arms_on(server: &str) -> Value {
     let arms = [
         ("no-retry", true),
         ("retry", false),
@@ -19,12 +47,14 @@ fn all_eight_arms_give_their_verdicts_with_llamacpps_way_of_disconnecting() {
     let policies = arms.map(|(arm, _)| format!("--policy storm-{arm}")).join(" ");
     sandbox.expect(
         0,
-        &format!("run {} --simulate llamacpp {policies} --out run", shipped("storm-full.toml")),
+        &format!("run {} --simulate {server} {policies} --out run", shipped("storm-full.toml")),
     );
     let arm = |name: &str| sandbox.json(&format!("run/storm-{name}/summary.json"));
     for (name, recovers) in arms {
         assert_eq!(arm(name)["recovery"]["recovered"], recovers, "{name}");
-        assert_eq!(warning(&arm(name), "storm_too_small"), "");
+        for code in ["storm_too_small", "short_storm_answers", "speed_drift"] {
+            assert_eq!(warning(&arm(name), code), "");
+        }
     }
     let coalesced = arm("coalesce")["warm"].take();
     assert!(
@@ -35,8 +65,10 @@ fn all_eight_arms_give_their_verdicts_with_llamacpps_way_of_disconnecting() {
 
     let full = sandbox.read(shipped("storm-full.toml").trim_matches('\''));
     sandbox.write("mild.toml", full.replace("270%", "150%"));
-    sandbox.expect(0, "run mild.toml --simulate llamacpp --policy storm-retry --out mild");
+    sandbox
+        .expect(0, &format!("run mild.toml --simulate {server} --policy storm-retry --out mild"));
     assert_eq!(sandbox.report("mild")["recovery"]["recovered"], true);
+    arm("cancel")
 }
 
 #[test]

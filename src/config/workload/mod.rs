@@ -35,6 +35,7 @@ use crate::input::{FORMAT, Node, Origin, scale_time, settings, written, written_
 use crate::pin;
 
 pub const MOST_REPEATS: u64 = 100;
+const LEAST_CALIBRATION_LIMIT: Duration = Duration::from_secs(120);
 const DEFAULT_MAX_AGE: Duration = Duration::from_secs(90 * 24 * 3600);
 
 settings! {
@@ -48,8 +49,13 @@ settings! {
         // `read` multiplies the workload's own times, and `Policy::for_workload` the policy's.
         /// Multiplies the times of the workload and the policy
         pub time_scale: f64 = number(0.0001..=100.0), default 1.0;
-        /// About how long capacity is measured; default 20s
+        /// About how long capacity is measured; default 20s. With the search, it ends within six
+        /// times that or 2m
         pub calibration: Duration = duration(), default Duration::from_secs(20);
+        /// Find out before the load what the server does with abandoned requests, for `fit`
+        pub probe: bool = switch(), default false;
+        /// Start a storm with its backlog built, and stop as soon as its verdict is settled
+        pub quick: bool = switch(), default false;
         /// Keep prompts and answers in the records
         pub store_text: bool = switch(), default false;
         /// The pin file
@@ -178,6 +184,11 @@ impl Workload {
             .at(workload.origin("phase"))
             .help("remove them, or add a rate on top of the trace"));
         }
+        if workload.quick && !workload.has_deadline() {
+            return Err(Error::input("a quick storm is judged by the deadline, and there is none")
+                .at(workload.origin("quick"))
+                .help(r#"add one, such as deadline = "120s""#));
+        }
         if workload.time_scale != 1.0 {
             workload.scale_times()?;
         }
@@ -221,7 +232,12 @@ impl Workload {
     }
 
     pub fn needs_capacity(&self) -> bool {
-        self.phases.iter().any(|phase| matches!(phase.load, Load::Share(_)))
+        self.quick || self.phases.iter().any(|phase| matches!(phase.load, Load::Share(_)))
+    }
+
+    /// Calibration starts no step that would end after this long.
+    pub fn calibration_limit(&self) -> Duration {
+        (self.calibration * 6).max(LEAST_CALIBRATION_LIMIT)
     }
 
     /// Says whether calls share prefixes by design, so that the cache hits even under `fresh`.
@@ -247,9 +263,9 @@ impl Workload {
                 own.max_context = own.max_context.or(adopted.max_context);
             }
         }
-        let differs =
-            (self.seed, self.repeats, &self.phases) != (other.seed, other.repeats, &phases);
-        (self.seed, self.repeats, self.phases) = (other.seed, other.repeats, phases);
+        let adopted = (other.seed, other.repeats, other.quick, phases);
+        let differs = (self.seed, self.repeats, self.quick, self.phases.clone()) != adopted;
+        (self.seed, self.repeats, self.quick, self.phases) = adopted;
         differs
     }
 
@@ -263,7 +279,7 @@ impl Workload {
         // Named classes each state their own.
         let task_shape =
             self.classes.iter().find(|class| class.name.is_none()).map(|class| class.task_shape);
-        json!({
+        let mut resolved = json!({
             "format": FORMAT,
             "seed": self.seed,
             "deadline": self.deadline.map(written),
@@ -283,6 +299,10 @@ impl Workload {
             "quality": self.quality.resolved(),
             "gate": { "limits": self.limits.iter().map(|(text, _)| text).collect::<Vec<_>>() },
             "retest": { "max_age": written_age(self.max_age) },
-        })
+        });
+        for (key, _) in [("probe", self.probe), ("quick", self.quick)].iter().filter(|one| one.1) {
+            resolved[key] = true.into();
+        }
+        resolved
     }
 }

@@ -38,5 +38,5 @@ fn gateway_limit(stack: &Stack) -> Option<u64> {
     let (gateway, capacity) = (stack.policy.gateway.as_ref()?, stack.capacity);
     let waited = gateway.max_queue_wait.map(|wait| wait.as_secs_f64() * capacity.calls_per_s);
     let waiting = waited.map(|calls| calls as u64).into_iter().chain(gateway.max_queue).min()?;
-    Some(gateway.max_in_flight.unwrap_or(capacity.concurrency) + waiting)
+    Some(gateway.max_in_flight.unwrap_or(capacity.enough_in_flight()) + waiting)
 }

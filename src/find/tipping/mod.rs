@@ -22,6 +22,8 @@ use surges::{MAP_LENGTHS, Surges, rounded};
 /// The lowest surge is at least this many times the load that follows it.
 const ABOVE_CALM: f64 = 1.03;
 const HIGHEST: f64 = 10.0;
+/// The ends of a fit's range are narrowed to this ratio.
+const NEAR_IN_RANGE: f64 = 1.05;
 /// `--confirm` tries these multiples of the predicted tipping height.
 const MARGINS: [(&str, f64); 2] = [("below", 0.8), ("above", 1.25)];
 
@@ -36,6 +38,9 @@ pub struct Map {
     pub height: Edge,
     /// This is the edge in length, at the height of the workload's surge.
     pub length_s: Edge,
+    /// Most runs recover up to about these heights on the slowest and on the fastest server that the
+    /// fit allows. A height is `None` if not even the lowest was recovered from.
+    pub height_range: Option<[Option<f64>; 2]>,
     pub map: Vec<Column>,
     /// These are the lowest and the highest height that were tried.
     pub heights: [f64; 2],
@@ -60,7 +65,9 @@ pub struct CheckedHeight {
 struct Search<'a> {
     simulator: Simulator<'a>,
     own: Surge,
+    heights: [f64; 2],
     surges: Surges,
+    height_range: Option<[Option<f64>; 2]>,
 }
 
 pub async fn find(mut context: SearchContext<'_>, seeds: Option<u64>) -> Result<Found> {
@@ -69,6 +76,9 @@ pub async fn find(mut context: SearchContext<'_>, seeds: Option<u64>) -> Result<
     console::progress(format_args!("Searching, with {runs} of each surge"));
     while let next @ [_, ..] = &search.surges.next()[..] {
         search.play(next, false)?;
+    }
+    if let Some([fastest, slowest]) = search.simulator.profile.slowness_range() {
+        search.height_range = Some([search.edge_at(slowest)?, search.edge_at(fastest)?]);
     }
     let name = search.simulator.policy.name.clone();
     let mut checks = Vec::new();
@@ -100,8 +110,26 @@ impl<'a> Search<'a> {
         let own = Surge { height: peak / capacity, length_s: length.as_secs_f64() };
         let calm = plans.last().and_then(|last| last.peak_rate()).unwrap_or(0.0) / capacity;
         let lowest = (calm * ABOVE_CALM).max(1.0);
-        let surges = Surges::new(own, [lowest, HIGHEST.max(own.height.max(lowest) * 2.0)]);
-        Ok(Self { simulator, own, surges })
+        let heights = [lowest, HIGHEST.max(own.height.max(lowest) * 2.0)];
+        Ok(Self { simulator, own, heights, surges: Surges::new(own, heights), height_range: None })
+    }
+
+    /// Bisects for the height that most runs recover from, if the server takes `slowness` times as long.
+    fn edge_at(&self, slowness: f64) -> Result<Option<f64>> {
+        let (simulator, [mut low, mut high], mut recovered) = (&self.simulator, self.heights, None);
+        while high > low * NEAR_IN_RANGE {
+            let height = rounded((low * high).sqrt());
+            let phase = self.phase(Surge { height, ..self.own });
+            let case = |seed| simulator.case(&simulator.policy, seed);
+            let changed =
+                |seed| Case { surge: Some(&phase), slowness, drains: false, ..case(seed) };
+            let cases = (1..=simulator.seeds).map(changed).collect();
+            match simulator.outcomes(&[cases])?[0].recovers() {
+                Some(true) => (low, recovered) = (height, Some(height)),
+                _ => high = height,
+            }
+        }
+        Ok(recovered)
     }
 
     /// Plays every seed on each of the surges, and keeps the results.
@@ -131,6 +159,7 @@ impl<'a> Search<'a> {
             surge: self.own,
             height: map[MAP_LENGTHS.len() / 2].height,
             length_s: self.surges.length_edge(),
+            height_range: self.height_range,
             map,
             heights: [heights().fold(f64::INFINITY, f64::min), heights().fold(0.0, f64::max)],
             tried: self.surges.tried.clone(),
@@ -237,6 +266,17 @@ impl Map {
             "More runs recovered from some higher surges than from lower ones, so chance plays a part"
                 .to_owned()
         });
-        [opening, safe].into_iter().chain(hopeless).chain(chance).collect::<Vec<_>>().join(". ")
+        let range = self.height_range.map(|heights| {
+            let [slowest, fastest] = heights.map(|height| match height {
+                Some(height) => format!("up to about {} times capacity", figure(height)),
+                None => "from no surge".to_owned(),
+            });
+            format!(
+                "Within the fit's range, most runs recover {slowest} on the slowest server, and \
+                 {fastest} on the fastest"
+            )
+        });
+        let sentences = [opening, safe].into_iter().chain(hopeless).chain(chance).chain(range);
+        sentences.collect::<Vec<_>>().join(". ")
     }
 }

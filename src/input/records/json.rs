@@ -6,7 +6,7 @@ use std::mem;
 use memchr::memchr_iter;
 use serde_json::{Deserializer, Value};
 
-use super::stream::{LARGEST_RECORD, broken};
+use super::stream::broken;
 use super::{Each, Stream};
 use crate::error::{Error, Result};
 use crate::input::text::not_utf8;
@@ -166,10 +166,10 @@ impl Window {
     fn read_more(&mut self, stream: &mut Stream) -> Result<bool> {
         self.bytes.drain(..mem::take(&mut self.start));
         let held = self.bytes.len();
-        if held >= LARGEST_RECORD {
+        if held >= stream.largest_record {
             return Err(stream.too_long(stream.line + 1));
         }
-        let wanted = (held * 2).clamp(SMALLEST_WINDOW, LARGEST_RECORD) - held;
+        let wanted = (held * 2).clamp(SMALLEST_WINDOW, stream.largest_record) - held;
         let read = (&mut stream.reader).take(wanted as u64).read_to_end(&mut self.bytes);
         Ok(read.map_err(|cause| broken(&stream.path, &cause))? > 0)
     }

@@ -66,6 +66,14 @@ impl DataFile {
         Ok(Self { path: path.into(), content: Content::Text(Stream::of(text, path)?.into()) })
     }
 
+    /// Allows records of text that are larger than usual.
+    pub fn with_largest_record(mut self, bytes: usize) -> Self {
+        if let Content::Text(stream) = &mut self.content {
+            stream.largest_record = bytes;
+        }
+        self
+    }
+
     /// Returns notes on how the file was read. An error from `each` is given the record's place.
     pub fn read_records(self, wanted: &Wanted, each: Each) -> Result<Vec<String>> {
         let path = &self.path;

@@ -30,6 +30,7 @@ pub struct Stream {
     pub(super) line: u64,
     pub(super) reader: BufReader<Rewound>,
     pub(super) decoder: LineDecoder,
+    pub(super) largest_record: usize,
 }
 
 impl Stream {
@@ -55,19 +56,20 @@ impl Stream {
             return Err(has_nul(path, before.split('\n').count() as u64));
         }
         let reader = BufReader::with_capacity(1 << 18, reader);
-        Ok(Self { path: path.into(), head, line: 0, reader, decoder: LineDecoder::default() })
+        let (decoder, largest_record) = (LineDecoder::default(), LARGEST_RECORD);
+        Ok(Self { path: path.into(), head, line: 0, reader, decoder, largest_record })
     }
 
     /// Returns false at the end of the file.
     pub(super) fn next_line(&mut self, line: &mut Vec<u8>) -> Result<bool> {
         line.clear();
-        let read = (&mut self.reader).take(LARGEST_RECORD as u64 + 1).read_until(b'\n', line);
+        let read = (&mut self.reader).take(self.largest_record as u64 + 1).read_until(b'\n', line);
         if read.map_err(|cause| broken(&self.path, &cause))? == 0 {
             return Ok(false);
         }
         self.line += 1;
         line.pop_if(|last| *last == b'\n');
-        if line.len() > LARGEST_RECORD { Err(self.too_long(self.line)) } else { Ok(true) }
+        if line.len() > self.largest_record { Err(self.too_long(self.line)) } else { Ok(true) }
     }
 
     pub(super) fn next_text(&mut self) -> Result<Option<String>> {
@@ -83,7 +85,7 @@ impl Stream {
     }
 
     pub(super) fn too_long(&self, line: u64) -> Error {
-        self.error(line, format!("this record is larger than {} MiB", LARGEST_RECORD >> 20))
+        self.error(line, format!("this record is larger than {} MiB", self.largest_record >> 20))
             .help("look for a quote or a bracket that is never closed, or leave the record out")
     }
 }

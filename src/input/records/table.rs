@@ -5,7 +5,6 @@ use std::mem;
 
 use serde_json::Value;
 
-use super::stream::LARGEST_RECORD;
 use super::{Each, Stream, Wanted, is_named};
 use crate::error::Result;
 use crate::units::counted;
@@ -73,7 +72,7 @@ fn next_row(stream: &mut Stream, separator: char) -> Result<Option<(u64, Vec<Str
         bytes += line.len() + 1;
         match row.add_line(&line, separator) {
             Ok(true) => return Ok(Some((first_line, row.cells))),
-            Ok(false) if bytes > LARGEST_RECORD => return Err(stream.too_long(first_line)),
+            Ok(false) if bytes > stream.largest_record => return Err(stream.too_long(first_line)),
             Ok(false) => {}
             Err(fault) => return Err(stream.error(first_line, fault).help(QUOTING)),
         }

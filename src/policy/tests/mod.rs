@@ -112,6 +112,7 @@ fn play_all<S: Into<Script>>(
         let now_ms = now.as_millis() as u64;
         for action in engine.step(now, event) {
             match action {
+                Action::Settled { .. } => unreachable!("no storm here is quick"),
                 Action::Attempt { attempt, arrival, due, retried_by, is_straggler, .. } => {
                     let history = histories.entry(arrival.call).or_default();
                     assert!(open_attempts.insert(attempt) && due == now && due >= arrival.planned);

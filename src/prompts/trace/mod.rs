@@ -4,7 +4,7 @@ mod blocks;
 mod clock;
 mod columns;
 mod date;
-mod numbers;
+pub mod numbers;
 mod recording;
 mod rows;
 mod selection;

@@ -175,6 +175,7 @@ impl<'a> ActionExecutor<'a> {
                 return Some(self.end_call(arrival, at, outcome, attempt, status));
             }
             Action::PhaseEnded { phase, at } => return Some(PassEvent::PhaseEnded { phase, at }),
+            Action::Settled { by_calls } => return Some(PassEvent::Settled { by_calls }),
         }
         None
     }

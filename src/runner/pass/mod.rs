@@ -26,6 +26,7 @@ use crate::schedule::{Arrival, Schedule};
 use crate::terms::{Gauges, Prompt, Repeat, Work};
 use crate::units::Time;
 use answers::Past;
+pub use exchange::Exchange;
 
 pub struct Pass<'a> {
     pub target: &'a Target,
@@ -51,6 +52,8 @@ pub enum PassEvent {
     Straggler(Box<Straggler>),
     /// A phase of the schedule has ended.
     PhaseEnded { phase: usize, at: Time },
+    /// A quick storm stops early, by the calls that were planned in this span.
+    Settled { by_calls: [Time; 2] },
     /// The count of open calls after a step. `let_out` leaves out those that wait for a concurrency
     /// cap.
     Open { all: usize, let_out: usize },

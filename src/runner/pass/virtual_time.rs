@@ -2,7 +2,6 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::action_executor::{ActionExecutor, Upstream};
@@ -18,7 +17,7 @@ use crate::prompts::Traffic;
 use crate::runner::simulated::Simulated;
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
-use crate::sim::{self, PromptTokens, ServerProfile, SimRequest, SimServer};
+use crate::sim::{self, Part, PromptTokens, ServerProfile, SimRequest, SimServer};
 use crate::units::Time;
 
 const SAMPLE_GAP: Duration = Duration::from_secs(1);
@@ -28,7 +27,8 @@ struct SimulatedUpstream<'a> {
     profile: &'a ServerProfile,
     server: SimServer,
     traffic: &'a Traffic<'a>,
-    observers: HashMap<u64, ReplyObserver>,
+    /// Each open execution has its observer, and its ticket from the server.
+    observers: HashMap<u64, (ReplyObserver, u64)>,
 }
 
 pub fn run(
@@ -44,7 +44,7 @@ pub fn run(
     let faults =
         pass.is_measured.then(|| FaultTimetable { faults: profile.faults.clone(), start, dice });
     let is_watched = pass.policy.byte_grain(pass.classes).is_some();
-    let server = SimServer::new(profile.clone(), simulated.cache.take(), faults, is_watched);
+    let server = SimServer::new(profile, simulated.caches.take(), faults, is_watched);
     let mut upstream =
         SimulatedUpstream { pass, profile, server, traffic: &traffic, observers: HashMap::new() };
     let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus());
@@ -64,7 +64,7 @@ pub fn run(
         if now >= wake {
             events.push_back(Event::Wake);
         } else if batch_end == Some(now) {
-            upstream.server.wake(now);
+            upstream.server.wake(now, wake.min(next_sample));
         } else {
             next_sample += SAMPLE_GAP;
             for reading in upstream.server.readings() {
@@ -73,16 +73,16 @@ pub fn run(
             }
         }
     }
-    let (work, cache) = upstream.server.finish();
+    let (work, caches) = upstream.server.finish();
     simulated.now.set(now);
-    simulated.cache.set(cache);
+    simulated.caches.set(caches);
     verdict.and(sink(PassEvent::Work(work)))
 }
 
 impl SimulatedUpstream<'_> {
     fn deliver(&mut self, now: Time, events: &mut VecDeque<Event>) {
         while let Some((execution, reply)) = self.server.replies.pop_front() {
-            if let Some(observer) = self.observers.get(&execution) {
+            if let Some((observer, _)) = self.observers.get(&execution) {
                 sim::deliver(reply, observer, now, |event| events.push_back(event));
             }
         }
@@ -108,6 +108,40 @@ impl SimulatedUpstream<'_> {
         (prompt, short.and_then(|short| short.draw(chance(5))).unwrap_or(u64::MAX).min(max_tokens))
     }
 
+    /// Splits the prompt into what it shares with other calls, and the part that is its own.
+    fn parts(&self, arrival: Arrival, prompt_tokens: u64) -> Vec<Part> {
+        let (mark, has_shared) = match self.pass.freshness_of(arrival) {
+            Freshness::AsIs => (String::new(), true),
+            Freshness::Apart { mark, shared_messages } => (mark, shared_messages > 0),
+            Freshness::Fresh { shared_messages: 0 }
+                if self.profile.kind.simulated().fresh_turns_cache_off =>
+            {
+                return Vec::new();
+            }
+            // A retry has its call's salt or tag, so it finds what an earlier attempt left.
+            Freshness::Fresh { shared_messages } => {
+                (self.pass.request_id(arrival.call), shared_messages > 0)
+            }
+        };
+        let prompts = &self.pass.target.job.prompts;
+        let set = if arrival.is_replayed { &prompts.traced } else { &prompts.parts[arrival.class] };
+        let tokens =
+            self.counting(arrival).map_or(set.shared_tokens, |by| by.of_part(set.shared_tokens));
+        let opening = (has_shared && tokens > 0).then(|| Part { key: key(set.first), tokens });
+        let blocks = prompts.prompts[arrival.prompt].whole_blocks(prompt_tokens);
+        let blocks = blocks.map(|(id, tokens)| Part { key: key((&mark, "block", id)), tokens });
+        let own = match self.traffic.content(arrival) {
+            // A conversation only grows, so all its turns have the same part.
+            _ if arrival.turn.is_some() => key((&mark, "task", arrival.task)),
+            content => key((&mark, content.unwrap_or(arrival.prompt as u64))),
+        };
+        opening
+            .into_iter()
+            .chain(blocks)
+            .chain([Part { key: own, tokens: prompt_tokens }])
+            .collect()
+    }
+
     /// Returns `None` for a synthetic prompt, whose count of tokens is exact already.
     fn counting(&self, arrival: Arrival) -> Option<PromptTokens> {
         self.profile.prompt_tokens.filter(|_| !self.traffic.prompts[arrival.prompt].is_made_up())
@@ -124,51 +158,23 @@ impl Upstream for SimulatedUpstream<'_> {
         _: Past,
         observer: ReplyObserver,
     ) {
-        let prompts = &self.pass.target.job.prompts;
-        let part =
-            if arrival.is_replayed { &prompts.traced } else { &prompts.parts[arrival.class] };
         let (prompt_tokens, max_tokens) = self.tokens(arrival);
-        let shared_tokens =
-            self.counting(arrival).map_or(part.shared_tokens, |by| by.of_part(part.shared_tokens));
-        let (mark, has_shared) = match self.pass.freshness_of(arrival) {
-            Freshness::AsIs => (String::new(), true),
-            Freshness::Apart { mark, shared_messages } => (mark, shared_messages > 0),
-            // A retry has its call's salt or tag, so it finds what an earlier attempt left.
-            Freshness::Fresh { shared_messages } => {
-                (self.pass.request_id(arrival.call), shared_messages > 0)
-            }
-        };
-        let of_turn = |turn| key((&mark, arrival.task, turn));
-        let own = match self.traffic.content(arrival) {
-            _ if arrival.turn.is_some() => of_turn(arrival.turn),
-            content => key((&mark, content.unwrap_or(arrival.prompt as u64))),
-        };
-        let opening = match arrival.turn {
-            Some(turn @ 2..) => Some((of_turn(Some(turn - 1)), arrival.carried_tokens)),
-            _ => has_shared.then(|| (key(part.first), shared_tokens)),
-        };
-        let whole_blocks = prompts.prompts[arrival.prompt].whole_blocks(prompt_tokens);
-        let blocks: Arc<[_]> =
-            whole_blocks.map(|(id, tokens)| (key((&mark, "block", id)), tokens)).collect();
-        let prefixes = [opening, Some((own, prompt_tokens)).filter(|_| blocks.is_empty())];
-        self.observers.insert(execution, observer);
-        let streams = self.pass.classes[arrival.class].streams;
         let request = SimRequest {
             execution,
             prompt_tokens,
             max_tokens,
-            streams,
+            streams: self.pass.classes[arrival.class].streams,
             cached_tokens: 0,
-            prefixes,
-            blocks,
+            parts: self.parts(arrival, prompt_tokens),
         };
-        self.server.send(now, request);
+        self.observers.insert(execution, (observer, self.server.send(now, request)));
     }
 
     fn close(&mut self, now: Time, execution: u64, observer: &ReplyObserver) {
-        self.observers.remove(&execution);
-        if !observer.has_ended() {
-            sim::count_tokens(self.server.hang_up(execution), observer, now);
+        if let Some((_, ticket)) = self.observers.remove(&execution)
+            && !observer.has_ended()
+        {
+            sim::count_tokens(self.server.hang_up(ticket), observer, now);
         }
     }
 }

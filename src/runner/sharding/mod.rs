@@ -42,6 +42,11 @@ pub fn check(job: &Job, policy: &Policy) -> Result<()> {
         let words = "shards cannot count calls in flight together, as `concurrency` needs";
         return refuse("phase", words, cure);
     }
+    if workload.quick || workload.probe {
+        let key = if workload.quick { "quick" } else { "probe" };
+        let words = format!("`{key}` needs to see all of the server's load, and no shard does");
+        return refuse(key, &words, "remove it, or run without --shard");
+    }
     if workload.needs_capacity() && job.like.is_none() {
         let cure =
             "give each phase a `rate`, or make one run without --shard and name it with --like";

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
-use std::time::Instant;
+use std::net::TcpStream;
+use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
@@ -22,6 +23,8 @@ pub struct Request {
 
 pub struct Reply {
     socket: BufReader<Box<dyn Socket>>,
+    /// The connection under `socket`.
+    tcp: TcpStream,
     /// Whether the connection can carry another request after this reply.
     pub keeps_alive: bool,
 }
@@ -45,8 +48,8 @@ impl Request {
 }
 
 impl Reply {
-    pub fn new(socket: Box<dyn Socket>) -> Self {
-        Self { socket: BufReader::new(socket), keeps_alive: true }
+    pub fn new(socket: Box<dyn Socket>, tcp: TcpStream) -> Self {
+        Self { socket: BufReader::new(socket), tcp, keeps_alive: true }
     }
 
     pub fn next_request(&mut self) -> Option<Request> {
@@ -89,6 +92,14 @@ impl Reply {
 
     pub fn event(&mut self, data: Value) {
         self.chunk(&format!("data: {data}\n\n"));
+    }
+
+    /// Says whether the client has disconnected. It waits a moment for that.
+    pub fn is_hung_up(&mut self) -> bool {
+        self.tcp.set_read_timeout(Some(Duration::from_millis(1))).unwrap();
+        let is_closed = matches!(self.tcp.peek(&mut [0]), Ok(0));
+        self.tcp.set_read_timeout(None).unwrap();
+        is_closed
     }
 
     pub fn token(&mut self, text: &str) {

@@ -141,7 +141,8 @@ impl Shared {
             Some(tls) => Box::new(StreamOwned::new(ServerConnection::new(tls).unwrap(), socket)),
             None => Box::new(socket),
         };
-        let (mut reply, mut idle_since) = (Reply::new(socket), Instant::now());
+        let (mut reply, mut idle_since) =
+            (Reply::new(socket, tcp.try_clone().unwrap()), Instant::now());
         while reply.keeps_alive
             && let Some(mut request) = reply.next_request()
             && idle_since.elapsed() < self.idle_limit

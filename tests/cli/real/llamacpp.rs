@@ -211,3 +211,13 @@ fn a_router_is_pinned_by_its_model_and_cold_is_an_unload() {
     assert_eq!([&runtime["context_length"]["value"], &runtime["slots"]["value"]], [2048, 2]);
     assert_pin_sources(&sandbox, "hashed", &HASHED);
 }
+
+#[test]
+fn the_probe_finds_that_this_build_keeps_abandoned_work() {
+    let found = probe(&start(), "");
+    let expected = ["with_first_token", "kept", "stopped_at_next_write"];
+    assert_eq!(
+        ["headers", "abandoned_queued", "abandoned_running"].map(|key| &found[key]),
+        expected
+    );
+}

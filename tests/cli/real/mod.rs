@@ -152,5 +152,14 @@ fn assert_pin_sources(sandbox: &Sandbox, source: &str, fields: &[&str]) {
     }
 }
 
+/// Returns what the probe found out about the server.
+fn probe(server: &Real, flags: &str) -> Value {
+    let sandbox = Sandbox::new();
+    sandbox.workload(&server.url, "probe = true\nsampling.max_tokens = 1\nphase = [{ burst = 1 }]");
+    sandbox.expect(0, &format!("run w.toml --cold 0 --warm 1 --out run {flags}"));
+    let mut events = sandbox.lines("run/events.jsonl").into_iter();
+    events.find(|event| event["event"] == "probed").unwrap()
+}
+
 const HASHED: [&str; 4] =
     ["model.weights", "tokenizer.fingerprint", "template.text", "template.rendered"];

@@ -45,6 +45,10 @@ fn with_per_request_timings_queue_wait_is_the_known_wait() {
         "reported",
         &["runtime.build", "runtime.slots", "model.quantisation"],
     );
+    assert_pin_sources(&sandbox, "reported", &["runtime.kv_tokens", "runtime.batch_tokens"]);
+    let found = probe(&server, "");
+    let handling = ["headers", "abandoned_queued", "abandoned_running"].map(|key| &found[key]);
+    assert_eq!(handling, ["on_arrival", "dropped", "stopped"]);
     assert_only_cached_hits_the_cache(fresh_and_cached(&server, ""));
 }
 

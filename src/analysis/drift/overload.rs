@@ -1,8 +1,10 @@
 //! Checks that a phase which was planned above capacity did overload the server.
+//!
+//! This coarse check needs only the calls, so it also covers cached prompts, proxies and older runs.
 
 use std::collections::BTreeMap;
 
-use super::spans::RepeatSpans;
+use crate::analysis::spans::RepeatSpans;
 use crate::config::Load;
 use crate::record::{CallRecord, Run};
 use crate::terms::{CacheState, Repeat};
