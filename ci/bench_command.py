@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-PATIENCE_S = 1800
+PATIENCE_S = 4 * 3600
 
 
 def run(binary: Path, *arguments: object) -> str:
