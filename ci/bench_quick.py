@@ -63,7 +63,9 @@ def storm(binary: Path, scratch: Path, seed: int) -> tuple[Result, Result]:
     results = []
     for flags in ([], ["--quick"]):
         out = scratch / str(seed)
-        run(binary, "run", workload, "--simulate", profile, "--policy", policy, "--out", out, *flags)
+        run(
+            binary, "run", workload, "--simulate", profile, "--policy", policy, "--out", out, *flags
+        )
         results.append(result(out))
     full, quick = results
     if full.recovered != quick.recovered:
@@ -87,7 +89,9 @@ def main() -> None:
     print(f"and 'did not recover' of {verdicts.count((True, False))} recoveries.")
     print(f"It took {time:.2f} of the time.")
     alarms = sum(one.warns_of_drift for pair in pairs for one in pair)
-    print(f"{alarms} of the {2 * STORMS} runs warned of speed_drift, which no simulated server has.")
+    print(
+        f"{alarms} of the {2 * STORMS} runs warned of speed_drift, which no simulated server has."
+    )
     if agreeing < LEAST_AGREEMENT * len(decided) or time > MOST_TIME:
         sys.exit("the quick form missed its target")
 

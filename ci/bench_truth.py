@@ -45,7 +45,9 @@ def judge_overloads(binary: Path, truth: Path, scratch: Path, earlier: Path | No
         }
         flags = [f"{flag}={value}" for flag, value in told.items() if value]
         for label, given in [("what vLLM reports", flags), ("nothing", [])]:
-            found = json.loads(run(binary, *fit, *given, f"--first={FITTED_REQUESTS}", "--format=json"))
+            found = json.loads(
+                run(binary, *fit, *given, f"--first={FITTED_REQUESTS}", "--format=json")
+            )
             errors = {miss["figure"]: miss["median_error_pct"] for miss in found["errors"]}
             is_met &= not given or max(errors["ttft"], errors["e2e"]) < MOST_ERROR_PCT
             sizes = [f"{found['server'][key]:,}" for key in ["slots", "kv_tokens", "batch_tokens"]]

@@ -6,19 +6,20 @@ use std::thread;
 use crate::terms::{Purpose, Random};
 
 const MEMBERS: usize = 32;
-const GENERATIONS_FOR_EACH_UNKNOWN: usize = 12;
 /// The search ends once the better half of the members have costs within this ratio.
 const CONVERGED: f64 = 1.005;
 
 /// A point with its cost.
 type Member = (f64, Vec<f64>);
 
-/// Members begin up to `scatter` from one of the `starts`, on each axis. The same arguments always
-/// give the same point, on any number of cores. `progress` is told the share of the work that is done.
+/// All coordinates are positive. Members begin within a factor of e to the power of `scatter` from one
+/// of the `starts`, on each axis. The same arguments always give the same point, on any number of
+/// cores. `progress` is told the share of the work that is done.
 /// The search is given up if its cost is still above `to_beat` after a third of the work.
 pub fn minimise(
     starts: &[Vec<f64>],
     scatter: &[f64],
+    generations: usize,
     to_beat: f64,
     cost: impl Fn(&[f64]) -> f64 + Sync,
     mut progress: impl FnMut(f64),
@@ -26,12 +27,11 @@ pub fn minimise(
     let mut random = Random::new(0, Purpose::Fitting, [0, 0]);
     let scattered = |start: &Vec<f64>| {
         let axes = start.iter().zip(scatter);
-        axes.map(|(value, scatter)| value + (random.unit() * 2.0 - 1.0) * scatter).collect()
+        axes.map(|(value, scatter)| value * ((random.unit() * 2.0 - 1.0) * scatter).exp()).collect()
     };
     let cores = thread::available_parallelism().map_or(1, usize::from);
     let judged = |points| with_costs(points, &cost, cores);
     let mut members = judged(starts.iter().cycle().take(MEMBERS * 3).map(scattered).collect());
-    let generations = scatter.len() * GENERATIONS_FOR_EACH_UNKNOWN;
     for generation in 0..generations {
         members.sort_by(|a, b| a.0.total_cmp(&b.0));
         members.truncate(MEMBERS);
@@ -45,8 +45,9 @@ pub fn minimise(
             let [good, from, to] = [MEMBERS / 4, MEMBERS, MEMBERS]
                 .map(|among| &members[random.between([0, among as u64 - 1]) as usize].1);
             let stride = 0.4 + 0.6 * random.unit();
-            let moved =
-                |axis: usize| at[axis] + stride * (good[axis] - at[axis] + to[axis] - from[axis]);
+            let step = |axis: usize| good[axis] - at[axis] + to[axis] - from[axis];
+            // A move that would leave the positive numbers stops short of zero on that axis.
+            let moved = |axis: usize| (at[axis] + stride * step(axis)).max(at[axis] / 8.0);
             (0..at.len()).map(moved).collect()
         };
         let trials = judged(members.iter().map(trial).collect());
@@ -85,14 +86,15 @@ mod tests {
     #[test]
     fn it_follows_a_bent_and_dented_valley_to_its_floor() {
         let cost = |at: &[f64]| {
+            let at = [at[0] - 2.0, at[1] - 2.0];
             let dents = 0.05 * (1.0 - (60.0 * (at[0] - 1.0)).cos());
             (1.0 - at[0]).powi(2) + 100.0 * (at[1] - at[0] * at[0]).powi(2) + dents
         };
         let mut told = Vec::new();
-        let starts = [vec![-1.2, 1.0], vec![1.0, 3.0]];
+        let starts = [vec![0.8, 3.0], vec![3.0, 5.0]];
         let (_, found) =
-            super::minimise(&starts, &[1.0; 2], f64::INFINITY, cost, |done| told.push(done));
+            super::minimise(&starts, &[1.0; 2], 80, f64::INFINITY, cost, |done| told.push(done));
         assert!(told.len() > 10 && told.is_sorted() && told[told.len() - 1] <= 1.0, "{told:?}");
-        assert!(found.iter().all(|value| (value - 1.0).abs() < 0.02), "{found:?}");
+        assert!(found.iter().all(|value| (value - 3.0).abs() < 0.02), "{found:?}");
     }
 }

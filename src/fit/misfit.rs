@@ -41,26 +41,40 @@ impl<'a> Misfit<'a> {
             + self.of_part(&predicted, Times::decode_s)
     }
 
+    /// A phase counts by its number of requests. By their times, an overload would drown the others.
     fn of_part(&self, predicted: &[Times], part: fn(&Times) -> Option<f64>) -> f64 {
         let mut groups = BTreeMap::<usize, (Vec<f64>, Vec<f64>)>::new();
-        let mut of_singles = 0.0;
         for ((request, times), group) in self.requests.all().zip(predicted).zip(&self.groups) {
             if let Some((group, pair)) = group.zip(part(&request.times).zip(part(times))) {
                 groups.entry(group).or_default().extend([pair]);
-                of_singles += deviance(pair);
             }
         }
-        let (mut real_s, mut misfit) = (0.0, of_singles * WEIGHT_OF_SINGLES);
-        for (mut real, mut ours) in groups.into_values() {
+        let mut phases = BTreeMap::<usize, PhaseSums>::new();
+        for (group, (mut real, mut ours)) in groups {
+            let of_pairs = |real: &[f64], ours: &[f64]| -> f64 {
+                real.iter().zip(ours).map(|(&real, &ours)| deviance((real, ours))).sum()
+            };
+            let of_singles = of_pairs(&real, &ours);
             real.sort_by(f64::total_cmp);
             ours.sort_by(f64::total_cmp);
             let totals: (f64, f64) = (real.iter().sum(), ours.iter().sum());
-            let of_ranks: f64 = real.into_iter().zip(ours).map(deviance).sum();
-            misfit += deviance(totals) + of_ranks * WEIGHT_OF_RANKS;
-            real_s += totals.0;
+            let phase = phases.entry(group / GROUPS).or_default();
+            phase.misfit += deviance(totals)
+                + of_pairs(&real, &ours) * WEIGHT_OF_RANKS
+                + of_singles * WEIGHT_OF_SINGLES;
+            phase.real_s += totals.0;
+            phase.requests += real.len() as f64;
         }
-        misfit / real_s.max(1e-9)
+        let weighted = phases.values().map(|phase| phase.misfit / phase.real_s * phase.requests);
+        weighted.sum::<f64>() / phases.values().map(|phase| phase.requests).sum::<f64>().max(1.0)
     }
+}
+
+#[derive(Default)]
+struct PhaseSums {
+    misfit: f64,
+    real_s: f64,
+    requests: f64,
 }
 
 /// Returns the Poisson deviance, which is least where the sums agree. An error in logarithms would

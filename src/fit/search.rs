@@ -34,6 +34,9 @@ const DEEP_QUEUE: u64 = 20;
 const NOTICEABLY_SLOWER: f64 = 1.1;
 /// The speeds of an earlier search are moved this far at first, beside their full scatter.
 const NEARBY: f64 = 0.3;
+/// For each unknown, a search has as many generations as replay about this many requests. So a small
+/// run, whose replays are quick, is searched more thoroughly.
+const REPLAYED_REQUESTS: usize = 3000;
 const PROGRESS_GAP: Duration = Duration::from_secs(2);
 
 struct Search<'a> {
@@ -115,16 +118,17 @@ impl Search<'_> {
         settled: &[Unknown],
         to_beat: f64,
     ) -> Candidate {
-        let with = |logs: &[f64]| {
+        let with = |point: &[f64]| {
             let mut server = starts[0].clone();
             unknowns
                 .iter()
-                .zip(logs)
-                .for_each(|(unknown, log)| unknown.set(&mut server, log.exp()));
+                .zip(point)
+                .for_each(|(one, &at)| one.set(&mut server, one.value_at(at)));
             server
         };
-        let logs =
-            |server: &ServerProfile| unknowns.iter().map(|one| one.get(server).ln()).collect();
+        let point = |server: &ServerProfile| {
+            unknowns.iter().map(|one| one.coordinate(one.get(server))).collect()
+        };
         let scatter =
             |one: &Unknown| one.scatter() * if settled.contains(one) { NEARBY } else { 1.0 };
         let tell = |done: f64| {
@@ -136,11 +140,19 @@ impl Search<'_> {
                 ));
             }
         };
-        let points: Vec<_> = starts.iter().map(logs).collect();
+        let for_each = (REPLAYED_REQUESTS / self.requests.fitted().count()).clamp(12, 40);
+        let generations = for_each * unknowns.len().max(4);
+        let points: Vec<_> = starts.iter().map(point).collect();
         let scatters: Vec<_> = unknowns.iter().map(scatter).collect();
-        let (misfit, logs) =
-            minimise(&points, &scatters, to_beat, |logs| self.misfit.of(&with(logs)), tell);
-        Candidate { server: with(&logs), unknowns, misfit }
+        let (misfit, found) = minimise(
+            &points,
+            &scatters,
+            generations,
+            to_beat,
+            |at| self.misfit.of(&with(at)),
+            tell,
+        );
+        Candidate { server: with(&found), unknowns, misfit }
     }
 
     /// Tries a server whose requests waited for room in the KV cache, and not for a slot.
@@ -162,9 +174,14 @@ impl Search<'_> {
             server.ram_cache_tokens = pooling.ram_cache_tokens;
         }
         let longest = self.requests.all().map(|one| one.prompt_tokens + one.output_tokens).max();
+        let shortest = self.requests.all().map(Request::computed_tokens).min();
+        let [fewest, most] =
+            [longest, shortest].map(|each| each.map(|each| server.kv_tokens / each));
         let (unknowns, enough) = match told.sizes.kv_tokens {
             Some(tokens) if peaks.held_tokens < tokens / 2 => return best,
             Some(_) => (speeds.to_vec(), AS_GOOD),
+            // A cache that always holds the same number of requests cannot be told from slots.
+            None if most <= fewest.map(|fewest| fewest + 1) => return best,
             None if longest >= Some(peaks.held_tokens / 2) || best.misfit < NEGLIGIBLE => {
                 return best;
             }
@@ -212,7 +229,9 @@ impl Search<'_> {
             return best;
         }
         let unknowns = [&best.unknowns[..], &[unknown]].concat();
-        let other = self.run(what, &[with(guess)], unknowns, &best.unknowns, best.misfit);
+        // The speeds that were fitted without the cost of a queue have taken up much of it.
+        let settled = if unknown == Unknown::QueueDoublesAt { &[][..] } else { &best.unknowns };
+        let other = self.run(what, &[with(guess)], unknowns, settled, best.misfit);
         if other.misfit < best.misfit * CLEARLY_BETTER && matters(&other.server) {
             other
         } else {

@@ -67,12 +67,31 @@ impl Unknown {
         }
     }
 
-    /// The search begins up to this far from a first guess, in natural logarithms.
+    /// The search moves costs, and not speeds. A batch's time is a sum of costs, so the servers that
+    /// have the same capacity lie on a straight line, which is easy to follow.
+    pub fn coordinate(self, value: f64) -> f64 {
+        value.powf(self.power())
+    }
+
+    pub fn value_at(self, coordinate: f64) -> f64 {
+        coordinate.powf(1.0 / self.power())
+    }
+
+    fn power(self) -> f64 {
+        match self {
+            Self::Step | Self::Delay | Self::Slots(_) | Self::KvTokens | Self::BatchTokens => 1.0,
+            Self::Prefill | Self::Decode | Self::PrefillAndDecode => -1.0,
+            Self::PrefillDoublesAt | Self::DecodeDoublesAt => -1.0,
+            Self::QueueDoublesAt => -0.5,
+        }
+    }
+
+    /// The search begins up to this far from a first guess's coordinate, in natural logarithms.
     pub fn scatter(self) -> f64 {
         match self {
             Self::Slots([least, most]) => (most as f64 / least as f64).ln().min(0.5),
             Self::KvTokens => 0.15,
-            Self::Delay | Self::BatchTokens | Self::QueueDoublesAt => 2.0,
+            Self::Delay | Self::BatchTokens => 2.0,
             _ => 1.0,
         }
     }

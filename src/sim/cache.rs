@@ -87,7 +87,7 @@ impl Cache {
 
     /// Stores the first `tokens` of a prompt that is held.
     pub(super) fn store(&mut self, parts: &[Part], tokens: u64) {
-        for (key, computed) in split(parts, tokens).take_while(|&(_, computed)| computed > 0) {
+        for (key, computed) in split(parts, tokens).filter(|&(_, computed)| computed > 0) {
             if let Some(entry) = self.entries.get_mut(&key).filter(|one| one.tokens < computed) {
                 self.held_tokens += computed - std::mem::replace(&mut entry.tokens, computed);
             }

@@ -44,6 +44,7 @@ printf 'kind = "llamacpp"\nslots = 4\nstep = "10ms"\nprefill_tokens_per_s = 150\
 for name in w old new; do printf 'extend = "workloads/chat.toml"\nrepeats.cold = 0\n' >$name.toml; done
 printf 'server.url = "%s"\nprompts.synthetic.words = 9\nphase = [{ name = "all", burst = 4 }]\n' "$SERVER" >load.toml
 cp workloads/policies/one-owner.toml my-fix.toml
+cp "$REPOSITORY/tests/imported/vllm-bench.json" result.json
 printf 'TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,37,4\n2023-11-16 18:15:50,39,9\n' >azure.csv
 "#;
 const RUNS: [(&str, &str); 4] = [

@@ -114,7 +114,7 @@ impl Executions {
         let eases = |change: &&throughput::Change| {
             change.speed > 1.0 && surge.is_some_and(|surge| change.phase >= surge)
         };
-        let eased = changes.iter().find(eases);
+        let eased = changes.iter().filter(eases).min_by_key(|change| change.phase);
         drift.eased_storm = eased.map(|change| change.words.clone());
         let worst = eased.or(changes.first()).map(|change| change.words.clone());
         drift.findings = worst.into_iter().chain(within).collect();

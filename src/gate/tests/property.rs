@@ -31,6 +31,8 @@ struct Verdicts {
     rulings: Vec<Finding>,
     recovered: bool,
     has_drift: bool,
+    /// The storm was milder than the baseline's, because the same server was faster.
+    had_mild_storm: bool,
     has_shorter_answers: bool,
     compared: Option<Candidate>,
 }
@@ -253,6 +255,9 @@ impl Bench<'_> {
             rulings: rulings.iter().map(|ruling| ruling.result).collect(),
             recovered: recovery.is_some_and(|recovery| recovery.recovered == Some(true)),
             has_drift: candidate.summary.warning(WarningCode::SpeedDrift).is_some(),
+            had_mild_storm: recovery.is_some()
+                && (self.baseline.and_then(|baseline| compare::speed_drift(baseline, candidate)))
+                    .is_some_and(|(speed, _)| speed > 1.0),
             has_shorter_answers: candidate.shorter.is_some(),
             compared: self.baseline.map(|baseline| Candidate::of("candidate", baseline, candidate)),
         }
@@ -322,6 +327,7 @@ impl Trial<'_> {
                 is_excused: self.excuses_varying_lengths()
                     || self.excuses_shedding(figure.name())
                     || (asks_for_fewer_tokens && self.is_shortened_alone)
+                    || (limit.is_relative() && self.excuses_masked_speed())
                     || (is_of_recovery
                         && self.bench.baseline.is_none()
                         && self.excuses_masked_drift()),
@@ -355,6 +361,11 @@ impl Trial<'_> {
     /// A server that outran its surge looks overloaded once enough of the surge is harmed.
     fn excuses_masked_drift(&self) -> bool {
         self.was.has_drift && !self.is.has_drift
+    }
+
+    /// A server that was faster for the candidate no longer looks so once its calls are delayed or lost.
+    fn excuses_masked_speed(&self) -> bool {
+        self.was.had_mild_storm && !self.is.had_mild_storm
     }
 
     /// Where lengths vary both ways, only a trend shows shortening, and lost answers can hide it.

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
@@ -24,7 +25,7 @@ pub struct Request {
 pub struct Reply {
     socket: BufReader<Box<dyn Socket>>,
     /// The connection under `socket`.
-    tcp: TcpStream,
+    tcp: Arc<TcpStream>,
     /// Whether the connection can carry another request after this reply.
     pub keeps_alive: bool,
 }
@@ -48,7 +49,7 @@ impl Request {
 }
 
 impl Reply {
-    pub fn new(socket: Box<dyn Socket>, tcp: TcpStream) -> Self {
+    pub fn new(socket: Box<dyn Socket>, tcp: Arc<TcpStream>) -> Self {
         Self { socket: BufReader::new(socket), tcp, keeps_alive: true }
     }
 

@@ -35,7 +35,7 @@ struct Shared {
     idle_limit: Duration,
     seen: Mutex<Vec<Request>>,
     /// Every accepted socket, kept so that `die` can close it. `None` once the server is dead.
-    sockets: Mutex<Option<Vec<TcpStream>>>,
+    sockets: Mutex<Option<Vec<Arc<TcpStream>>>>,
 }
 
 impl Setup {
@@ -66,9 +66,9 @@ impl Setup {
             Arc::new(Shared { routes, script: Box::new(script), idle_limit, seen, sockets });
         let server = shared.clone();
         thread::spawn(move || {
-            for socket in listener.incoming().flatten() {
+            for socket in listener.incoming().flatten().map(Arc::new) {
                 match &mut *server.sockets.lock().unwrap() {
-                    Some(open) => open.push(socket.try_clone().unwrap()),
+                    Some(open) => open.push(socket.clone()),
                     None => return,
                 }
                 let (server, tls) = (server.clone(), tls.clone());
@@ -134,15 +134,14 @@ impl Drop for Mock {
 }
 
 impl Shared {
-    fn serve(&self, tcp: TcpStream, tls: Option<Arc<ServerConfig>>) {
+    fn serve(&self, tcp: Arc<TcpStream>, tls: Option<Arc<ServerConfig>>) {
         let _ = tcp.set_nodelay(true);
         let socket = tcp.try_clone().unwrap();
         let socket: Box<dyn Socket> = match tls {
             Some(tls) => Box::new(StreamOwned::new(ServerConnection::new(tls).unwrap(), socket)),
             None => Box::new(socket),
         };
-        let (mut reply, mut idle_since) =
-            (Reply::new(socket, tcp.try_clone().unwrap()), Instant::now());
+        let (mut reply, mut idle_since) = (Reply::new(socket, tcp.clone()), Instant::now());
         while reply.keeps_alive
             && let Some(mut request) = reply.next_request()
             && idle_since.elapsed() < self.idle_limit

@@ -101,7 +101,9 @@ fn a_turn_is_planned_its_think_time_after_the_answer_and_finds_its_history_cache
     let mut thinking = BTreeSet::new();
     for turns in &tasks {
         assert_eq!(each(turns, "/last_execution/prompt_tokens"), [100, 220, 340]);
-        assert_eq!(each(turns, "/last_execution/cached_tokens"), [0, 120, 240]);
+        // vLLM reuses the whole blocks of 16 in histories of 120 and 240 tokens, but for the answer's
+        // last token, which was never fed back.
+        assert_eq!(each(turns, "/last_execution/cached_tokens"), [0, 112, 224]);
         let (planned, ended) = (each(turns, "/planned_us"), each(turns, "/ended_us"));
         thinking.extend([planned[1] - ended[0], planned[2] - ended[1]]);
     }
