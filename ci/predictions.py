@@ -16,7 +16,16 @@ from typing import Any
 from bench_command import run, summary, table
 
 WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
-ARMS = "no-retry retry retry cancel budget coalesce coalesce-cancel admission".split()
+ARMS = [
+    "no-retry",
+    "retry",
+    "retry",
+    "cancel",
+    "budget",
+    "coalesce",
+    "coalesce-cancel",
+    "admission",
+]
 VERDICTS = {True: "recovers", False: "collapses", None: "undecided"}
 TRIES = 3
 MOST_P95_ERROR_PCT = 10
@@ -38,11 +47,13 @@ class Rig:
     def workload(self, name: str, base: str, settings: str) -> Path:
         path = self.out / f"{name}.toml"
         is_ollama = any(word.endswith("ollama") for word in self.command)
+        # Ollama cannot ignore the end token, with which the model answers a bare question at once.
+        endpoint = "chat" if is_ollama else "completions"
         path.write_text(
             f"extend = '{WORKLOADS / base}.toml'\n"
             f"server.url = '{self.url}'\n"
             + ("server.model = 'smol:q8_0'\n" if is_ollama else "")
-            + f"prompts = {{ file = '{self.prompts}', endpoint = 'completions' }}\n"
+            + f"prompts = {{ file = '{self.prompts}', endpoint = '{endpoint}' }}\n"
             "sampling = { max_tokens = 16, ignore_eos = true }\n" + settings
         )
         return path

@@ -316,7 +316,11 @@ impl Figure {
     /// Returns whether refusing calls makes the figure worse.
     pub fn counts_lost_calls(self) -> bool {
         let shares = ["failed", "completed", "timely", "refused", "recovered", "recovery_time"];
-        shares.contains(&self.name()) || self.name().ends_with("_per_hour")
+        shares.contains(&self.name()) || self.is_per_hour()
+    }
+
+    pub fn is_per_hour(self) -> bool {
+        self.name().ends_with("_per_hour")
     }
 
     /// Returns how many calls each repeat needs for `FEWEST_BEYOND` to lie beyond the percentile.

@@ -118,7 +118,10 @@ impl Calibration {
             }
             let next = trial(workers).await?;
             let gains = |gain: f64| next.completed() > 0 && next.rate() >= best.rate() * gain;
-            let (is_clear, is_clean) = (gains(CLEAR_GAIN), next.lost() == 0);
+            // A slow server's step has few calls, and a gain by chance would double its calibration.
+            let by_chance =
+                saturating.map_or(0.0, |_| 0.75 / (best.completed().max(4) as f64).sqrt());
+            let (is_clear, is_clean) = (gains(CLEAR_GAIN.max(1.0 + by_chance)), next.lost() == 0);
             // A small gain past the slots, or at the cost of lost calls, is not worth more workers.
             let takes_any_gain = is_clean && saturating.is_none();
             let is_worthwhile = is_clear || (takes_any_gain && gains(WORTHWHILE_GAIN));

@@ -20,15 +20,20 @@ use crate::console;
 use crate::http::timed::ConnectionPool;
 use crate::os::unique_id;
 use crate::policy::Event;
-use crate::terms::{AbandonedQueued, AbandonedRunning, Handling, HeadersSent, Progress, Prompt};
+use crate::terms::{
+    AbandonedQueued, AbandonedRunning, Ending, Handling, HeadersSent, Progress, Prompt,
+};
 
-const LONG_ANSWER: &str = "Write a very long story about a ship, in many chapters.";
+/// It breaks off in a sentence, so that a bare completion goes on with text and not with an end token.
+const LONG_ANSWER: &str =
+    "Write a very long story about a ship, in many chapters. It begins: The ship left the";
 /// This sentence of about 12 tokens is repeated to make a prompt long.
 const FILLER: &str = "On the next day the ship sailed on through the rain. ";
 const FILLER_TOKENS: u64 = 12;
 const USUAL_CONTEXT: u64 = 2048;
 const MOST_TOKENS: u64 = 4096;
 const MOST_STREAMS: usize = 2048;
+const MOST_TRIES: u32 = 5;
 /// A prefill of this length stands out from the time that any request takes.
 const CLEAR_PREFILL: Duration = Duration::from_millis(150);
 /// Shorter times than this are not told apart.
@@ -88,13 +93,13 @@ pub async fn run(target: &Target) -> Handling {
 }
 
 impl Probe<'_> {
-    /// Stops at the first trial that goes wrong, and leaves the rest unknown.
+    /// Stops at the first trial that keeps going wrong, and leaves the rest unknown.
     async fn fill_in(&mut self, found: &mut Handling) -> Option<()> {
         let headers_lead = self.size_long_prompt().await?;
         let comes_late = self.prefill >= SHORTEST * 2 && headers_lead < self.prefill / 2;
         found.headers = comes_late.then_some(HeadersSent::WithFirstToken);
 
-        let (last, freed) = self.queue_behind(0).await?;
+        let (last, freed) = self.retrying(async |probe| probe.queue_behind(0).await).await?;
         if let Some(&headers) = last.seen.headers.get() {
             let early = (headers_lead >= SHORTEST).then_some(HeadersSent::OnStart);
             let on_arrival = (headers < freed).then_some(HeadersSent::OnArrival);
@@ -108,7 +113,8 @@ impl Probe<'_> {
         drop(last);
 
         let abandoned = (1.0 / self.prefill.as_secs_f64()).clamp(4.0, 64.0) as u32;
-        let (last, freed) = self.queue_behind(abandoned).await?;
+        let (last, freed) =
+            self.retrying(async |probe| probe.queue_behind(abandoned).await).await?;
         let half_their_work = self.prefill * abandoned / 2;
         let was_kept =
             last.first_token_after(freed).is_none_or(|wait| wait > plain_wait + half_their_work);
@@ -116,7 +122,8 @@ impl Probe<'_> {
         found.abandoned_queued = (half_their_work >= SHORTEST).then_some(queued);
         drop(last);
 
-        found.abandoned_running = Some(match self.stops_unstreamed(plain_wait).await? {
+        let stops = self.retrying(async |probe| probe.stops_unstreamed(plain_wait).await).await?;
+        found.abandoned_running = Some(match stops {
             false => AbandonedRunning::StoppedAtNextWrite,
             // Only a prompt of several batches could show whether prefill is cut short.
             true => match self.server.kind.simulated().abandoned_running {
@@ -125,6 +132,17 @@ impl Probe<'_> {
             },
         });
         Some(())
+    }
+
+    /// A model that cannot ignore its end token sometimes ends a long answer early, and spoils a trial.
+    async fn retrying<T>(&mut self, trial: impl AsyncFn(&mut Self) -> Option<T>) -> Option<T> {
+        let began = Instant::now();
+        for _ in (0..MOST_TRIES).take_while(|_| began.elapsed() < PATIENCE) {
+            if let Some(found) = trial(self).await {
+                return Some(found);
+            }
+        }
+        None
     }
 
     /// Lengthens the long prompt until its prefill stands out, and returns how long before its first
@@ -228,6 +246,10 @@ impl Probe<'_> {
         let seen = Arc::<Seen>::default();
         let heard = seen.clone();
         let tell = move |event| {
+            // An answer of one token has no text if that token is a special one.
+            if let Ok(Event::Answered { ending: Ending::Empty, at, .. }) = event {
+                heard.first_token.get_or_init(|| clock + at);
+            }
             let (moment, at) = match event {
                 Ok(Event::Progress { progress: Progress::Bytes, at, .. }) => (&heard.headers, at),
                 Ok(Event::Progress { at, .. }) => (&heard.first_token, at),

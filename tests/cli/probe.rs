@@ -1,5 +1,6 @@
 //! Tests the probe on scripted servers of two slots, which differ in what they do with abandoned work.
 
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Condvar, Mutex};
 
 use serde_json::json;
@@ -13,9 +14,11 @@ struct Script {
     headers: &'static str,
     drops_queued: bool,
     stops_unstreamed: bool,
+    /// The first long answer ends after two tokens, as a model may choose.
+    ends_one_early: bool,
 }
 
-fn serve(script: Script, request: &Request, reply: &mut Reply) {
+fn serve(script: Script, request: &Request, reply: &mut Reply, has_ended_one: &AtomicBool) {
     let streams = request.body["stream"] == true;
     if script.drops_queued && reply.is_hung_up() {
         return;
@@ -25,7 +28,9 @@ fn serve(script: Script, request: &Request, reply: &mut Reply) {
     begin("on_start", reply);
     pause(200);
     begin("with_first_token", reply);
-    for _ in 0..request.body["max_tokens"].as_u64().unwrap() {
+    let asked = request.body["max_tokens"].as_u64().unwrap();
+    let is_early = script.ends_one_early && asked > 100 && !has_ended_one.swap(true, SeqCst);
+    for _ in 0..if is_early { 2 } else { asked } {
         if streams {
             reply.token("on");
         }
@@ -45,6 +50,7 @@ fn serve(script: Script, request: &Request, reply: &mut Reply) {
 fn probed(script: Script) -> [String; 3] {
     // Requests get a slot in the order of their tickets.
     let (tickets_and_ends, ended) = (Mutex::new([0, 0]), Condvar::new());
+    let has_ended_one = AtomicBool::new(false);
     let server = Setup::routes(move |request, reply| {
         if !request.path().ends_with("/chat/completions") || request.body["model"] != "tiny" {
             return false;
@@ -55,7 +61,7 @@ fn probed(script: Script) -> [String; 3] {
         counts[0] += 1;
         let ticket = counts[0];
         drop(ended.wait_while(counts, |counts| ticket > counts[1] + SLOTS).unwrap());
-        serve(script, request, reply);
+        serve(script, request, reply, &has_ended_one);
         tickets_and_ends.lock().unwrap()[1] += 1;
         ended.notify_all();
         true
@@ -78,7 +84,8 @@ fn the_probe_tells_servers_apart_by_what_they_do_and_not_by_their_kind() {
     ];
     std::thread::scope(|scope| {
         for ((headers, drops_queued, stops_unstreamed), [queued, running]) in cases {
-            let script = Script { headers, drops_queued, stops_unstreamed };
+            let ends_one_early = headers == "on_arrival";
+            let script = Script { headers, drops_queued, stops_unstreamed, ends_one_early };
             scope.spawn(move || assert_eq!(probed(script), [headers, queued, running]));
         }
     });
