@@ -101,15 +101,20 @@ def timely_pct(stats: Any) -> float:
     return float(100 * stats["timely"] / stats["calls"])
 
 
+def surge(capacity: float, lengths_s: list[int], height: float) -> str:
+    """Writes a surge at rates that the calm run gave, so that the fit is all that a prediction has."""
+    return "".join(
+        f"[[phase]]\nname = '{name}'\nduration = '{length}s'\nrate = {share * capacity:.3f}\n"
+        for name, length, share in zip(["before", "surge", "after"], lengths_s, [0.6, height, 0.6])
+    )
+
+
 def overload(rig: Rig) -> None:
     rows, errors = [], []
     for seed in range(1, TRIES + 1):
         server, capacity = rig.fit(f"calm-{seed}", f"seed = {seed}\n")
-        phases = [("before", 5, 0.6), ("surge", 15, 2.7), ("after", 15, 0.6)]
-        settings = f"seed = {100 + seed}\ntime_scale = 1\ndeadline = '12s'\n" + "".join(
-            f"[[phase]]\nname = '{name}'\nduration = '{length}s'\nrate = {share * capacity:.3f}\n"
-            for name, length, share in phases
-        )
+        settings = f"seed = {100 + seed}\ntime_scale = 1\ndeadline = '12s'\n"
+        settings += surge(capacity, [5, 15, 15], 2.7)
         measured = rig.out / f"overload-{seed}"
         run(rig.binary, "run", rig.workload(measured.name, "storm", settings), "--out", measured)
         ours, real = rig.predict(measured, server)["warm"], summary(measured)["warm"]
@@ -134,13 +139,15 @@ def storms(rig: Rig) -> tuple[Path, list[Path]]:
     command = f"server.command = {json.dumps(rig.command)}\n"
     server, capacity = rig.fit("calm", command)
     scale = math.ceil(CALLS_IN_A_TIMEOUT / capacity / 120 * 1000) / 1000
-    settings = command + f"time_scale = {scale}\ndrain = '120s'\ncalibration = '20s'\n"
+    settings = command + f"time_scale = {scale}\ndrain = '120s'\n"
     print(f"The time scale is {scale}.", flush=True)
     return server, [
         rig.workload(
             f"arm{number}",
-            "storm-mild" if number == 2 else "storm",
-            settings + f"policy = 'storm-{policy}'\n",
+            "storm",
+            settings
+            + f"policy = 'storm-{policy}'\n"
+            + surge(capacity, [60, 107, 1080], 1.5 if number == 2 else 2.7),
         )
         for number, policy in enumerate(ARMS, 1)
     ]
