@@ -72,8 +72,12 @@ def closed_loop(stage: Row, workers: int, calls: int) -> str:
         sent = min(free_at)
         end = sent + ttft_s + gap_s * (answer - 1)
         free_at[free_at.index(sent)] = end + 1e-4
-        lines.append(f"{prompt},{answer},{sent},{sent + ttft_s},{end}\n")
-    return COLUMNS + "".join(lines)
+        lines.append(f"{prompt},{answer},{sent},{sent + ttft_s},{end},1\n")
+    # The means do not hold for the first round, which meets an empty server. `fit` learns nothing from
+    # the requests beside a failed one, so one failure spans that round.
+    if workers > 1:
+        lines.append(f"1,1,0,,{ttft_s + gap_s * mean_out},0\n")
+    return COLUMNS.replace("\n", ",success\n") + "".join(lines)
 
 
 def predict(binary: Path, server: Path, stage: Row) -> list[float]:
@@ -101,7 +105,8 @@ def judge_sweeps(binary: Path, truth: Path, scratch: Path) -> None:
     for shape, stages in shapes.items():
         by_kind = {stage["strategy"]: stage for stage in stages}
         light, full = by_kind["synchronous"], by_kind["throughput"]
-        if int(full["errored"]) > MOST_ERRORED * int(full["completed"]):
+        has_errors = int(full["errored"]) > MOST_ERRORED * int(full["completed"])
+        if has_errors or float(full["ttft_mean_ms"]) < 0:
             left_out.append(shape)
             continue
         open_calls = float(full["completed_rps"]) * float(full["e2e_mean_ms"]) / 1e3
@@ -111,7 +116,8 @@ def judge_sweeps(binary: Path, truth: Path, scratch: Path) -> None:
         files[1].write_text(closed_loop(full, workers, workers * 4))
         server = scratch / f"{shape}.toml"
         run(binary, "import", *files, "--kind", "vllm", "--out", scratch / shape)
-        run(binary, "fit", scratch / shape, "--out", server)
+        # Nor do they hold for the last round, which leaves the server half empty.
+        run(binary, "fit", scratch / shape, f"--first={60 + workers * 2}", "--out", server)
         others = [stage for stage in stages if stage["strategy"] == "constant"]
         with ThreadPoolExecutor(2) as pool:
             own = list(pool.map(predict, [binary] * len(others), [server] * len(others), others))
@@ -122,7 +128,7 @@ def judge_sweeps(binary: Path, truth: Path, scratch: Path) -> None:
         for name, all_ in zip(["TTFT", "Time per token", "End to end"], zip(*errors))
     ]
     print(table(["Mean of a stage", "Median error", "p90 error"], lines))
-    print(f"{len(errors)} stages. Left out for their errors: {', '.join(left_out) or 'none'}")
+    print(f"{len(errors)} stages. Left out for errors or a negative time: {', '.join(left_out) or 'none'}")
 
 
 def main() -> None:
