@@ -128,7 +128,9 @@ def judge_sweeps(binary: Path, truth: Path, scratch: Path) -> None:
         for name, all_ in zip(["TTFT", "Time per token", "End to end"], zip(*errors))
     ]
     print(table(["Mean of a stage", "Median error", "p90 error"], lines))
-    print(f"{len(errors)} stages. Left out for errors or a negative time: {', '.join(left_out) or 'none'}")
+    print(
+        f"{len(errors)} stages. Left out for errors or a negative time: {', '.join(left_out) or 'none'}"
+    )
 
 
 def main() -> None:

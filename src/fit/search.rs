@@ -34,9 +34,10 @@ const DEEP_QUEUE: u64 = 20;
 const NOTICEABLY_SLOWER: f64 = 1.1;
 /// The speeds of an earlier search are moved this far at first, beside their full scatter.
 const NEARBY: f64 = 0.3;
-/// For each unknown, a search has as many generations as replay about this many requests. So a small
-/// run, whose replays are quick, is searched more thoroughly.
+/// For each unknown, a search has as many generations as replay about this many requests and output
+/// tokens. So a small run, whose replays are quick, is searched more thoroughly.
 const REPLAYED_REQUESTS: usize = 3000;
+const REPLAYED_TOKENS: u64 = 2_100_000;
 const PROGRESS_GAP: Duration = Duration::from_secs(2);
 
 struct Search<'a> {
@@ -131,6 +132,7 @@ impl Search<'_> {
         };
         let scatter =
             |one: &Unknown| one.scatter() * if settled.contains(one) { NEARBY } else { 1.0 };
+        let generations = self.generations_for_each_unknown() * unknowns.len().max(4);
         let tell = |done: f64| {
             if self.last_progress.elapsed() > PROGRESS_GAP {
                 self.last_progress = Instant::now();
@@ -140,8 +142,6 @@ impl Search<'_> {
                 ));
             }
         };
-        let for_each = (REPLAYED_REQUESTS / self.requests.fitted().count()).clamp(12, 40);
-        let generations = for_each * unknowns.len().max(4);
         let points: Vec<_> = starts.iter().map(point).collect();
         let scatters: Vec<_> = unknowns.iter().map(scatter).collect();
         let (misfit, found) = minimise(
@@ -153,6 +153,17 @@ impl Search<'_> {
             tell,
         );
         Candidate { server: with(&found), unknowns, misfit }
+    }
+
+    fn generations_for_each_unknown(&self) -> usize {
+        // A replay ends with the last request that is fitted to.
+        let (mut tokens, mut replayed_tokens) = (0, 1);
+        for request in self.requests.all() {
+            tokens += request.output_tokens;
+            replayed_tokens = if request.is_fitted() { tokens } else { replayed_tokens };
+        }
+        let by_requests = (REPLAYED_REQUESTS / self.requests.fitted().count()).clamp(12, 40);
+        by_requests.min((REPLAYED_TOKENS / replayed_tokens).max(10) as usize)
     }
 
     /// Tries a server whose requests waited for room in the KV cache, and not for a slot.
