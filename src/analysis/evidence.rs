@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::clients::Clients;
 use super::demand::DemandTally;
 use super::drift::{Drift, Executions, Overload};
+use super::faults::FaultLog;
 use super::generator::Efforts;
 use super::oddities::Oddities;
 use super::parts::Parts;
 use super::quality::Rulings;
-use super::recovery::{Aftermath, Recovery};
 use super::samples::{GpuTally, raise, together};
 use super::series::{Series, Step};
 use super::spans::RepeatSpans;
@@ -19,7 +19,7 @@ use super::tested::Tested;
 use crate::error::Result;
 use crate::record::{CallRecord, ColdMethod, ExecutionRecord, Reading, Run, RunEnd, RunEvent};
 use crate::record::{PredictedRange, Sample, Straggler, Totals, Wholeness};
-use crate::schedule::surge;
+use crate::schedule::Triggers;
 use crate::terms::{CacheState, Outcome, Repeat, Warning, WarningCode, Work};
 
 pub struct Evidence<'a> {
@@ -32,6 +32,7 @@ pub struct Evidence<'a> {
     /// This is how long the first cold request waited for its model, if the server reports that.
     pub first_load_us: Option<u64>,
     pub death: Option<(Repeat, u64, String)>,
+    pub faults: FaultLog,
     pub unavailable: BTreeMap<String, String>,
     pub warnings: Vec<Warning>,
     pub end: (RunEnd, Option<String>),
@@ -49,16 +50,18 @@ pub struct Evidence<'a> {
     /// In these phases, calls had to wait for the client's own concurrency cap.
     pub capped: BTreeSet<usize>,
     /// Says how the server outran its measured capacity, if it did, and in which phase.
-    outran: Option<(usize, String)>,
+    pub outran: Option<(usize, String)>,
     pub drift: Drift,
     pub predicted_range: Option<PredictedRange>,
     overload: Option<Overload>,
     executions: Option<Executions>,
-    settled_by_us: BTreeMap<Repeat, [u64; 2]>,
+    pub settled_by_us: BTreeMap<Repeat, [u64; 2]>,
     series: Series,
     delivered: Delivered,
-    surge: Option<usize>,
-    after_surge: BTreeMap<Repeat, Vec<(u64, bool)>>,
+    /// It is `None` if no recovery is to be judged.
+    pub triggers: Option<Triggers>,
+    /// Holds the planned time of each warm call after the surge, and whether it was timely.
+    pub after_surge: BTreeMap<Repeat, Vec<(u64, bool)>>,
     latest_totals: BTreeMap<Repeat, Totals>,
 }
 
@@ -80,6 +83,7 @@ impl<'a> Evidence<'a> {
             made_cold: None,
             first_load_us: None,
             death: None,
+            faults: FaultLog::default(),
             unavailable: BTreeMap::new(),
             warnings: wholeness.warning().into_iter().collect(),
             wholeness,
@@ -101,7 +105,7 @@ impl<'a> Evidence<'a> {
             overload: Overload::planned(run),
             series: Series::new(0, &[]),
             delivered: Delivered::default(),
-            surge: surge(phases)
+            triggers: Triggers::of(&run.schedule)
                 .filter(|_| run.workload.has_deadline() && run.header.has_own_load()),
             after_surge: BTreeMap::new(),
             latest_totals: BTreeMap::new(),
@@ -131,7 +135,7 @@ impl<'a> Evidence<'a> {
     fn look_for_drift(&mut self) {
         let (run, timelines) = (self.run, &self.timelines);
         self.outran = self.overload.take().and_then(|one| one.drift(run, timelines));
-        let drift = self.executions.take().map(|all| all.drift(run, timelines, self.surge));
+        let drift = self.executions.take().map(|all| all.drift(run, timelines, self.surge()));
         self.drift = drift.unwrap_or_default();
         let outran = self.outran.iter().filter(|_| self.drift.eased_storm.is_none());
         let findings: Vec<_> =
@@ -228,40 +232,6 @@ impl<'a> Evidence<'a> {
             && self.whole_repeats() == self.run.schedule.repeats.len()
     }
 
-    /// Says how the server was faster than its capacity during the storm, if it was.
-    pub fn eased_storm(&self) -> Option<&str> {
-        let outran = self.outran.as_ref().filter(|(phase, _)| Some(*phase) == self.surge);
-        self.drift.eased_storm.as_ref().or(outran.map(|(_, words)| words)).map(String::as_str)
-    }
-
-    /// Judges the recovery. A surge that `was_outrun` cannot show one.
-    pub fn recovery(&self, was_outrun: bool) -> Option<Recovery> {
-        let surge = self.surge?;
-        let name = self.run.schedule.phases[surge].name.clone();
-        if !self.is_complete() {
-            return Some(Recovery { surge: name, ..Recovery::undecided("the run is incomplete") });
-        }
-        let warm = self.timelines.iter().filter(|(repeat, _)| repeat.state == CacheState::Warm);
-        let aftermaths = warm.filter_map(|(repeat, timeline)| {
-            let ends_us: Vec<_> = (0..self.run.schedule.phases.len())
-                .map(|phase| timeline.bounds_us(phase).1)
-                .collect();
-            let calls = self.after_surge.get(repeat).cloned().unwrap_or_default();
-            Aftermath::new(&ends_us, surge, self.settled_by_us.get(repeat).copied(), calls)
-        });
-        let judged = match Recovery::judge(aftermaths.collect()) {
-            Recovery { recovered: Some(true), .. } if self.was_no_surge(surge) => {
-                Recovery::undecided("the surge did not arrive as it was planned")
-            }
-            Recovery { recovered: Some(true), .. } if was_outrun => Recovery::undecided(
-                "the server was faster than its measured capacity, so the surge did not overload \
-                 it as planned; run again, so that capacity is measured anew",
-            ),
-            judged => judged,
-        };
-        Some(Recovery { surge: name, ..judged })
-    }
-
     /// Returns a repeat's timeline, creating it if needed. A killed run may have flushed a repeat's
     /// first records but not its start event.
     fn timeline(&mut self, repeat: Repeat, at_us: u64) -> Result<&mut RepeatSpans, String> {
@@ -295,10 +265,11 @@ impl<'a> Evidence<'a> {
                 self.death.get_or_insert((repeat, at_us, sign));
             }
             RunEvent::SimulatedWork { repeat, work } if repeat.state == CacheState::Warm => {
-                let sum = self.simulated_work.get_or_insert_default();
-                sum.prompt_tokens = sum.prompt_tokens.saturating_add(work.prompt_tokens);
-                sum.aborted_prompt_tokens =
-                    sum.aborted_prompt_tokens.saturating_add(work.aborted_prompt_tokens);
+                self.simulated_work.get_or_insert_default().add(work);
+            }
+            RunEvent::Fault { repeat, record } => {
+                self.timeline(repeat, record.from_us)?;
+                self.faults.add(repeat, record);
             }
             RunEvent::Joined { repeat, unplaced_retries } => {
                 self.joined.insert(repeat, unplaced_retries);
@@ -356,7 +327,7 @@ impl<'a> Evidence<'a> {
             );
         }
         if let Some(is_timely) = is_timely
-            && self.surge.is_some_and(|surge| phase > surge)
+            && self.triggers.is_some_and(|triggers| triggers.is_after_surge(phase))
             && repeat.state == CacheState::Warm
         {
             self.after_surge.entry(repeat).or_default().push((call.planned_us, is_timely));
@@ -415,7 +386,8 @@ impl<'a> Evidence<'a> {
             (execution.place.repeat, self.run.phase_and_class(&execution.place)?);
         self.timeline(repeat, execution.observed.ended_us)?;
         self.tested.add(execution, &self.run.workload.classes[class]);
-        self.executions.iter_mut().for_each(|executions| executions.add(execution, class));
+        let first_fault_us = self.faults.of(repeat).iter().map(|fault| fault.from_us).min();
+        self.executions.iter_mut().for_each(|all| all.add(execution, class, first_fault_us));
         if !self.run.header.recorded {
             self.demand.add_execution(execution);
         } else if !self.clients.knows(execution.place.call) {

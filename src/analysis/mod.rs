@@ -5,6 +5,7 @@ mod demand;
 mod distribution;
 mod drift;
 mod evidence;
+mod faults;
 mod figure;
 mod generator;
 mod lengths;
@@ -17,6 +18,7 @@ mod parts;
 mod quality;
 mod ranks;
 mod recovery;
+mod run_recovery;
 mod samples;
 mod series;
 mod sources;
@@ -36,6 +38,7 @@ use serde::{Serialize, Serializer};
 
 pub use clients::Client;
 pub use distribution::{Curve, Distribution, Latency};
+pub use faults::FaultSummary;
 pub use figure::{Figure, Unit};
 pub use generator::{Generator, TOLERATED_DELAY_MS};
 pub use measure::{Among, Measure, Point, Value};
@@ -43,7 +46,7 @@ pub use measured::{Measured, Reading};
 pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
 pub use parts::Part;
 pub use quality::{Grade, Rulings};
-pub use recovery::{Aftermath, Recovery, doubts as recovery_doubts};
+pub use recovery::{Aftermath, Milestones, Recovery, doubts as recovery_doubts};
 pub use samples::GpuFigures;
 pub use series::Step;
 pub use stats::Stats;
@@ -99,6 +102,8 @@ pub struct Summary {
     /// Names the heaviest phase if a lighter one follows it, whether or not there is a deadline.
     #[serde(skip)]
     pub surge: Option<String>,
+    /// Empty unless the workload or the simulated server has faults.
+    pub faults: Vec<FaultSummary>,
     pub timeline: Series,
     /// Of the warm repeats.
     pub simulated_work: Option<Work>,
@@ -137,7 +142,10 @@ impl Summary {
     fn from_evidence(evidence: &mut Evidence) -> Self {
         let run = evidence.run;
         let recovery = evidence.recovery(evidence.eased_storm().is_some());
-        let timeline = evidence.take_series();
+        let start_us = |repeat| evidence.timelines.get(&repeat).map_or(0, |spans| spans.start_us);
+        let faults = evidence.faults.summary(start_us);
+        let mut timeline = evidence.take_series();
+        faults.iter().for_each(|fault| timeline.mark(fault));
         let (tallies, workload) = (&evidence.tallies, &run.workload);
         let are_streamed = workload.classes.iter().all(|class| class.streams);
         let stats = |tally: &stats::Tally| {
@@ -171,6 +179,7 @@ impl Summary {
             clients: std::mem::take(&mut evidence.clients).finish(),
             recovery,
             surge: surge(&run.schedule.phases).map(|phase| workload.phases[phase].name.clone()),
+            faults,
             timeline,
             simulated_work: evidence.simulated_work,
             predicted_range: evidence.predicted_range,

@@ -1,11 +1,13 @@
-//! Decides whether and when the server recovered after the heaviest phase.
+//! Decides whether and when the server recovered after the last trigger: a surge or a fault.
+
+use std::time::Duration;
 
 use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::config::{Cancel, Policy, RetryRule, Workload};
-use crate::record::Capacity;
-use crate::schedule::{Schedule, surge};
+use crate::record::{Capacity, FaultRecord};
+use crate::schedule::{PlannedPhase, Schedule, Triggers};
 use crate::terms::{FEWEST_JUDGED_CALLS, Warning, WarningCode};
 use crate::units::{self, counted, figure, seconds};
 
@@ -20,8 +22,15 @@ const SHORT_ANSWER_TOKENS: u64 = 64;
 
 #[derive(Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Recovery {
-    /// The heaviest phase.
-    pub surge: String,
+    /// The heaviest phase. Null if there is none, and only faults are recovered from.
+    pub surge: Option<String>,
+    /// The last trigger in a word or two, such as "surge" or "restart".
+    pub trigger: &'static str,
+    /// The longest that `down`, `restart` and `stall` faults put the server out in one repeat.
+    pub downtime_s: Option<f64>,
+    /// The timely calls and all calls among those that arrived after the last trigger.
+    #[serde(skip)]
+    pub timely_after: [u64; 2],
     pub recovered: Option<bool>,
     /// The slowest repeat's.
     pub after_s: Option<f64>,
@@ -29,11 +38,33 @@ pub struct Recovery {
     pub why: Option<String>,
 }
 
-/// The part of one warm repeat that follows its heaviest phase.
+/// The times in one repeat that its verdict depends on.
+#[derive(Default)]
+pub struct Milestones {
+    /// A repeat that was cut short has fewer of these than phases.
+    pub phase_ends_us: Vec<u64>,
+    /// When the last of the workload's faults ended.
+    pub faults_end_us: Option<u64>,
+    /// Only a quick storm has this.
+    pub settled_by_us: Option<[u64; 2]>,
+}
+
+impl Milestones {
+    /// A simulated server's own faults, which follow the workload's, are no triggers.
+    pub fn add_fault(&mut self, record: &FaultRecord, schedule: &Schedule) {
+        if record.number < schedule.faults.len() {
+            self.faults_end_us = self.faults_end_us.max(Some(record.until_us));
+        }
+    }
+}
+
+/// The part of one warm repeat that follows its last trigger.
 pub struct Aftermath {
-    surge_end_us: u64,
+    trigger_end_us: u64,
     /// The verdict rests on the calls that were planned from this time on.
     judged_from_us: u64,
+    /// The last fault reaches into the last phase, so only the time after it counts.
+    follows_fault: bool,
     /// Holds each call's planned time, and whether it met its deadline, in order.
     calls: Vec<(u64, bool)>,
 }
@@ -45,13 +76,20 @@ pub fn doubts(
     policy: &Policy,
     capacity: Option<Capacity>,
 ) -> Vec<Warning> {
-    let is_judged = workload.has_deadline() && surge(&schedule.phases).is_some();
+    let is_judged = workload.has_deadline() && Triggers::of(schedule).is_some();
     let Some(last) = schedule.phases.last().filter(|_| is_judged) else { return Vec::new() };
+    let whole = last.length().unwrap_or_default();
+    let end: Duration = schedule.phases.iter().filter_map(PlannedPhase::length).sum();
+    let length =
+        schedule.faults.last().map_or(whole, |fault| whole.min(end.saturating_sub(fault.end())));
+    let (stretch, part) = match length < whole {
+        true => ("the time after the last fault", length.div_duration_f64(whole)),
+        false => ("the last phase", 1.0),
+    };
     let with_deadline = workload.classes.iter().filter(|class| class.deadline.is_some());
     let judged: f64 = with_deadline.map(|class| class.share / 100.0).sum();
     let calls =
-        ((last.calls().unwrap_or(0) * workload.repeats.warm) as f64 * judged).round() as u64;
-    let length = last.length().unwrap_or_default();
+        ((last.calls().unwrap_or(0) * workload.repeats.warm) as f64 * judged * part).round() as u64;
     let needed = 4 * FEWEST_JUDGED_CALLS as u64;
     let timeout =
         policy.patience(&workload.classes).filter(|&timeout| timeout < RetryRule::DEFAULT_TIMEOUT);
@@ -59,8 +97,8 @@ pub fn doubts(
         timeout.zip(capacity).map(|(timeout, rate)| timeout.as_secs_f64() * rate.calls_per_s);
     let doubts = [
         (calls < needed).then(|| format!(
-            "recovery will likely stay undecided: it takes about {needed} calls in the last phase over all warm \
-             repeats, and {calls} are planned; make that phase {} times as long",
+            "recovery will likely stay undecided: it takes about {needed} calls in {stretch} over all warm \
+             repeats, and {calls} are planned; make it {} times as long",
             figure(needed as f64 / calls.max(1) as f64)
         )),
         in_a_timeout.filter(|&calls| calls < FEWEST_CALLS_IN_A_TIMEOUT).map(|calls| format!(
@@ -70,7 +108,7 @@ pub fn doubts(
             figure(FEWEST_CALLS_IN_A_TIMEOUT / calls)
         )),
         timeout.map(|timeout| timeout * FEWEST_TIMEOUTS).filter(|&least| length < least.mul_f64(0.999)).map(|least| format!(
-            "the last phase is under {FEWEST_TIMEOUTS} timeouts long, so a slow recovery can pass for none; make it {}",
+            "{stretch} is under {FEWEST_TIMEOUTS} timeouts long, so a slow recovery can pass for none; make it {}",
             units::time(least)
         )),
     ];
@@ -100,12 +138,14 @@ fn short_answers(workload: &Workload, policy: &Policy) -> Option<Warning> {
 impl Recovery {
     /// Describes the outcome, or returns `None` if it is undecided.
     pub fn words(&self) -> Option<String> {
+        let down = self.downtime_s.map(|seconds| format!(" (out for {} s)", figure(seconds)));
+        let trigger = format!("the {}{}", self.trigger, down.unwrap_or_default());
         Some(match (self.recovered?, self.after_s) {
-            (false, _) => "did not recover from the surge".to_owned(),
+            (false, _) => format!("did not recover from {trigger}"),
             (true, Some(after)) if after > 0.0 => {
-                format!("recovered {} s after the surge", figure(after))
+                format!("recovered {} s after {trigger}", figure(after))
             }
-            (true, _) => "recovered at once after the surge".to_owned(),
+            (true, _) => format!("recovered at once after {trigger}"),
         })
     }
 
@@ -115,11 +155,15 @@ impl Recovery {
 
     pub fn judge(repeats: Vec<Aftermath>) -> Self {
         let last_quarters: Vec<_> = repeats.iter().map(Aftermath::judged_calls).collect();
+        let follows_fault = repeats.iter().any(|repeat| repeat.follows_fault);
+        let (stretch, cure) = match follows_fault {
+            true => ("the time after the last fault", "lengthen the last phase"),
+            false => ("the last phase", "lengthen that phase"),
+        };
         let calls: usize = last_quarters.iter().map(|&(_, calls)| calls).sum();
         if calls < FEWEST_JUDGED_CALLS {
             return Self::undecided(format!(
-                "it takes {FEWEST_JUDGED_CALLS} calls in the last quarter of the last phase, and there were {calls}; \
-                 lengthen that phase"
+                "it takes {FEWEST_JUDGED_CALLS} calls in the last quarter of {stretch}, and there were {calls}; {cure}"
             ));
         }
         if last_quarters.iter().all(|&(timely, calls)| calls > 0 && timely * 100 >= calls * 95) {
@@ -132,7 +176,7 @@ impl Recovery {
         let shares: Vec<_> =
             last_quarters.iter().map(|(timely, calls)| format!("{timely} of {calls}")).collect();
         Self::undecided(format!(
-            "in the last quarter of the last phase {} calls were timely: not 95% in every repeat, \
+            "in the last quarter of {stretch} {} calls were timely: not 95% in every repeat, \
              nor under half in every one",
             shares.join(", ")
         ))
@@ -140,20 +184,34 @@ impl Recovery {
 }
 
 impl Aftermath {
-    /// `calls` are those after the surge. A quick storm is judged by the calls that it `settled_by`,
-    /// and any other by the last quarter of its last phase. Returns `None` if no phase followed.
+    /// `calls` are those after the surge, if there is one. A quick storm is judged by the calls that
+    /// it `settled_by`, and any other by the last quarter of what is left of the last phase after
+    /// the faults. Returns `None` if no phase followed the surge.
     pub fn new(
-        phase_ends_us: &[u64],
-        surge: usize,
-        settled_by_us: Option<[u64; 2]>,
+        Milestones { phase_ends_us, faults_end_us, settled_by_us }: &Milestones,
+        surge: Option<usize>,
         mut calls: Vec<(u64, bool)>,
     ) -> Option<Self> {
-        let &[.., start, end] = phase_ends_us.get(surge..)? else { return None };
-        let [from, until] = settled_by_us.unwrap_or([end - end.saturating_sub(start) / 4, end]);
+        let (&end, earlier_ends) = phase_ends_us.split_last()?;
+        let surge_end_us = match surge {
+            Some(surge) => *earlier_ends.get(surge)?,
+            None => 0,
+        };
+        let phase_start = earlier_ends.last().copied().unwrap_or(0);
+        let faults_end_us = faults_end_us.unwrap_or(0);
+        let length = end.saturating_sub(phase_start.max(faults_end_us));
+        let [from, until] = settled_by_us.unwrap_or([end - length / 4, end]);
         // Turns planned after the last phase meet an otherwise idle server, so they do not count.
-        calls.retain(|&(planned, _)| planned <= until);
+        calls.retain(|&(planned, _)| (faults_end_us..=until).contains(&planned));
         calls.sort_unstable();
-        Some(Self { surge_end_us: phase_ends_us[surge], judged_from_us: from, calls })
+        let (trigger_end_us, follows_fault) =
+            (surge_end_us.max(faults_end_us), faults_end_us > phase_start);
+        Some(Self { trigger_end_us, judged_from_us: from, follows_fault, calls })
+    }
+
+    /// Counts the timely calls and all calls since the last trigger.
+    pub fn timely(&self) -> [u64; 2] {
+        [self.calls.iter().filter(|&&(_, timely)| timely).count() as u64, self.calls.len() as u64]
     }
 
     /// Counts the timely calls and all calls among those that the verdict rests on.
@@ -173,7 +231,7 @@ impl Aftermath {
         let last_late = first
             + self.calls[first..first + size].iter().rposition(|&(_, timely)| !timely).unwrap_or(0);
         let (settled, _) = self.calls[(last_late + 1).min(self.calls.len() - 1)];
-        settled.saturating_sub(self.surge_end_us)
+        settled.saturating_sub(self.trigger_end_us)
     }
 }
 
@@ -185,7 +243,12 @@ mod tests {
     fn repeat(calls: u64, is_timely: impl Fn(u64) -> bool) -> Aftermath {
         let at = |second| (100 + second) * 1_000_000;
         let calls_seen = (0..calls).rev().map(|second| (at(second), is_timely(second))).collect();
-        Aftermath::new(&[at(0), at(calls)], 0, None, calls_seen).unwrap()
+        Aftermath::new(
+            &Milestones { phase_ends_us: vec![at(0), at(calls)], ..Milestones::default() },
+            Some(0),
+            calls_seen,
+        )
+        .unwrap()
     }
 
     #[test]
@@ -202,7 +265,12 @@ mod tests {
     #[test]
     fn timely_turns_after_the_last_phase_are_no_recovery() {
         let calls = repeat(4000, |s| s > 400).calls;
-        let storm = Aftermath::new(&[100_000_000, 500_000_000], 0, None, calls).unwrap();
+        let storm = Aftermath::new(
+            &Milestones { phase_ends_us: vec![100_000_000, 500_000_000], ..Milestones::default() },
+            Some(0),
+            calls,
+        )
+        .unwrap();
         assert_eq!(Recovery::judge(vec![storm]).recovered, Some(false));
     }
 

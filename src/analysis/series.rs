@@ -4,7 +4,9 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use super::distribution::{Latency, Times};
+use super::faults::FaultSummary;
 use super::storm::Storm;
+use crate::config::FaultKind;
 use crate::units::seconds;
 
 /// The phases are divided into this many steps, so arms with one schedule get the same steps.
@@ -26,6 +28,9 @@ pub struct Step {
     pub at_s: f64,
     /// `None` once the last phase has ended.
     pub phase: Option<String>,
+    /// The fault that was under way for any part of the step.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub fault: Option<FaultKind>,
     pub calls: u64,
     pub completed: u64,
     pub with_deadline: u64,
@@ -85,6 +90,15 @@ impl Series {
             *step.waiting_calls.get_or_insert(0.0) +=
                 end.saturating_sub(from_us.max(index * step_us)) as f64 / step_us as f64;
         }
+    }
+
+    pub fn mark(&mut self, fault: &FaultSummary) {
+        let (step_s, end_s) = (self.step_s, fault.at_s + fault.lasted_s);
+        // A fault of no length still marks the step that it falls in.
+        let meets = |step: &&mut Step| {
+            step.at_s + step_s > fault.at_s && (step.at_s < end_s || step.at_s <= fault.at_s)
+        };
+        self.steps.iter_mut().filter(meets).for_each(|step| step.fault = Some(fault.kind));
     }
 
     pub fn finished(mut self, repeats: usize) -> Self {

@@ -14,6 +14,7 @@ type Check = fn(&Summary, &Evidence) -> Option<String>;
 const CHECKS: &[(WarningCode, Check)] = &[
     (WarningCode::ServerDied, |_, evidence| verdict::death(evidence)),
     (WarningCode::Incomplete, verdict::incomplete),
+    (WarningCode::FaultMissed, |_, evidence| evidence.missed_fault()),
     (WarningCode::GeneratorLag, generator_lag),
     (WarningCode::GeneratorBound, |summary, _| generator::bottleneck(summary)),
     (WarningCode::GeneratorLimits, |summary, _| generator::crowding(summary)),

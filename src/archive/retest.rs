@@ -147,7 +147,33 @@ impl Trigger {
 pub fn triggers(run: &Run, summary: &Summary, now: &Present) -> Result<Vec<Trigger>> {
     let of_pin = PINNED.map(|(name, fields)| pinned(name, fields, &run.header.pin, &now.pin));
     let of_load = [context, concurrency, rate].map(|trigger| trigger(run, summary, now));
+    let of_load = of_load.into_iter().chain(faults(run, now));
     Ok(of_pin.into_iter().chain(of_load).chain([policy(run, now.policy)?, age(run, now)]).collect())
+}
+
+/// Fires if today's workload has a fault that is harsher than any that the run went through.
+/// Returns `None` if neither has a fault.
+fn faults(run: &Run, now: &Present) -> Option<Trigger> {
+    let tested = &run.workload.faults;
+    let wanted = now.job.map(|job| &job.workload.faults);
+    if tested.is_empty() && wanted.is_none_or(Vec::is_empty) {
+        return None;
+    }
+    let words: Vec<_> = tested.iter().map(ToString::to_string).collect();
+    let mut trigger =
+        Trigger::new("faults", if words.is_empty() { "none".to_owned() } else { words.join("; ") });
+    if let Some(job) = now.job {
+        trigger.check(None);
+        // A stored workload has its times scaled already, and so has today's.
+        let scale = run.header.time_scale / job.workload.time_scale;
+        for fault in job.workload.faults.iter().map(|fault| fault.scaled(scale)) {
+            let is_new = !tested.iter().any(|tried| tried.covers(&fault));
+            trigger.check(
+                is_new.then(|| format!("the workload has {fault}, and nothing as harsh was tried")),
+            );
+        }
+    }
+    Some(trigger.or_needs("--workload"))
 }
 
 fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigger {

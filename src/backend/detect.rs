@@ -9,11 +9,10 @@ use crate::config::Workload;
 use crate::error::Error;
 use crate::http::{Endpoint, Reply, SIDE_TIMEOUT};
 use crate::os::Process;
-use crate::terms::ServerKind;
+use crate::terms::{NO_SUCH_MODEL, ServerKind};
 use crate::{console, units};
 
 const POLL: Duration = Duration::from_millis(20);
-const NO_SUCH_MODEL: &str = "stormgauge-no-such-model";
 
 pub enum Unready {
     /// The server is up, but lacks the model. If it lists exactly one other, `serving` uses that

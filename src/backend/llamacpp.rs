@@ -2,11 +2,12 @@
 
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 
 use super::{Backend, MetricNames, Metrics, Server, chat_fields, router, standard_dialect};
 use crate::config::{Sampling, Workload};
-use crate::pin::{Field, Found, Source, pick, probes};
+use crate::pin::{Field, Found, Pin, Source, pick, probes};
 use crate::record::ColdMethod;
 use crate::terms::Api;
 
@@ -23,6 +24,9 @@ const SERVER_DEFAULTS: [&str; 10] = [
     "reasoning_format",
     "speculative.types",
 ];
+
+/// llama.cpp runs at most this many requests at once.
+const MOST_SLOTS: u64 = 256;
 
 pub const BACKEND: Backend = Backend {
     owned_by: Some("llamacpp"),
@@ -47,6 +51,7 @@ pub const BACKEND: Backend = Backend {
     scrape_gap: Duration::from_millis(1250),
     describe: |server, workload| Box::pin(describe(server, workload)),
     make_cold: |server| Box::pin(make_cold(server)),
+    lose_cache: |server, pin| Box::pin(erase_slots(server, pin)),
 };
 
 fn sampling_fields(sampling: &Sampling) -> Value {
@@ -62,6 +67,21 @@ fn sampling_fields(sampling: &Sampling) -> Value {
 async fn make_cold(server: &Server) -> Result<ColdMethod, String> {
     // Erasing llama.cpp's slots is not enough, because its cache in RAM gives the prompts back.
     if server.is_router { router::unload(server).await } else { Ok(ColdMethod::CacheBypassed) }
+}
+
+/// A slot that is at work is erased when its request ends.
+async fn erase_slots(server: &Server, pin: &Pin) -> Result<(), String> {
+    if pin.value("runtime.prompt_cache_mib") != Some(&json!(0)) {
+        return Err("llama-server must be started with --cache-ram 0, or its cache in RAM gives the prompts \
+            back; if it was, say so with declared.runtime.prompt_cache_mib = 0".to_owned());
+    }
+    let erase = async |slot| {
+        let (route, body) =
+            (format!("/slots/{slot}?action=erase"), json!({ "model": server.model }));
+        server.endpoint.post_json(&route, &body).await
+    };
+    let slots = pin.count("runtime.slots").ok_or("it does not say how many slots it has")?;
+    try_join_all((0..slots.min(MOST_SLOTS)).map(erase)).await.map(drop)
 }
 
 async fn describe(server: &Server, workload: &Workload) -> Found {

@@ -25,7 +25,7 @@ use crate::api::{Dialect, Requests, merge};
 use crate::config::{Sampling, Workload};
 use crate::http::timed::Outgoing;
 use crate::http::{CLASS_HEADER, Endpoint, SIDE_TIMEOUT};
-use crate::pin::Found;
+use crate::pin::{Found, Pin};
 use crate::record::ColdMethod;
 use crate::terms::{Api, ServerKind};
 
@@ -68,6 +68,8 @@ pub struct Backend {
     pub describe: for<'a> fn(&'a Server, &'a Workload) -> LocalBoxFuture<'a, Found>,
     /// Makes the server as cold as it can be without a restart, or says why that failed.
     pub make_cold: for<'a> fn(&'a Server) -> LocalBoxFuture<'a, Result<ColdMethod, String>>,
+    /// Empties the prompt cache while requests run, or says why that cannot be done.
+    pub lose_cache: for<'a> fn(&'a Server, &'a Pin) -> LocalBoxFuture<'a, Result<(), String>>,
 }
 
 /// The names that a server's `/metrics` gives its gauges.

@@ -70,6 +70,9 @@ pub const BACKEND: Backend = Backend {
     scrape_gap: Duration::from_secs(1),
     describe: |server, workload| Box::pin(describe(server, workload)),
     make_cold: |server| Box::pin(unload(server)),
+    lose_cache: |_, _| {
+        Box::pin(async { Err("Ollama empties it only by unloading the model".to_owned()) })
+    },
 };
 
 fn sampling_fields(sampling: &Sampling) -> Value {

@@ -26,6 +26,9 @@ pub const BACKEND: Backend = Backend {
     scrape_gap: Duration::from_secs(1),
     describe: |server, workload| Box::pin(describe(server, workload)),
     make_cold: |_| Box::pin(async { Ok(ColdMethod::CacheBypassed) }),
+    lose_cache: |_, _| {
+        Box::pin(async { Err("the standard API has no route that empties it".to_owned()) })
+    },
 };
 
 fn sampling_fields(sampling: &Sampling) -> Value {

@@ -36,7 +36,16 @@ pub const BACKEND: Backend = Backend {
     }),
     scrape_gap: Duration::from_secs(1),
     describe: |server, workload| Box::pin(describe(server, &workload.sampling)),
-    make_cold: |server| Box::pin(empty_prompt_cache(server)),
+    make_cold: |server| {
+        Box::pin(async move {
+            empty_prompt_cache(server, "")
+                .await
+                .map(|()| ColdMethod::CacheEmptied)
+                .map_err(|why| format!("{why}; {NOT_RESTARTED}"))
+        })
+    },
+    // Without this parameter vLLM declines while any request runs. With it, they are computed again.
+    lose_cache: |server, _| Box::pin(empty_prompt_cache(server, "reset_running_requests=true")),
 };
 
 fn sampling_fields(sampling: &Sampling) -> Value {
@@ -152,10 +161,13 @@ fn engines(config: &Value) -> Option<u64> {
     }
 }
 
-async fn empty_prompt_cache(server: &Server) -> Result<ColdMethod, String> {
-    let reset = async |route| {
-        let reply = server.endpoint.post_json(route, &json!({})).await;
-        let reply = reply.map_err(|_| format!("emptying it needs {DEV_MODE}; {NOT_RESTARTED}"));
+async fn empty_prompt_cache(server: &Server, parameter: &str) -> Result<(), String> {
+    let reset = async |external: &str| {
+        let query: Vec<_> =
+            [external, parameter].into_iter().filter(|one| !one.is_empty()).collect();
+        let route = format!("/reset_prefix_cache?{}", query.join("&"));
+        let reply = server.endpoint.post_json(route.trim_end_matches('?'), &json!({})).await;
+        let reply = reply.map_err(|_| format!("emptying it needs {DEV_MODE}"));
         reply.map(|reply| reply["success"] == true)
     };
     let has_no_connector = async || {
@@ -166,16 +178,13 @@ async fn empty_prompt_cache(server: &Server) -> Result<ColdMethod, String> {
     for _ in 0..10 {
         // `reset_external` also empties offloaded caches. Some releases call it a failure if there
         // are none.
-        if reset("/reset_prefix_cache?reset_external=true").await?
-            || (has_no_connector().await && reset("/reset_prefix_cache").await?)
-        {
-            return Ok(ColdMethod::CacheEmptied);
+        if reset("reset_external=true").await? || (has_no_connector().await && reset("").await?) {
+            return Ok(());
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
-    Err(format!(
-        "the server would not empty it, as other requests ran or its KV connector declined; {NOT_RESTARTED}"
-    ))
+    Err("the server would not empty it, as other requests ran or its KV connector declined"
+        .to_owned())
 }
 
 #[cfg(test)]

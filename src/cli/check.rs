@@ -86,6 +86,7 @@ pub fn execute(args: &Args) -> Result<()> {
     for phase in &workload.phases {
         facts.push(("Phase", format!("{}: {}", phase.name, describe(phase))));
     }
+    facts.extend(workload.faults.iter().map(|fault| ("Fault", fault.to_string())));
     if job.checks_sha256.is_some() {
         let expected = judge::expectations(workload, &job.prompts).iter().flatten().count() as u64;
         let command = workload.quality.judge.as_ref().map(|judge| judge.masked_command().join(" "));

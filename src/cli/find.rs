@@ -38,7 +38,7 @@ enum Search {
         #[command(flatten)]
         common: Common,
     },
-    /// The chance that service recovers, for surges of many heights and lengths
+    /// The chance that service recovers, for surges of many heights and lengths, or for longer outages
     #[command(after_help = TIPPING_HELP)]
     TippingPoint {
         #[command(flatten)]

@@ -29,43 +29,43 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct Args {
     /// A model server; repeat it for several
     #[arg(long, value_name = "URL", required = true, num_args = 1..)]
-    upstream: Vec<String>,
+    pub(super) upstream: Vec<String>,
     /// A port on loopback, or an address and a port; port 0 takes any that is free
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8100")]
-    listen: String,
+    pub(super) listen: String,
     /// A policy file or a built-in name; its [gateway] is enforced [default: the workload's, or none]
     #[arg(long, value_name = "POLICY")]
-    policy: Option<PathBuf>,
+    pub(super) policy: Option<PathBuf>,
     /// The workload that the policy was tested with, for its classes and deadlines
     #[arg(long, value_name = "FILE")]
-    workload: Option<PathBuf>,
+    pub(super) workload: Option<PathBuf>,
     /// The promise to users, for drop_late and for a recording's timely share
     #[arg(long, value_name = "TIME")]
-    deadline: Option<String>,
+    pub(super) deadline: Option<String>,
     /// Multiply the policy's times and the deadlines, to test beside a run that does
     #[arg(long, value_name = "X", default_value_t = 1.0)]
-    time_scale: f64,
+    pub(super) time_scale: f64,
     /// Write the traffic to this folder, as a run
     #[arg(long, value_name = "DIR")]
-    record: Option<PathBuf>,
+    pub(super) record: Option<PathBuf>,
     /// Keep prompts and answers in the recording
     #[arg(long, requires = "record")]
-    store_text: bool,
+    pub(super) store_text: bool,
     /// PEM file of the authority that signed the upstreams' certificates
     #[arg(long, value_name = "FILE")]
-    ca_file: Option<String>,
+    pub(super) ca_file: Option<String>,
     /// The upstreams' GPUs, by their numbers in nvidia-smi [default: those that hold their processes]
     #[arg(long, value_name = "N,...", value_delimiter = ',')]
-    gpus: Vec<u64>,
+    pub(super) gpus: Vec<u64>,
     #[command(flatten)]
-    pool: PoolFlags,
+    pub(super) pool: PoolFlags,
     #[command(flatten)]
-    limits: LimitFlags,
+    pub(super) limits: LimitFlags,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Several upstreams")]
-struct PoolFlags {
+pub(super) struct PoolFlags {
     /// A server that is kept warm, and gets calls only under load; repeat it for several
     #[arg(long, value_name = "URL", requires = "spare_at")]
     spare: Vec<String>,
@@ -88,7 +88,7 @@ struct PoolFlags {
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Limits")]
-struct LimitFlags {
+pub(super) struct LimitFlags {
     /// Further connections get a 503
     #[arg(long, value_name = "N", default_value_t = 4096, value_parser = clap::value_parser!(u32).range(1..=1_000_000))]
     max_connections: u32,
@@ -109,18 +109,49 @@ Examples:
   stormgauge gateway --upstream http://127.0.0.1:8080 --listen 8100 --policy one-owner --deadline 2m";
 
 pub fn execute(args: &Args) -> Result<()> {
-    let settings = args.settings()?;
+    serve(args.settings()?)
+}
+
+/// Serves until it is interrupted, and then prints the recording's report, if there is one.
+pub(super) fn serve(settings: Settings) -> Result<()> {
+    let record = settings.record.clone();
     if !settings.listen.ip().is_loopback() {
         console::warning(
-            "other machines can reach the gateway, and it checks no credentials itself",
+            "other machines can reach this port, and stormgauge checks no credentials itself",
         );
     }
     online(async |interrupt| proxy::serve(settings, interrupt).await)?;
-    args.record.as_deref().map_or(Ok(()), report::conclude_and_print)
+    record.as_deref().map_or(Ok(()), report::conclude_and_print)
 }
 
 impl Args {
-    fn settings(&self) -> Result<Settings> {
+    /// Returns the flags of a gateway with no policy, no upstream and no address.
+    pub(super) fn plain(limits: LimitFlags) -> Self {
+        let [slow_start, stagger] = ["0s"; 2].map(str::to_owned);
+        Self {
+            upstream: Vec::new(),
+            listen: String::new(),
+            policy: None,
+            workload: None,
+            deadline: None,
+            time_scale: 1.0,
+            record: None,
+            store_text: false,
+            ca_file: None,
+            gpus: Vec::new(),
+            pool: PoolFlags {
+                spare: Vec::new(),
+                spare_at: None,
+                slow_start,
+                stagger,
+                model: None,
+                api_key_env: None,
+            },
+            limits,
+        }
+    }
+
+    pub(super) fn settings(&self) -> Result<Settings> {
         let time = |flag, text| Node::from_flag(flag, text).duration_or_zero();
         let scale =
             Node::from_json("--time-scale", &json!(self.time_scale), &Origin::flag("--time-scale"));
@@ -156,6 +187,7 @@ impl Args {
             header_timeout: Node::from_flag("--header-timeout", &self.limits.header_timeout)
                 .duration()?,
             drain: time("--drain", &self.limits.drain)?,
+            serving: None,
         })
     }
 

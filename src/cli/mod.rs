@@ -11,12 +11,14 @@ mod gate;
 mod gateway;
 mod import;
 mod init;
+mod learn;
 mod merge;
 mod pin;
 mod report;
 mod retest;
 mod run;
 mod schema;
+mod serve;
 mod shard;
 mod sign;
 mod verify;
@@ -85,6 +87,10 @@ enum Command {
     Find(Box<find::Args>),
     /// Enforce a policy in front of real servers, or record their clients' retries
     Gateway(Box<gateway::Args>),
+    /// Put a simulated server on a port, or a real one behind faults, for your own clients
+    Serve(Box<serve::Args>),
+    /// Find out how your own client retries, and write that as a policy
+    Learn(learn::Args),
     /// Print the JSON Schema of workloads, policies or the summary
     Schema(schema::Args),
     /// Print the script that completes these commands in a shell
@@ -120,6 +126,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Report(args) => report::execute(&args),
         Command::Sign(args) => sign::execute(&args),
         Command::Gateway(args) => gateway::execute(&args),
+        Command::Serve(args) => serve::execute(*args),
         Command::Schema(args) => schema::execute(&args),
         Command::Fit(args) => fit::execute(&args),
         Command::Completions(args) => completions::execute(&args),
@@ -128,6 +135,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Gate(args) => return gate::execute(&args),
         Command::Verify(args) => return verify::execute(&args),
         Command::Retest(args) => return retest::execute(&args),
+        Command::Learn(args) => return learn::execute(&args),
         Command::Find(args) => return find::execute(&args),
     }
     .map(|()| Exit::Done)

@@ -60,7 +60,9 @@ pub fn execute(args: &Args) -> Result<()> {
     let sharding = args.shard.read()?;
     let earlier = args.like.as_deref().map(Run::open).transpose()?;
     let simulation = args.simulate.as_deref().map(ServerProfile::load).transpose()?;
-    if earlier.as_ref().is_some_and(|earlier| earlier.header.simulated) && simulation.is_none() {
+    if earlier.as_ref().is_some_and(|earlier| earlier.header.simulation.is_some())
+        && simulation.is_none()
+    {
         let words = "that run is simulated, and its rates say nothing of a real server";
         return Err(Error::input(words).at("--like").help("add --simulate, or run without --like"));
     }
@@ -179,7 +181,7 @@ impl Args {
             }
             if workload.adopt_schedule(&earlier.workload) {
                 console::warning(format_args!(
-                    "the phases, repeats and seed are those of {}, not {name}'s",
+                    "the phases, faults, repeats and seed are those of {}, not {name}'s",
                     earlier.folder.display()
                 ));
             }

@@ -171,6 +171,8 @@ fn workload_settings(run: &Run) -> Settings {
     for key in ["sampling", "declared"] {
         resolved[key].take();
     }
+    let faults: Vec<_> = run.workload.faults.iter().map(ToString::to_string).collect();
+    resolved["fault"] = (!faults.is_empty()).then(|| faults.join("; ")).into();
     let short = |hash: &String| hash.chars().take(12).collect::<String>();
     resolved["prompts"]["content"] =
         header.imported.is_none().then(|| short(&header.prompts.sha256)).into();
@@ -231,6 +233,15 @@ pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
     if before.deadlines() != after.deadlines() {
         add(DifferenceKind::Workload, "the runs had different deadlines", false);
     }
+    if before.faults != after.faults {
+        add(DifferenceKind::Workload, "the runs had different faults", true);
+    } else if before.faults.iter().any(|fault| fault.pace() < 1.0)
+        && before.server.is_started_by_us() != after.server.is_started_by_us()
+        && baseline.header.simulation.is_none()
+    {
+        let words = "only one run has a `server.command`, so a fault struck the process in one and the connections in the other";
+        add(DifferenceKind::Workload, words, true);
+    }
     if caching(before) != caching(after) {
         add(DifferenceKind::Workload, "the runs let the prompt cache hit differently", true);
     }
@@ -257,7 +268,8 @@ fn are_imports_of_one_load(baseline: &Run, candidate: &Run) -> bool {
 
 /// Returns whether two real runs were made separately. The arms of one run share a start time.
 pub fn ran_apart(baseline: &Run, candidate: &Run) -> bool {
-    baseline.header.started_at != candidate.header.started_at && !candidate.header.simulated
+    baseline.header.started_at != candidate.header.started_at
+        && candidate.header.simulation.is_none()
 }
 
 /// Returns how many times as fast one server was for the candidate as for the baseline, and a

@@ -109,9 +109,9 @@ fn deciding_rows(candidate: &Candidate) -> (Vec<&Row>, Vec<&Row>) {
 fn phrase(row: &Row, baseline: &str) -> String {
     match (row.figure.as_str(), row.direction) {
         ("recovered", Some(Direction::Better)) => {
-            format!("it recovered from the surge where {baseline} did not")
+            format!("it recovered where {baseline} did not")
         }
-        ("recovered", _) => format!("it did not recover from the surge where {baseline} did"),
+        ("recovered", _) => format!("it did not recover where {baseline} did"),
         _ => {
             let [before, after] = [row.baseline, row.candidate]
                 .map(|value| value.map_or("unknown".to_owned(), |value| row.unit.show(value.0)));

@@ -251,7 +251,7 @@ impl<'a> Search<'a> {
             self.context.run(vec![Entry { name, job, policy }], simulation).await?.remove(0);
         self.has_died = !summary.complete;
         // A server that stormgauge starts is restarted for each step, so it keeps no work.
-        self.left_work = !summary.simulated
+        self.left_work = run.header.simulation.is_none()
             && !run.workload.server.is_started_by_us()
             && may_leave_work(&summary);
         let step = Step::of(&run, &summary)?;
@@ -268,6 +268,7 @@ impl<'a> Search<'a> {
         };
         let served = self.steps.iter().filter_map(|step| step.completed_per_s).fold(0.0, f64::max);
         self.context.job(|workload| {
+            workload.faults.clear();
             let first = workload.phases.swap_remove(0);
             let cap = first.concurrency.filter(|_| first.load != Load::Closed);
             let (load, length, concurrency) = match level {

@@ -1,4 +1,4 @@
-//! Searches: for the capacity, for the surge that tips a server over, and for a policy that holds.
+//! Searches: for the capacity, for the surge or the outage that tips a server over, and for a policy that holds.
 
 mod candidates;
 pub mod capacity;
@@ -48,6 +48,7 @@ pub struct Found {
 pub enum Answer {
     Capacity(capacity::Curve),
     TippingPoint(tipping::Map),
+    Outage(tipping::Outages),
     Proposal(Box<policy::Proposal>),
 }
 

@@ -26,7 +26,7 @@ const NEAR_OTHERWISE: f64 = 1.0;
 #[derive(Clone, Copy, PartialEq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "snake_case")]
 pub enum Aim {
-    /// Calls that arrive after the surge meet the deadline
+    /// Calls that arrive after the surge or the last fault meet the deadline
     Timely,
     /// Every call is answered in the end, however late
     Delivered,
@@ -35,6 +35,8 @@ pub enum Aim {
 #[derive(Serialize)]
 pub struct Proposal {
     pub aim: Aim,
+    /// What the server is to recover from, such as "surge" or "restart".
+    pub trigger: &'static str,
     pub capacity_per_s: f64,
     /// `original`, `timely` and `delivered` come from other seeds than the finalists were picked on.
     pub original: StormOutcomes,
@@ -158,6 +160,7 @@ fn search<'a>(
         simulator.profile.slowness_range().map(|range| simulator.outcomes(&range.map(at_speed)));
     let proposal = Proposal {
         aim,
+        trigger: simulator.triggers.noun(),
         range: ends.transpose()?.map(|ends| [ends[1], ends[0]]),
         capacity_per_s: simulator.capacity.calls_per_s,
         original: fresh[0].1,
@@ -190,7 +193,11 @@ async fn confirm(
     let arms = [("original", simulator.policy.clone()), ("proposed", proposed)];
     let entries = arms.into_iter().map(entry).collect::<Result<_>>()?;
     let runs = context.run(entries, None).await?;
-    predictions.iter().zip(runs).map(|(one, (run, _))| one.check(&run, simulator.surge)).collect()
+    predictions
+        .iter()
+        .zip(runs)
+        .map(|(one, (run, _))| one.check(&run, simulator.triggers))
+        .collect()
 }
 
 impl Aim {
@@ -237,6 +244,7 @@ impl Proposal {
     }
 
     fn words(&self, own: &str, adds_gateway: bool) -> String {
+        let trigger = self.trigger;
         let Choice { changes, outcomes, selection } = self.of(self.aim);
         let (runs, tried) =
             (runs_recovered(outcomes.recovered, outcomes.repeats), self.tried.len());
@@ -249,22 +257,22 @@ impl Proposal {
         let [timely, delivered] =
             [outcomes.timely_after, outcomes.delivered].map(|[part, whole]| share(part, whole));
         let figures = format!(
-            "In those runs, {timely} of the calls after the surge met the deadline, and \
+            "In those runs, {timely} of the calls after the {trigger} met the deadline, and \
              {delivered} of all calls were answered"
         );
         let mut sentences = match &changes[..] {
             [] => vec![
                 format!("keep the policy \"{own}\" as it is; the search found no better one"),
-                format!("The server recovered from the surge in {runs}"),
+                format!("The server recovered from the {trigger} in {runs}"),
                 figures,
             ],
             _ => vec![
                 format!("change the policy \"{own}\" to have {}", changes.join(" and ")),
-                format!("The server then recovered from the surge in {runs}"),
+                format!("The server then recovered from the {trigger} in {runs}"),
                 figures,
                 format!(
                     "Without the change it recovered in {} of {}, and {} of the calls after the \
-                     surge met the deadline",
+                     {trigger} met the deadline",
                     self.original.recovered,
                     counted(self.original.repeats, "run"),
                     share(self.original.timely_after[0], self.original.timely_after[1])
@@ -275,7 +283,7 @@ impl Proposal {
             let [least, most] = [slowest, fastest].map(|end| share(end.timely_after[0], end.timely_after[1]));
             format!(
                 "Within the fit's range, it recovered in {} to {} of {}, and {least} to {most} of the \
-                 calls after the surge met the deadline",
+                 calls after the {trigger} met the deadline",
                 slowest.recovered,
                 fastest.recovered,
                 counted(slowest.repeats, "run")

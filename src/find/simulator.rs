@@ -8,14 +8,14 @@ use std::time::Duration;
 use super::storm_outcomes::OutcomeCounter;
 use super::{SearchContext, StormOutcomes};
 use crate::analysis::recovery_doubts;
-use crate::config::{Phase, Policy, Workload};
+use crate::config::{Fault, Phase, Policy, Workload};
 use crate::console;
 use crate::error::{Error, Exit, Result};
 use crate::os::Interrupt;
 use crate::plan::Job;
 use crate::record::Capacity;
 use crate::runner::trial::{Bench, Trial};
-use crate::schedule::{PlannedPhase, Schedule, surge};
+use crate::schedule::{PlannedPhase, Schedule, Triggers};
 use crate::sim::ServerProfile;
 use crate::terms::{CacheState, FEWEST_JUDGED_CALLS, MOST_CALLS, Repeat};
 use crate::units::count;
@@ -35,8 +35,7 @@ pub struct Simulator<'a> {
     interrupt: &'a Interrupt,
     pub capacity: Capacity,
     pub schedule: Schedule,
-    /// This is the index of the heaviest phase.
-    pub surge: usize,
+    pub triggers: Triggers,
     pub seeds: u64,
     /// This is the user's own policy, with the workload's time scale applied.
     pub policy: Policy,
@@ -48,7 +47,9 @@ pub struct Case<'a> {
     pub policy: &'a Policy,
     /// Seeds count from 1.
     pub seed: u64,
-    pub surge: Option<&'a Phase>,
+    /// This phase replaces the one at that index.
+    pub phase: Option<(usize, &'a Phase)>,
+    pub faults: Option<&'a [Fault]>,
     /// The server takes this many times as long, while the load stays the same.
     pub slowness: f64,
     /// If set, the trial waits for late answers. They cannot change the verdict on recovery.
@@ -77,10 +78,10 @@ impl<'a> Simulator<'a> {
         let (workload, mut schedule) =
             (&bench.job().workload, bench.job().schedule(Some(capacity))?);
         schedule.repeats = (1..=MOST_SEEDS * 2).map(repeat).collect();
-        let surge = surge(&schedule.phases).ok_or_else(|| {
-            Error::input("there is no surge to recover from")
+        let triggers = Triggers::of(&schedule).ok_or_else(|| {
+            Error::input("there is no surge to recover from, and no fault under a steady load")
                 .at(workload.origin("phase"))
-                .help("put a lighter phase after a heavier one, with no closed loop, as workloads/storm.toml does")
+                .help("put a lighter phase after a heavier one, with no closed loop, as workloads/storm.toml does; or add a [[fault]]")
         })?;
         let mut one_repeat = context.workload()?;
         one_repeat.repeats.warm = 1;
@@ -99,7 +100,7 @@ impl<'a> Simulator<'a> {
             _ => 7,
         });
         let interrupt = context.interrupt;
-        Ok(Self { bench, profile, interrupt, capacity, schedule, surge, seeds, policy })
+        Ok(Self { bench, profile, interrupt, capacity, schedule, triggers, seeds, policy })
     }
 
     pub fn job(&self) -> &Job {
@@ -112,7 +113,7 @@ impl<'a> Simulator<'a> {
 
     /// Returns the workload's unchanged storm under `policy`.
     pub fn case<'b>(&self, policy: &'b Policy, seed: u64) -> Case<'b> {
-        Case { policy, seed, surge: None, slowness: 1.0, drains: true }
+        Case { policy, seed, phase: None, faults: None, slowness: 1.0, drains: true }
     }
 
     fn outcome(&self, case: Case) -> Result<StormOutcomes> {
@@ -134,8 +135,13 @@ impl<'a> Simulator<'a> {
     fn play(&self, case: Case) -> Result<StormOutcomes> {
         let (workload, mut schedule) = (self.workload(), self.schedule.clone());
         let capacity = Some(self.capacity.calls_per_s);
-        if let Some(planned) = case.surge.and_then(|phase| PlannedPhase::new(phase, capacity)) {
-            schedule.phases[self.surge] = planned;
+        if let Some((index, phase)) = case.phase
+            && let Some(planned) = PlannedPhase::new(phase, capacity)
+        {
+            schedule.phases[index] = planned;
+        }
+        if let Some(faults) = case.faults {
+            schedule.faults = faults.to_vec();
         }
         if schedule.calls() > Some(MOST_CALLS) {
             let words = format!("a trial would make over {} calls", count(MOST_CALLS));
@@ -152,9 +158,9 @@ impl<'a> Simulator<'a> {
             policy: case.policy,
             drain: if case.drains { workload.drain } else { workload.drain.min(in_time) },
         };
-        let mut counter = OutcomeCounter::new(workload, self.surge);
-        let phase_ends_us = self.bench.play(trial, self.interrupt, |call| counter.see(call))?;
-        Ok(counter.judge(&phase_ends_us))
+        let mut counter = OutcomeCounter::new(workload, self.triggers);
+        let milestones = self.bench.play(trial, self.interrupt, |call| counter.see(call))?;
+        Ok(counter.judge(&milestones))
     }
 
     /// Runs all cases in parallel, and returns the sum of the outcomes of each group.

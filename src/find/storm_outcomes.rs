@@ -7,10 +7,11 @@ use serde::{Serialize, Serializer};
 use serde_json::json;
 
 use super::{Chance, Check};
-use crate::analysis::{Aftermath, Recovery};
+use crate::analysis::{Aftermath, Milestones, Recovery};
 use crate::config::Workload;
 use crate::error::Result;
 use crate::record::{CallRecord, Run, RunEvent};
+use crate::schedule::Triggers;
 use crate::terms::FEWEST_JUDGED_CALLS;
 use crate::units::counted;
 
@@ -22,7 +23,7 @@ pub struct StormOutcomes {
     pub collapsed: u64,
     /// These repeats were cut short, or had too few calls to judge.
     pub unjudged: u64,
-    /// This share counts only the calls that arrived after the surge.
+    /// This share counts only the calls that arrived after the last trigger.
     pub timely_after: [u64; 2],
     pub timely: [u64; 2],
     pub delivered: [u64; 2],
@@ -31,22 +32,14 @@ pub struct StormOutcomes {
 /// Counts the outcomes of the calls of one repeat.
 pub struct OutcomeCounter<'a> {
     workload: &'a Workload,
-    surge: usize,
+    triggers: Triggers,
     after_surge: Vec<(u64, bool)>,
-    /// Only a quick storm on a real server has this.
-    settled_by_us: Option<[u64; 2]>,
     outcomes: StormOutcomes,
 }
 
 impl<'a> OutcomeCounter<'a> {
-    pub fn new(workload: &'a Workload, surge: usize) -> Self {
-        Self {
-            workload,
-            surge,
-            after_surge: Vec::new(),
-            settled_by_us: None,
-            outcomes: StormOutcomes::default(),
-        }
+    pub fn new(workload: &'a Workload, triggers: Triggers) -> Self {
+        Self { workload, triggers, after_surge: Vec::new(), outcomes: StormOutcomes::default() }
     }
 
     pub fn see(&mut self, call: &CallRecord) {
@@ -58,18 +51,19 @@ impl<'a> OutcomeCounter<'a> {
         let class = workload.classes.iter().find(|class| class.name == place.class);
         let Some(is_timely) = class.and_then(|class| call.is_timely(class)) else { return };
         count(&mut self.outcomes.timely, is_timely);
-        if workload.phases[self.surge + 1..].iter().any(|phase| phase.name == place.phase) {
-            count(&mut self.outcomes.timely_after, is_timely);
+        let phase = workload.phases.iter().position(|phase| phase.name == place.phase);
+        if phase.is_some_and(|phase| self.triggers.is_after_surge(phase)) {
             self.after_surge.push((call.planned_us, is_timely));
         }
     }
 
-    /// Judges the repeat. If it was cut short, `phase_ends_us` has fewer entries than phases.
-    pub fn judge(self, phase_ends_us: &[u64]) -> StormOutcomes {
+    pub fn judge(mut self, milestones: &Milestones) -> StormOutcomes {
+        self.after_surge.retain(|&(planned_us, _)| Some(planned_us) >= milestones.faults_end_us);
+        let timely = self.after_surge.iter().filter(|&&(_, is_timely)| is_timely).count();
+        self.outcomes.timely_after = [timely as u64, self.after_surge.len() as u64];
         let unjudged = StormOutcomes { repeats: 1, unjudged: 1, ..self.outcomes };
-        let is_whole = phase_ends_us.len() == self.workload.phases.len();
-        let aftermath =
-            Aftermath::new(phase_ends_us, self.surge, self.settled_by_us, self.after_surge);
+        let is_whole = milestones.phase_ends_us.len() == self.workload.phases.len();
+        let aftermath = Aftermath::new(milestones, self.triggers.surge, self.after_surge);
         let is_judged = |one: &Aftermath| is_whole && one.judged_calls().1 >= FEWEST_JUDGED_CALLS;
         let Some(aftermath) = aftermath.filter(is_judged) else { return unjudged };
         let did = Recovery::judge(vec![aftermath]).recovered;
@@ -79,32 +73,40 @@ impl<'a> OutcomeCounter<'a> {
 }
 
 impl StormOutcomes {
-    fn of_run(run: &Run, surge: usize) -> Result<Self> {
-        let start = |&repeat| (repeat, (OutcomeCounter::new(&run.workload, surge), Vec::new()));
+    fn of_run(run: &Run, triggers: Triggers) -> Result<Self> {
+        let start = |&repeat| {
+            (repeat, (OutcomeCounter::new(&run.workload, triggers), Milestones::default()))
+        };
         let mut repeats: BTreeMap<_, _> = run.schedule.repeats.iter().map(start).collect();
+        let mut spoilt = Vec::new();
         run.events(|event| {
+            let mut change = |repeat, change: &dyn Fn(&mut Milestones)| {
+                repeats.entry(repeat).and_modify(|(_, milestones)| change(milestones));
+            };
             match event {
                 RunEvent::PhaseEnded { repeat, at_us, .. } => {
-                    repeats.entry(repeat).and_modify(|(_, ends)| ends.push(at_us));
+                    change(repeat, &|all| all.phase_ends_us.push(at_us))
                 }
                 RunEvent::Settled { repeat, by_calls_us } => {
-                    let settle = |(counter, _): &mut (OutcomeCounter, _)| {
-                        counter.settled_by_us = Some(by_calls_us)
-                    };
-                    repeats.entry(repeat).and_modify(settle);
+                    change(repeat, &|all| all.settled_by_us = Some(by_calls_us))
                 }
-                RunEvent::RepeatEnded { repeat, whole: false, .. } => {
-                    repeats.entry(repeat).and_modify(|(_, ends)| ends.clear());
+                RunEvent::Fault { repeat, record } if record.failure.is_none() => {
+                    change(repeat, &|all| all.add_fault(&record, &run.schedule))
                 }
+                RunEvent::Fault { repeat, .. }
+                | RunEvent::RepeatEnded { repeat, whole: false, .. } => spoilt.push(repeat),
                 _ => {}
             }
             Ok(())
         })?;
+        for repeat in spoilt {
+            repeats.entry(repeat).and_modify(|(_, milestones)| milestones.phase_ends_us.clear());
+        }
         run.calls(|call| {
             repeats.entry(call.place.repeat).and_modify(|(counter, _)| counter.see(&call));
             Ok(())
         })?;
-        Ok(repeats.into_values().map(|(counter, ends)| counter.judge(&ends)).sum())
+        Ok(repeats.into_values().map(|(counter, milestones)| counter.judge(&milestones)).sum())
     }
 
     /// Tells whether most repeats recovered. Returns `None` if the unjudged ones could decide it.
@@ -119,8 +121,8 @@ impl StormOutcomes {
     }
 
     /// Sets this prediction beside a real run.
-    pub(super) fn check(self, run: &Run, surge: usize) -> Result<Check<Self>> {
-        let measured = Self::of_run(run, surge)?;
+    pub(super) fn check(self, run: &Run, triggers: Triggers) -> Result<Check<Self>> {
+        let measured = Self::of_run(run, triggers)?;
         let agrees = self.recovers().zip(measured.recovers()).map(|(ours, real)| ours == real);
         Ok(Check { name: run.name(), predicted: self, measured, agrees })
     }

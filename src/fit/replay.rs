@@ -77,7 +77,7 @@ fn of_repeat(model: &ServerProfile, requests: &[Request], only_fitted: bool) -> 
                     ends.push(now);
                     wanted -= usize::from(is_wanted(&requests[index]));
                 }
-                SimReply::Headers | SimReply::Failed { .. } => {}
+                _ => {}
             }
         }
     }

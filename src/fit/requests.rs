@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use crate::config::{Load, PromptSource, Synthetic};
 use crate::error::Result;
-use crate::record::{ExecutionRecord, Run};
+use crate::record::{ExecutionRecord, Run, RunEvent};
 use crate::terms::{CacheState, Outcome, Repeat};
 use crate::units::seconds;
 
@@ -91,6 +91,19 @@ impl Requests {
             Ok(())
         })?;
         let mut found: BTreeMap<Repeat, Found> = BTreeMap::new();
+        run.events(|event| {
+            // Nothing that follows a fault is replayed, as its times are not the server's own.
+            if let RunEvent::Fault { repeat, record } = event
+                && repeat.state == CacheState::Warm
+            {
+                found
+                    .entry(repeat)
+                    .or_default()
+                    .gaps_s
+                    .push((seconds(record.from_us), f64::INFINITY));
+            }
+            Ok(())
+        })?;
         run.executions(|execution| {
             let (place, seen) = (&execution.place, &execution.observed);
             let (phase, class) = run.phase_and_class(place)?;

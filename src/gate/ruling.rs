@@ -154,7 +154,7 @@ impl Ruling {
             (Finding::Fail, Figure::Recovered | Figure::RecoveryTime)
                 if points[0].value == 0.0 || points[0].value.is_infinite() =>
             {
-                self.reasons.push("the server did not recover from the surge".to_owned());
+                self.reasons.push("the server did not recover".to_owned());
             }
             (Finding::Fail, figure) if figure.is_per_repeat() => self.reasons.push(words),
             (Finding::Inconclusive, _) => {

@@ -61,6 +61,12 @@ pub struct TransportFailure {
     pub is_ours: bool,
 }
 
+impl TransportFailure {
+    pub fn saying(words: impl Into<String>) -> Self {
+        Self { words: words.into(), ..Self::default() }
+    }
+}
+
 impl Endpoint {
     pub fn new(workload: &Workload) -> Result<Self> {
         Self::connecting_within(workload, None)
@@ -194,7 +200,7 @@ impl Endpoint {
         while let Some(bytes) = response.chunk().await.map_err(|e| self.failure(e))? {
             if body.len() + bytes.len() > LARGEST_REPLY {
                 let words = format!("the reply is over {} MiB", LARGEST_REPLY >> 20);
-                return Err(TransportFailure { words, ..TransportFailure::default() });
+                return Err(TransportFailure::saying(words));
             }
             body.extend_from_slice(&bytes);
         }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 pub use content::content;
 pub use endpoint::{Endpoint, Reply, SIDE_TIMEOUT, TransportFailure};
-pub use retry_after::hint;
+pub use retry_after::{add_retry_after, hint};
 
 /// The header that tells a stand-alone gateway a request's class.
 pub const CLASS_HEADER: &str = "x-stormgauge-class";

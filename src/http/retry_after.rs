@@ -2,12 +2,18 @@
 
 use std::time::{Duration, SystemTime};
 
-use reqwest::header::HeaderMap;
+use reqwest::header::{HeaderMap, RETRY_AFTER};
 
 use crate::terms::Hint;
 
 /// This cap is longer than any run waits, and short enough to add to a clock without overflow.
 const LONGEST_HINT: Duration = Duration::from_secs(30 * 24 * 3600);
+
+pub fn add_retry_after(headers: &mut HeaderMap, wait: Duration) {
+    // Whole seconds are all that some clients read.
+    headers.insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).into());
+    headers.insert("retry-after-ms", (wait.as_millis() as u64).into());
+}
 
 pub fn hint(headers: &HeaderMap, now: SystemTime) -> Hint {
     let should_retry =

@@ -58,12 +58,7 @@ impl Judge {
             Error::input(format!("there is no program `{}` to run", settings.masked_command()[0]))
                 .help("put it on the PATH, or make it executable and give its path from the workload's folder")
         })?;
-        let mut secrets = Secrets::default();
-        secrets::in_command(&settings.command).into_iter().for_each(|secret| secrets.add(secret));
-        // The judge inherits our environment, and may print an API key that was refused.
-        let variables =
-            env::vars_os().filter(|(name, _)| secrets::names_a_secret(&name.to_string_lossy()));
-        variables.for_each(|(_, value)| secrets.add(&value.to_string_lossy()));
+        let secrets = secrets::of_child(&settings.command);
         Ok(Self { settings: settings.clone(), program, secrets })
     }
 

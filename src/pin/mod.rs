@@ -12,7 +12,7 @@ use serde_json::Value;
 pub use field::{Field, Source, pick};
 pub use file::declared;
 
-use crate::terms::ServerKind;
+use crate::terms::{SIMULATED_BUILD, ServerKind};
 
 /// The fields, in the order that files and diffs list them.
 const SECTIONS: [(&str, &[&str]); 6] = [
@@ -147,6 +147,11 @@ impl Pin {
 
     pub fn text(&self, name: &str) -> Option<String> {
         self.value(name).and(self.get(name)).map(Field::to_string)
+    }
+
+    /// Tells whether the server on the port was the simulated one of `stormgauge serve`.
+    pub fn is_of_serve(&self) -> bool {
+        self.text("runtime.build").is_some_and(|build| build == SIMULATED_BUILD)
     }
 
     pub fn server_kind(&self) -> Option<ServerKind> {

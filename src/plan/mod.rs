@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 pub use shortfalls::shortfalls;
 
-use crate::config::{Load, Policy, TaskShape, Workload};
+use crate::config::{Length, Load, Phase, Policy, TaskShape, Workload};
 use crate::error::{Error, Result};
 use crate::gate::Limit;
 use crate::judge::{self, Judge};
@@ -89,8 +89,12 @@ impl Job {
                 .at(workload.origin("server.weights"))
                 .help("name the GGUF file or the model's folder, as this machine sees it"));
         }
+        let is_timed = |phase: &Phase| matches!(phase.length, Length::Duration(_));
         if !workload.needs_capacity() {
             Schedule::new(&workload, None, &prompts.sizes())?;
+        } else if !workload.faults.is_empty() && workload.phases.iter().all(is_timed) {
+            // No capacity changes the length of these phases, so a late fault is found now.
+            Schedule::new(&workload, Some(f64::MIN_POSITIVE), &prompts.sizes())?;
         }
         let judge = workload.quality.judge.as_ref().map(Judge::find).transpose();
         let judge =

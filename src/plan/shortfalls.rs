@@ -56,8 +56,10 @@ fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {
         {
             "the answers are not streamed"
         }
-        Figure::Recovered | Figure::RecoveryTime if workload.phases.len() < 2 => {
-            "no lighter phase follows a surge"
+        Figure::Recovered | Figure::RecoveryTime
+            if workload.phases.len() < 2 && workload.faults.is_empty() =>
+        {
+            "no lighter phase follows a surge, and there is no fault"
         }
         _ => return None,
     };

@@ -12,6 +12,7 @@ pub mod tests;
 
 pub use engine::{Action, Engine, Traffic};
 pub use event::{Event, Report};
-pub use faults::FaultTimetable;
+pub use faults::{BROKEN_BY_FAULT, FAILED_BY_FAULT, REFUSED_BY_FAULT};
+pub use faults::{FaultTimetable, Strike, tokens_before_cut};
 pub use gateway::{Demand, Gateway, Out, Request};
 pub use routing::{Health, ReplicaState, Router, RoutingRule};

@@ -20,6 +20,7 @@ use std::iter::successors;
 use std::path::Path;
 
 pub use entry::Entry;
+pub use synthetic_text::random_words;
 pub use token_sizer::TokenSizer;
 pub use trace::{Window, numbers};
 pub use traffic::Traffic;

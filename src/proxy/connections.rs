@@ -3,7 +3,7 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{io, pin};
 
 use axum::Router;
@@ -16,11 +16,11 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::sync::Semaphore;
-use tokio::time::{sleep, timeout};
+use tokio::time::{sleep, sleep_until, timeout};
 
 use super::client_socket::ClientSocket;
 use super::{Proxy, http, routes};
-use crate::error::{Error, Result};
+use crate::error::{Error, Exit, Result};
 use crate::os::{self, Interrupt};
 use crate::{console, units};
 
@@ -40,27 +40,51 @@ const REFUSAL_LINGER: Duration = Duration::from_millis(250);
 const REFUSAL_BODY: &str = r#"{"error":{"message":"stormgauge gateway: too many connections","type":"gateway_error","code":503}}"#;
 
 pub fn listen(address: SocketAddr) -> Result<TcpListener> {
+    bind(address)?.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause))
+}
+
+fn bind(address: SocketAddr) -> Result<TcpSocket> {
     let bind = || {
         let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
         socket.set_reuseaddr(true)?;
-        socket.bind(address)?;
-        socket.listen(BACKLOG)
+        socket.bind(address).map(|()| socket)
     };
-    bind().map_err(|cause| {
-        Error::failed(format!("cannot listen on {address}: {cause}"))
-            .at("--listen")
-            .help("choose a free port, or 0 for any")
-    })
+    bind().map_err(|cause| cannot_listen(address, &cause))
+}
+
+fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {
+    Error::failed(format!("cannot listen on {address}: {cause}"))
+        .at("--listen")
+        .help("choose a free port, or 0 for any")
+}
+
+/// Has the kernel refuse connections until then. The port stays bound, so that it is not given away.
+async fn refuse_until(listener: TcpListener, until: Instant) -> Result<TcpListener> {
+    let address = listener.local_addr().map_err(|cause| Error::unstartable(&cause))?;
+    drop(listener);
+    let socket = bind(address)?;
+    sleep_until(until.into()).await;
+    socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause))
 }
 
 /// Serves until interrupted, and returns once the open requests have ended or the drain time is
 /// over.
-pub async fn serve(listener: TcpListener, proxy: &Arc<Proxy>, interrupt: &Interrupt) {
+pub async fn serve(listener: TcpListener, proxy: &Arc<Proxy>, interrupt: &Interrupt) -> Result<()> {
     let (most, router) = (proxy.settings.max_connections, routes::router(proxy.clone()));
     let [slots, refusals] = [most, MOST_REFUSALS].map(|size| Arc::new(Semaphore::new(size)));
     let accept = async {
+        let (mut listener, mut disconnection) = (listener, pin::pin!(proxy.disconnection()));
         loop {
-            let Ok((stream, peer)) = listener.accept().await else {
+            let accepted = tokio::select! {
+                biased;
+                until = &mut disconnection => {
+                    listener = refuse_until(listener, until).await?;
+                    disconnection.set(proxy.disconnection());
+                    continue;
+                }
+                accepted = listener.accept() => accepted,
+            };
+            let Ok((stream, peer)) = accepted else {
                 // The process has most likely run out of files, which passes as connections end.
                 sleep(Duration::from_millis(50)).await;
                 continue;
@@ -81,8 +105,7 @@ pub async fn serve(listener: TcpListener, proxy: &Arc<Proxy>, interrupt: &Interr
             }
         }
     };
-    let _: Result<()> = interrupt.or(accept).await;
-    drop(listener);
+    let ended: Result<()> = interrupt.or(accept).await;
     proxy.is_draining.store(true, Ordering::Relaxed);
     let drain = proxy.settings.drain;
     let limit = units::time(drain);
@@ -91,6 +114,7 @@ pub async fn serve(listener: TcpListener, proxy: &Arc<Proxy>, interrupt: &Interr
         let open = units::counted((most - slots.available_permits()) as u64, "connection");
         console::warning(format_args!("the drain ran out, and {open} had to be cut"));
     }
+    ended.or_else(|error| if error.exit == Exit::Interrupted { Ok(()) } else { Err(error) })
 }
 
 async fn serve_client(
@@ -117,6 +141,7 @@ async fn serve_client(
         .half_close(true);
     let mut connection = pin::pin!(builder.serve_connection(TokioIo::new(socket.clone()), service));
     let mut hung_up = pin::pin!(socket.hung_up());
+    let mut disconnection = pin::pin!(proxy.disconnection());
     let fell_idle = async {
         sleep(LAST_HEAD_WAIT).await;
         while !socket.is_idle() {
@@ -126,6 +151,7 @@ async fn serve_client(
     proxy.metrics.connections.inc();
     tokio::select! {
         biased;
+        _ = disconnection.as_mut() => {}
         _ = connection.as_mut() => {}
         () = hung_up.as_mut() => {}
         _ = interrupt.raised() => {
@@ -133,6 +159,7 @@ async fn serve_client(
             connection.as_mut().graceful_shutdown();
             tokio::select! {
                 biased;
+                _ = disconnection => {}
                 _ = connection => {}
                 () = hung_up => {}
                 () = fell_idle => {}

@@ -111,8 +111,12 @@ pub async fn run_timers(proxy: Arc<Proxy>) {
 impl GatewayDriver {
     pub fn new(settings: &Settings) -> Result<Self> {
         let Settings { policy, workload, .. } = settings;
-        let router =
-            Router::new(settings.routing, settings.upstreams.iter().map(|one| one.is_spare));
+        let router = match settings.serving {
+            Some(_) => Router::all_serving(1),
+            None => {
+                Router::new(settings.routing, settings.upstreams.iter().map(|one| one.is_spare))
+            }
+        };
         let schedule = Schedule::new(workload, None, &vec![1; workload.classes.len()])?;
         let (rule, dice) = (policy.gateway.as_ref(), schedule.dice(schedule.repeats[0]));
         let keep_answer = rule.map(|rule| rule.keep_answer).unwrap_or_default();
@@ -189,7 +193,9 @@ impl GatewayDriver {
     /// Takes note that a client has left. It does nothing if the request has been answered.
     pub fn hang_up(&mut self, proxy: &Proxy, now: Time, request: u64) {
         // A client does not say why it leaves, but the usual reason is its timeout.
-        let outcome = Outcome::TimedOut;
+        let was_cut_off =
+            proxy.serving.as_ref().is_some_and(|serving| serving.is_disconnected(now));
+        let outcome = if was_cut_off { Outcome::Error } else { Outcome::TimedOut };
         if self.listeners.contains_key(&request) {
             let served = self.core.hang_up(now, request, now, outcome);
             self.end_attempt(proxy, now, request, outcome, served);

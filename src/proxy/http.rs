@@ -7,9 +7,9 @@ use std::time::Duration;
 use axum::body::Body;
 use axum::http::header::{CONNECTION, CONTENT_TYPE, RETRY_AFTER};
 use axum::http::{HeaderMap, HeaderValue, Response, StatusCode};
-use serde_json::json;
 
-use crate::terms::Hint;
+use crate::http::add_retry_after;
+use crate::terms::{Hint, error_json};
 
 const HOP_BY_HOP: [&str; 9] = [
     "connection",
@@ -53,12 +53,7 @@ pub fn for_upstream(headers: &HeaderMap, peer: IpAddr) -> HeaderMap {
 /// Builds an error reply in the shape that the route's clients expect.
 pub fn error(path: &str, status: StatusCode, words: &str) -> Response<Body> {
     let message = format!("stormgauge gateway: {words}");
-    let body = match path.starts_with("/api/") {
-        true => json!({ "error": message }),
-        false => {
-            json!({ "error": { "message": message, "type": "gateway_error", "code": status.as_u16() } })
-        }
-    };
+    let body = error_json(path, status.as_u16(), "gateway_error", &message);
     let mut response = Response::new(body.to_string().into());
     *response.status_mut() = status;
     response.headers_mut().insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
@@ -74,9 +69,7 @@ pub fn varied_wait() -> Duration {
 /// Adds the hint's headers. An existing `Retry-After` from the server is kept.
 pub fn add_hint(headers: &mut HeaderMap, hint: Hint) {
     if let Some(wait) = hint.retry_after.filter(|_| !headers.contains_key(RETRY_AFTER)) {
-        // Whole seconds are all that some clients read.
-        headers.insert(RETRY_AFTER, (wait.as_secs_f64().ceil() as u64).max(1).into());
-        headers.insert("retry-after-ms", (wait.as_millis() as u64).into());
+        add_retry_after(headers, wait.max(Duration::from_millis(1)));
     }
     if hint.should_retry == Some(false) {
         headers.insert("x-should-retry", HeaderValue::from_static("false"));

@@ -14,6 +14,7 @@ mod request_summary;
 mod route_kind;
 mod routes;
 mod sender;
+mod serving;
 mod stored_prompt;
 mod upstream;
 mod upstream_execution;
@@ -26,11 +27,14 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
+pub use route_kind::{streams_unasked, work_at};
+pub use serving::ServingSettings;
 pub use upstream::Upstream;
 
 use crate::config::{Policy, Workload};
 use crate::console;
 use crate::error::Result;
+use crate::http::TransportFailure;
 use crate::os::Interrupt;
 use crate::policy::RoutingRule;
 use crate::terms::{Allowance, Lease};
@@ -38,6 +42,9 @@ use crate::units::Time;
 use gateway_driver::GatewayDriver;
 use metrics::Metrics;
 use recording::Recording;
+use request_summary::RequestSummary;
+use serving::Serving;
+use upstream::RelayedRequest;
 
 /// Request bodies, replays and unread answers may each take this much memory in total.
 const ALLOWANCE_BYTES: usize = 256 << 20;
@@ -56,6 +63,8 @@ pub struct Settings {
     pub max_body: usize,
     pub header_timeout: Duration,
     pub drain: Duration,
+    /// With this, the gateway passes for the server itself, as `serve` does.
+    pub serving: Option<ServingSettings>,
 }
 
 struct Proxy {
@@ -74,6 +83,7 @@ struct Proxy {
     metrics: Metrics,
     recording: Option<Recording>,
     is_draining: AtomicBool,
+    serving: Option<Serving>,
 }
 
 /// Serves until it is interrupted, then lets the open requests finish.
@@ -94,18 +104,22 @@ pub async fn serve(settings: Settings, interrupt: &Interrupt) -> Result<()> {
         metrics: Metrics::new(),
         recording: recording.transpose()?,
         is_draining: AtomicBool::new(false),
+        serving: settings.serving.as_ref().map(|serving| Serving::new(serving, clock)),
         settings,
     });
     let mut helpers = upstream::watch_all(&proxy);
     helpers.spawn(gateway_driver::run_timers(proxy.clone()));
+    helpers.spawn(Serving::run(proxy.clone()));
     helpers.spawn(gauges::poll(proxy.clone(), gpus));
     helpers.spawn(recording::mark_time(proxy.clone()));
     console::result(&format!("Listening on http://{address}"))?;
 
-    connections::serve(listener, &proxy, interrupt).await;
+    let served = connections::serve(listener, &proxy, interrupt).await;
     helpers.shutdown().await;
     let peak_open = proxy.with_driver(GatewayDriver::stop);
-    proxy.recording.as_ref().map_or(Ok(()), |recording| recording.finish(proxy.now(), peak_open))
+    let faults = proxy.serving.iter().flat_map(|serving| serving.fault_records(proxy.now()));
+    let finish = |recording: &Recording| recording.finish(proxy.now(), peak_open, faults);
+    proxy.recording.as_ref().map_or(Ok(()), finish).and(served)
 }
 
 impl Settings {
@@ -119,6 +133,27 @@ impl Settings {
 impl Proxy {
     fn now(&self) -> Time {
         self.clock.elapsed()
+    }
+
+    /// Sends a request on. `work` is the number and the summary of one that asks for inference.
+    async fn send(
+        self: &Arc<Self>,
+        replica: usize,
+        request: RelayedRequest,
+        work: Option<(u64, &RequestSummary)>,
+    ) -> Result<reqwest::Response, TransportFailure> {
+        match &self.serving {
+            Some(serving) => serving.send(self, request, work).await,
+            None => self.settings.upstreams[replica].send(request).await,
+        }
+    }
+
+    /// Completes when a fault is to break all connections, with the time at which that fault ends.
+    async fn disconnection(&self) -> Instant {
+        match &self.serving {
+            Some(serving) => serving.disconnection().await,
+            None => std::future::pending().await,
+        }
     }
 }
 

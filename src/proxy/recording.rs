@@ -16,7 +16,7 @@ use super::{Allowance, Proxy, Settings, lock, sender};
 use crate::error::Result;
 use crate::pin::Pin;
 use crate::record::{self, AttemptRecord, CallContext, CallRecord, Caller, Claim, ExecutionRecord};
-use crate::record::{Header, Observed, Passage, Place, Record, Recorder};
+use crate::record::{FaultRecord, Header, Observed, Passage, Place, Record, Recorder};
 use crate::record::{Messages, OpenCallLine, RunEnd, RunEvent, Straggler, Way, Writer};
 use crate::secrets::Secrets;
 use crate::terms::{CacheState, Outcome, Repeat, Served};
@@ -71,8 +71,12 @@ impl Recording {
     pub fn start(folder: &Path, settings: &Settings) -> Result<Self> {
         let Settings { workload, policy, upstreams, .. } = settings;
         let pin = Pin::unknown("a recording does not pin its server");
-        let header =
-            Header { recorded: true, ..Header::of_others("recording", workload, policy, pin) };
+        let simulated = settings.serving.as_ref().is_some_and(|serving| serving.profile.is_some());
+        let header = Header {
+            recorded: true,
+            simulated,
+            ..Header::of_others("recording", workload, policy, pin)
+        };
         let writer = Claim::new(folder)?.start(&header)?;
         let recorder = writer.recorder.clone();
         recorder.event(RunEvent::RepeatStarted { repeat: REPEAT, at_us: 0 });
@@ -219,8 +223,14 @@ impl Recording {
         })));
     }
 
-    pub fn finish(&self, now: Time, peak_open: u64) -> Result<()> {
+    pub fn finish(
+        &self,
+        now: Time,
+        peak_open: u64,
+        faults: impl Iterator<Item = FaultRecord>,
+    ) -> Result<()> {
         let (repeat, at_us, calls) = (REPEAT, micros(now), lock(&self.open).calls_written);
+        faults.for_each(|record| self.recorder.event(RunEvent::Fault { repeat, record }));
         self.recorder.event(RunEvent::PhaseEnded { repeat, phase: self.phase.clone(), at_us });
         self.recorder.event(RunEvent::RepeatEnded {
             repeat,

@@ -29,9 +29,7 @@ impl RequestSummary {
         let (api, route) = route_kind::work_at(&head.method, head.uri.path())?;
         let RequestSize { stream, prompt_tokens, max_tokens } = RequestSize::read(api, body);
         let id = IDS.iter().find_map(|&name| head.headers.get(name).filter(|id| !id.is_empty()));
-        // The known routes under /api/ are Ollama's, which stream unless they are told not to.
-        let streams_unasked =
-            route.contains("/api/") && matches!(api, Api::Chat | Api::Completions);
+        let streams_unasked = route_kind::streams_unasked(api, &route);
         Some(Self {
             api,
             content: sender::content_key(&route, head, body),

@@ -18,6 +18,11 @@ const MANAGEMENT: &str = "\
     sleep wake_up pause resume collective_rpc start_profile stop_profile \
     scale_elastic_ep is_scaling_elastic_ep";
 
+/// The known routes under /api/ are Ollama's, which stream unless they are told not to.
+pub fn streams_unasked(api: Api, route: &str) -> bool {
+    route.contains("/api/") && matches!(api, Api::Chat | Api::Completions)
+}
+
 /// Returns the API and the plain spelling of the route, or `None` if the request is no work.
 pub fn work_at(method: &Method, path: &str) -> Option<(Api, String)> {
     if method != Method::POST {

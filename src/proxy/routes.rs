@@ -49,11 +49,12 @@ struct HangUpGuard {
 }
 
 pub fn router(proxy: Arc<Proxy>) -> Router {
-    Router::new()
-        .route("/health", get(health))
-        .route("/metrics", get(metrics))
-        .fallback(any_other)
-        .with_state(proxy)
+    let own = match proxy.serving {
+        // `serve` passes for the server, so these routes are the server's too.
+        Some(_) => Router::new(),
+        None => Router::new().route("/health", get(health)).route("/metrics", get(metrics)),
+    };
+    own.fallback(any_other).with_state(proxy)
 }
 
 async fn health(State(proxy): State<Arc<Proxy>>) -> Response {
@@ -186,10 +187,10 @@ async fn govern(
 }
 
 /// Relays a request to the first serving upstream. It takes no slot, and is not recorded.
-async fn relay(proxy: &Proxy, request: RelayedRequest) -> Result<Response, Refusal> {
+async fn relay(proxy: &Arc<Proxy>, request: RelayedRequest) -> Result<Response, Refusal> {
     let replica = lock(&proxy.driver).core.router().serving().next().unwrap_or(0);
     let late = || (StatusCode::GATEWAY_TIMEOUT, "the upstream did not answer in time".to_owned());
-    let sent = timeout(RELAY_PATIENCE, proxy.settings.upstreams[replica].send(request)).await;
+    let sent = timeout(RELAY_PATIENCE, proxy.send(replica, request, None)).await;
     let reply =
         sent.map_err(|_| late())?.map_err(|failure| (StatusCode::BAD_GATEWAY, failure.words))?;
     let (status, headers) = (reply.status(), http::end_to_end(reply.headers()));

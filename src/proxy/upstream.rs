@@ -121,7 +121,8 @@ impl Upstream {
 
 pub(super) fn watch_all(proxy: &Arc<Proxy>) -> JoinSet<()> {
     let mut tasks = JoinSet::new();
-    for replica in 0..proxy.settings.upstreams.len() {
+    // `serve` leaves it to its clients to find out how the server is.
+    for replica in (0..proxy.settings.upstreams.len()).filter(|_| proxy.serving.is_none()) {
         tasks.spawn(watch(proxy.clone(), replica));
     }
     tasks

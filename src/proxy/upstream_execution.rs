@@ -73,7 +73,8 @@ impl UpstreamExecution {
             log(Way::Forwarded);
             self.observer.sent(proxy.now());
             let upstream = &proxy.settings.upstreams[replica];
-            match upstream.send(request.clone()).await {
+            let work = Some((self.execution, &self.work.summary));
+            match proxy.send(replica, request.clone(), work).await {
                 Err(failure) if failure.never_sent => {
                     log(Way::Undelivered);
                     chosen = proxy.with_driver(|driver, _, now| {

@@ -5,8 +5,10 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::config::FaultKind;
 use crate::pin::Pin;
 use crate::terms::{Handling, Repeat, Warning, Work};
+use crate::units::{Time, micros};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "event", rename_all = "snake_case")]
@@ -62,6 +64,13 @@ pub enum RunEvent {
         at_us: u64,
         sign: String,
     },
+    /// A fault has ended.
+    Fault {
+        #[serde(flatten)]
+        repeat: Repeat,
+        #[serde(flatten)]
+        record: FaultRecord,
+    },
     SimulatedWork {
         #[serde(flatten)]
         repeat: Repeat,
@@ -92,6 +101,44 @@ pub enum RunEvent {
         how: RunEnd,
         detail: Option<String>,
     },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FaultRecord {
+    /// Its place among the workload's faults, from 0. A simulated server's own faults follow those.
+    pub number: usize,
+    pub kind: FaultKind,
+    pub method: FaultMethod,
+    pub from_us: u64,
+    /// A restart lasts until the server is ready again.
+    pub until_us: u64,
+    /// This says why the fault could not be caused as it was planned.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failure: Option<String>,
+}
+
+impl FaultRecord {
+    pub fn new(number: usize, kind: FaultKind, method: FaultMethod, span: [Time; 2]) -> Self {
+        let [from_us, until_us] = span.map(micros);
+        Self { number, kind, method, from_us, until_us, failure: None }
+    }
+
+    pub fn lasted_us(&self) -> u64 {
+        self.until_us.saturating_sub(self.from_us)
+    }
+}
+
+/// How a fault was caused.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum FaultMethod {
+    Simulated,
+    /// The server's own processes were stopped or ended.
+    Process,
+    /// Requests and replies were refused, held or broken on their way.
+    Connections,
+    /// The server was asked to do it.
+    Route,
 }
 
 /// An event as it is stored.

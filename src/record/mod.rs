@@ -20,7 +20,9 @@ mod writer;
 
 pub use calls::{Assessment, AttemptRecord, CallContext, CallRecord, Caller, ExecutionRecord};
 pub use calls::{Observed, Place, Straggler, Verdict};
-pub use events::{ColdMethod, Effort, Outlook, PredictedRange, RunEnd, RunEvent};
+pub use events::{
+    ColdMethod, Effort, FaultMethod, FaultRecord, Outlook, PredictedRange, RunEnd, RunEvent,
+};
 pub use figures::Figures;
 pub use header::*;
 pub use join::Join;

@@ -24,7 +24,7 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
     let mut rows = Vec::new();
     for (name, summary) in arms {
         let surge = summary.recovery.as_ref().and_then(|recovery| {
-            summary.phases.iter().position(|(name, _)| *name == recovery.surge)
+            summary.phases.iter().position(|(name, _)| Some(name) == recovery.surge.as_ref())
         });
         let phases: Vec<&Stats> = summary.phases.iter().map(|(_, stats)| stats).collect();
         let (during, after) =
@@ -36,13 +36,15 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
         let completed = |stats: &Stats| [stats.completed, stats.calls];
         let timely = |stats: &Stats| [stats.timely.unwrap_or(0), stats.with_deadline];
         let warm = &summary.warm;
+        let after_faults = summary.recovery.as_ref().filter(|_| !summary.faults.is_empty());
+        let after_faults = after_faults.map(|one| share(one.timely_after[0], one.timely_after[1]));
         rows.push(vec![
             name.clone(),
             of(&[warm], completed),
             of(&[warm], timely),
             of(during, completed),
             of(after, completed),
-            of(after, timely),
+            after_faults.unwrap_or_else(|| of(after, timely)),
             warm.amplification.map_or("-".to_owned(), figure),
             warm.storm.wasted_share().unwrap_or("-".to_owned()),
         ]);

@@ -1,10 +1,10 @@
 //! The labelled lines above and below the report's tables.
 
 use super::page::Facts;
-use crate::analysis::{Generator, GpuFigures, Stats, Summary};
-use crate::config::{Load, Phase, Reuse};
+use crate::analysis::{FaultSummary, Generator, GpuFigures, Stats, Summary};
+use crate::config::{FaultKind, Load, Phase, Reuse};
 use crate::console::excerpt;
-use crate::record::{ColdMethod, Outlook, Run};
+use crate::record::{ColdMethod, FaultMethod, Outlook, Run};
 use crate::secrets::masked_url;
 use crate::terms::Outcome;
 use crate::units::{count, counted, figure, share, time_ms};
@@ -17,11 +17,17 @@ fn joined(parts: impl IntoIterator<Item = Option<String>>, between: &str) -> Str
 
 pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     let (pin, header) = (&run.header.pin, &run.header);
+    let faults = summary.faults.iter().map(|seen| ("Fault", fault(run, seen)));
     if header.recorded {
-        let source = format!("real clients' calls to {}", masked_url(&run.workload.server.url));
+        let server = if header.simulated {
+            "a simulated server".to_owned()
+        } else {
+            masked_url(&run.workload.server.url)
+        };
+        let source = format!("real clients' calls to {server}");
         let enforced = super::policy(&run.policy, &run.workload).into_iter();
         let enforced = enforced.filter(|&(label, _)| label == "Gateway");
-        return [("Recorded", source)].into_iter().chain(enforced).collect();
+        return [("Recorded", source)].into_iter().chain(enforced).chain(faults).collect();
     }
     if let Some(imported) = &header.imported {
         let names = joined(imported.files.iter().map(|file| Some(excerpt(&file.name, 60))), ", ");
@@ -33,7 +39,7 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     let kind = pin.server_kind().unwrap_or_default().title().to_owned();
     let server = [
         Some(joined([Some(kind), pin.text("runtime.build")], " ")),
-        (!summary.simulated).then(|| masked_url(&run.workload.server.url)),
+        header.simulation.is_none().then(|| masked_url(&run.workload.server.url)),
         run.workload.server.via.as_ref().map(|via| format!("via {}", masked_url(via))),
         pin.text("runtime.slots").map(|slots| format!("slots {slots}")),
         pin.text("runtime.context_length").map(|length| format!("context {length}")),
@@ -62,6 +68,7 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     facts.retain(|&(label, _)| label != "Model" || !summary.simulated);
     facts.extend(super::policy(&run.policy, &run.workload));
     facts.extend(bursts(run, summary));
+    facts.extend(faults);
     if let Some(cold) = &summary.cold_start {
         let done = match cold.method {
             ColdMethod::Restart => "the server was restarted",
@@ -79,6 +86,27 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
         facts.push(("Cold", joined([Some(done.to_owned()), load, cold.why.clone()], "; ")));
     }
     facts
+}
+
+/// Describes a fault as it was planned, and says how it was caused.
+fn fault(run: &Run, seen: &FaultSummary) -> String {
+    let lasted = time_ms(seen.lasted_s * 1e3);
+    let Some(planned) = run.workload.faults.get(seen.number) else {
+        let at = time_ms(seen.at_s * 1e3);
+        return format!("{} at {at} for {lasted}", seen.kind);
+    };
+    let how = match (seen.method, seen.kind) {
+        (FaultMethod::Simulated, FaultKind::Restart) => format!("with the model's load, the simulated server was out for {lasted}"),
+        (FaultMethod::Simulated, _) => return planned.to_string(),
+        (FaultMethod::Process, FaultKind::Restart) => format!("the server was ended and started again, and was ready after at most {lasted}"),
+        (FaultMethod::Process, FaultKind::Stall) => "the server's own processes were stopped".to_owned(),
+        (FaultMethod::Process, _) => "the server's own processes were stopped for a part of every 20 ms".to_owned(),
+        (FaultMethod::Route, _) => "the server was asked to empty its prompt cache".to_owned(),
+        (FaultMethod::Connections, FaultKind::Stall | FaultKind::Slow) => "requests and output were held on their way, so the \
+            server's own queue did not build as it would; a `server.command` that runs the server itself mends that".to_owned(),
+        (FaultMethod::Connections, _) => "this was done to the connections, while the server ran on".to_owned(),
+    };
+    format!("{planned}; {how}")
 }
 
 /// Reports how spread out each burst was. A burst is planned for one moment, so the largest send

@@ -4,8 +4,8 @@ use super::page::{Block, Facts, Grid, cell, p50, p95};
 use crate::analysis::Finding;
 use crate::find::capacity::Curve;
 use crate::find::policy::{Aim, Proposal};
-use crate::find::tipping::{Column, Map, TriedSurge};
-use crate::find::{Answer, Check, Found, Step, StormOutcomes};
+use crate::find::tipping::{Column, Map, Outages, TriedOutage, TriedSurge};
+use crate::find::{Answer, Chance, Check, Found, Step, StormOutcomes};
 use crate::units::{count, counted, figure, share};
 
 const OUTCOMES: [&str; 7] = [
@@ -13,7 +13,7 @@ const OUTCOMES: [&str; 7] = [
     "recovered",
     "collapsed",
     "chance of\nrecovery",
-    "timely after\nthe surge",
+    "timely after\nthe trigger",
     "timely\nin all",
     "delivered\nin all",
 ];
@@ -40,6 +40,7 @@ pub(super) fn details(found: &Found) -> Vec<Block> {
     let tables = match &found.answer {
         Answer::Capacity(curve) => capacity(curve, found.simulation.is_some(), &mut facts),
         Answer::TippingPoint(map) => tipping_point(map, &mut facts),
+        Answer::Outage(outages) => outage(outages, &mut facts),
         Answer::Proposal(proposal) => policy(proposal, found, &mut facts),
     };
     [Block::Facts(facts)].into_iter().chain(tables).collect()
@@ -135,17 +136,50 @@ pub(super) fn other_surges(map: &Map) -> Block {
 
 fn surges(title: String, tried: Vec<&TriedSurge>, label: fn(&TriedSurge) -> String) -> Block {
     let row = |one: &TriedSurge| {
-        let undecided = one.repeats - one.recovered - one.collapsed;
-        vec![
-            label(one),
-            format!("{} of {}", one.recovered, one.repeats),
-            count(one.collapsed),
-            count(undecided),
-            share(one.recovered, one.repeats),
-            cell(one.recovery_chance, |chance| chance.to_string()),
-        ]
+        recoveries(label(one), [one.repeats, one.recovered, one.collapsed], one.recovery_chance)
     };
     Block::Table(Grid::new(title, &SURGES, tried.into_iter().map(row).collect()))
+}
+
+fn recoveries(
+    label: String,
+    [repeats, recovered, collapsed]: [u64; 3],
+    chance: Option<Chance>,
+) -> Vec<String> {
+    vec![
+        label,
+        format!("{recovered} of {repeats}"),
+        count(collapsed),
+        count(repeats - recovered - collapsed),
+        share(recovered, repeats),
+        cell(chance, |chance| chance.to_string()),
+    ]
+}
+
+fn outage(outages: &Outages, facts: &mut Facts) -> Vec<Block> {
+    let noun = outages.kind.noun();
+    facts.extend([
+        ("Capacity", format!("{} calls/s (simulated)", figure(outages.capacity_per_s))),
+        ("Fault", format!("the workload's {noun} lasts {}", seconds(outages.own_length_s))),
+        (
+            "Runs",
+            format!("{} of each length, each with other random arrivals", count(outages.seeds)),
+        ),
+    ]);
+    let row = |one: &TriedOutage| {
+        recoveries(
+            seconds(one.length_s),
+            [one.repeats, one.recovered, one.collapsed],
+            one.recovery_chance,
+        )
+    };
+    let checks =
+        outages.checks.iter().flat_map(|one| beside(&seconds(one.length_s), &one.check, outcomes));
+    let title = format!("Recovery by the length of the {noun} (simulated)");
+    vec![
+        Block::Table(Grid::new(title, &SURGES, outages.tried.iter().map(row).collect())),
+        Block::Table(Grid::new(CHECKS, &OUTCOMES, checks.collect())),
+    ]
 }
 
 fn times(height: f64) -> String {

@@ -9,6 +9,7 @@ pub mod found;
 pub mod gate;
 pub mod html;
 mod layout;
+pub mod learned;
 mod markdown;
 mod page;
 mod policy;

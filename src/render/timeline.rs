@@ -3,7 +3,7 @@
 use std::iter::{once, repeat};
 
 use crate::analysis::{Step, Summary};
-use crate::console::inert;
+use crate::console::{excerpt, inert};
 use crate::units::figure;
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
@@ -11,11 +11,13 @@ const LABEL: usize = 13;
 
 type Pick = fn(&Step) -> Option<f64>;
 
-/// Returns an empty string if there are under 20 warm calls, or only one phase and no retries.
+/// Returns an empty string if there are under 20 warm calls, or one phase with no retry or fault.
 pub fn draw(summary: &Summary) -> String {
     let (series, warm) = (&summary.timeline, &summary.warm);
     let steps = series.during_phases();
-    if warm.calls < 20 || (summary.phases.len() < 2 && warm.storm.retries.is_empty()) {
+    if warm.calls < 20
+        || (summary.phases.len() < 2 && warm.storm.retries.is_empty() && summary.faults.is_empty())
+    {
         return String::new();
     }
     let peak = |pick: Pick| steps.iter().filter_map(pick).reduce(f64::max);
@@ -35,6 +37,12 @@ pub fn draw(summary: &Summary) -> String {
         format!("Over time, {} s a column{mark}", figure(series.step_s)),
         format!("{:LABEL$}{}", "", phase_labels(steps)),
     ];
+    if !summary.faults.is_empty() {
+        let marks: String =
+            steps.iter().map(|step| if step.fault.is_some() { '█' } else { ' ' }).collect();
+        let kinds: Vec<_> = summary.faults.iter().map(|fault| fault.kind.to_string()).collect();
+        rows.push(format!("{:LABEL$}{marks}  {}", "fault", excerpt(&kinds.join(", "), 24)));
+    }
     let mut row = |label: &str, pick: Pick, top: f64, note: String| {
         let bars: String = steps.iter().map(|step| bar(pick(step), top)).collect();
         rows.push(format!("{label:LABEL$}{bars}  {note}"));

@@ -1,6 +1,8 @@
 //! Manages the server that stormgauge starts, and finds this machine's GPUs.
 
+use std::cell::{Cell, RefCell};
 use std::process::Command;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use tokio::sync::OnceCell;
@@ -19,8 +21,9 @@ use crate::terms::{Warning, WarningCode};
 /// Runs at most one server at a time, so that two never compete for the machine.
 #[derive(Default)]
 pub struct Host {
-    running: Option<(String, Process)>,
-    latest_startup: Duration,
+    /// A fault can restart the server while the load is borrowing the host.
+    running: RefCell<Option<(String, Arc<Process>)>>,
+    latest_startup: Cell<Duration>,
     gpus: OnceCell<Result<Gpus, String>>,
 }
 
@@ -41,9 +44,9 @@ impl Host {
     }
 
     /// Returns the time from starting the process until it was ready.
-    pub async fn restart(&mut self, workload: &Workload, endpoint: &Endpoint) -> Result<Duration> {
+    pub async fn restart(&self, workload: &Workload, endpoint: &Endpoint) -> Result<Duration> {
         let (settings, origin) = (&workload.server, workload.origin("server.command"));
-        self.running = None;
+        self.end_server(false).await;
         if endpoint.get("/v1/models").await.is_ok() {
             let words = format!("a server already answers at {}", endpoint.shown);
             let cure = "stop it, so that the command's own server is measured; or remove `command`";
@@ -59,20 +62,31 @@ impl Host {
                 .at(origin)
                 .help("put the program on the PATH, or give its path from the workload's folder")
         })?;
-        let (_, process) = self.running.insert((launch_key(settings), process));
-        wait_until_ready(endpoint, workload, Some(process)).await?;
-        self.latest_startup = started.elapsed();
-        Ok(self.latest_startup)
+        let process = Arc::new(process);
+        self.running.replace(Some((launch_key(settings), process.clone())));
+        wait_until_ready(endpoint, workload, Some(&process)).await?;
+        self.latest_startup.set(started.elapsed());
+        Ok(self.latest_startup.get())
+    }
+
+    /// Ends the server, if stormgauge started one. With `crashes`, it gets no time to tidy up.
+    pub async fn end_server(&self, crashes: bool) {
+        let Some((_, process)) = self.running.take() else { return };
+        if crashes {
+            process.kill();
+        }
+        // Waiting for the processes to go must not hold up the load.
+        let _ = tokio::task::spawn_blocking(move || drop(process)).await;
     }
 
     /// Returns how long the latest start took, or `None` if stormgauge did not start this server.
     pub fn startup_time(&self, workload: &Workload) -> Option<Duration> {
-        self.process(workload).map(|_| self.latest_startup)
+        self.process(workload).map(|_| self.latest_startup.get())
     }
 
-    pub fn process(&self, workload: &Workload) -> Option<&Process> {
-        let (key, process) = self.running.as_ref()?;
-        (*key == launch_key(&workload.server)).then_some(process)
+    pub fn process(&self, workload: &Workload) -> Option<Arc<Process>> {
+        let (key, process) = self.running.borrow().clone()?;
+        (key == launch_key(&workload.server)).then_some(process)
     }
 
     /// Returns the server's processes and GPUs, or the reasons why this machine has none of them.

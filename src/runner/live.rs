@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use indicatif::{ProgressBar, ProgressStyle};
 
+use crate::config::FaultKind;
 use crate::console;
 use crate::record::CallRecord;
 use crate::schedule::Schedule;
@@ -35,6 +36,7 @@ struct State {
     planned_calls: Option<u64>,
     started: Instant,
     phase: usize,
+    fault: Option<FaultKind>,
     open: usize,
     completed: u64,
     failed: u64,
@@ -53,6 +55,7 @@ impl Live {
             planned_calls: schedule.calls().map(|calls| calls.div_ceil(schedule.shard.count)),
             started: Instant::now(),
             phase: 0,
+            fault: None,
             open: 0,
             completed: 0,
             failed: 0,
@@ -66,6 +69,11 @@ impl Live {
 
     pub fn phase_ended(&self, phase: usize) {
         lock(&self.state).phase = phase + 1;
+    }
+
+    /// Names the fault that is under way, if one is.
+    pub fn fault(&self, fault: Option<FaultKind>) {
+        lock(&self.state).fault = fault;
     }
 
     pub fn open_calls(&self, open: usize) {
@@ -100,18 +108,20 @@ fn draw(state: &Mutex<State>, inbox: &Receiver<String>) {
     if let Ok(style) = ProgressStyle::with_template("{prefix} [{bar:10}] {wide_msg}") {
         bar.set_style(style.progress_chars("=> "));
     }
-    let mut printed: Option<(Instant, usize)> = None;
+    let mut printed: Option<(Instant, String)> = None;
     loop {
         let now = lock(state).clone();
         bar.set_prefix(console::inert(&now.heading()));
         bar.set_position((now.progress() * BAR_STEPS) as u64);
         bar.set_message(now.counts());
         if !is_terminal
-            && printed.is_none_or(|(at, phase)| at.elapsed() > PLAIN_LINE_GAP || phase != now.phase)
+            && printed.as_ref().is_none_or(|(at, heading)| {
+                at.elapsed() > PLAIN_LINE_GAP || *heading != now.heading()
+            })
         {
             let percent = now.progress() * 100.0;
             console::progress(format_args!("{} {percent:.0}%: {}", now.heading(), now.counts()));
-            printed = Some((Instant::now(), now.phase));
+            printed = Some((Instant::now(), now.heading()));
         }
         match inbox.recv_timeout(REDRAW) {
             Ok(note) => bar.suspend(|| console::warning(note)),
@@ -129,7 +139,8 @@ fn draw(state: &Mutex<State>, inbox: &Receiver<String>) {
 impl State {
     fn heading(&self) -> String {
         let phase = self.phases.get(self.phase).map_or("last calls", String::as_str);
-        format!("{}, {phase}", self.label)
+        let fault = self.fault.map(|kind| format!(", {}", kind.noun())).unwrap_or_default();
+        format!("{}, {phase}{fault}", self.label)
     }
 
     fn progress(&self) -> f64 {

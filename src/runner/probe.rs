@@ -242,6 +242,7 @@ impl Probe<'_> {
             observer: ReplyObserver::new(0, api, Duration::ZERO, stream, settings),
             clock,
             monitor: None,
+            faulty: None,
         };
         let seen = Arc::<Seen>::default();
         let heard = seen.clone();

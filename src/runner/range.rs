@@ -2,13 +2,13 @@
 
 use super::pass::{Pass, PassEvent, virtual_time};
 use super::simulated::Simulated;
-use crate::analysis::{Aftermath, Recovery};
+use crate::analysis::{Aftermath, Milestones, Recovery};
 use crate::error::Result;
 use crate::os::Interrupt;
 use crate::record::{CallRecord, Outlook, PredictedRange};
-use crate::schedule::surge;
+use crate::schedule::Triggers;
 use crate::sim::ServerProfile;
-use crate::units::{micros, millis};
+use crate::units::millis;
 
 /// The calls of all passes on one server. A time is `u64::MAX` if the call got no answer.
 #[derive(Default)]
@@ -37,25 +37,23 @@ pub fn predict(
 
 impl Calls {
     fn play(&mut self, pass: &Pass, server: &Simulated, interrupt: &Interrupt) -> Result<()> {
-        let (phases, mut phase_ends_us) = (&pass.schedule.phases, Vec::new());
-        let surge = surge(phases);
-        let later = surge.map_or(&[][..], |surge| &phases[surge + 1..]);
-        let (mut after_surge, mut settled_us) = (Vec::new(), None);
+        let triggers = Triggers::of(pass.schedule);
+        let (mut after_surge, mut milestones) = (Vec::new(), Milestones::default());
         virtual_time::run(pass, server, interrupt, |event| {
-            match event {
-                PassEvent::Call(call, _) => {
-                    let is_later = later.iter().any(|phase| phase.name == call.place.phase);
-                    let is_timely = self.add(&call, pass).filter(|_| is_later);
-                    after_surge.extend(is_timely.map(|is_timely| (call.planned_us, is_timely)));
-                }
-                PassEvent::PhaseEnded { at, .. } => phase_ends_us.push(micros(at)),
-                PassEvent::Settled { by_calls } => settled_us = Some(by_calls.map(micros)),
-                _ => {}
+            event.note_in(&mut milestones, pass.schedule);
+            if let PassEvent::Call(call, _) = event {
+                let phase =
+                    pass.schedule.phases.iter().position(|phase| phase.name == call.place.phase);
+                let counts =
+                    triggers.zip(phase).is_some_and(|(all, phase)| all.is_after_surge(phase));
+                let is_timely = self.add(&call, pass).filter(|_| counts);
+                after_surge.extend(is_timely.map(|is_timely| (call.planned_us, is_timely)));
             }
             Ok(())
         })?;
-        let aftermath = |surge| Aftermath::new(&phase_ends_us, surge, settled_us, after_surge);
-        self.aftermaths.extend(surge.and_then(aftermath));
+        let aftermath =
+            |triggers: Triggers| Aftermath::new(&milestones, triggers.surge, after_surge);
+        self.aftermaths.extend(triggers.and_then(aftermath));
         Ok(())
     }
 

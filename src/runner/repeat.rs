@@ -4,10 +4,11 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use super::Host;
 use super::answer_checker::AnswerChecker;
+use super::faults::FaultPlayer;
 use super::live::Live;
 use super::liveness::{self, Death};
 use super::pass::{Pass, PassEvent};
@@ -17,7 +18,7 @@ use crate::error::{Error, Result};
 use crate::os::{Alarm, Interrupt};
 use crate::record::{ExecutionRecord, Join, Record, Recorder, RunEvent, Sample};
 use crate::terms::{Gauges, Outcome};
-use crate::units::micros;
+use crate::units::{Time, micros};
 
 /// The run ends early once the server has rejected this many requests as invalid, and has given no
 /// other answer.
@@ -89,19 +90,23 @@ impl Measured<'_> {
     pub async fn run(self, rejections: &mut Rejections) -> Result<RepeatResult> {
         match self.pass.target.server() {
             Some(server) => self.run_watched(server, rejections).await,
-            None => self.load(rejections, None, |_| {}).await.map(|()| RepeatResult::default()),
+            None => self
+                .load(self.pass.now(), rejections, None, |_| {})
+                .await
+                .map(|()| RepeatResult::default()),
         }
     }
 
     /// Sends the load and records it. `watch` sees each event first.
     async fn load(
         &self,
+        start: Time,
         rejections: &mut Rejections,
         gauges: Option<mpsc::Receiver<Gauges>>,
         mut watch: impl FnMut(&PassEvent),
     ) -> Result<()> {
         let Self { pass, recorder, interrupt, .. } = self;
-        let (repeat, start) = (pass.repeat, pass.now());
+        let (repeat, has_faults) = (pass.repeat, !pass.schedule.faults.is_empty());
         let (mut calls, mut peak_open, mut peak_let_out) = (0, 0, 0);
         recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
         let record = |pass_event| {
@@ -133,8 +138,9 @@ impl Measured<'_> {
                 PassEvent::Effort(effort) => {
                     recorder.event(RunEvent::Effort { repeat, effort: *effort })
                 }
+                PassEvent::Fault(record) => recorder.event(RunEvent::Fault { repeat, record }),
                 PassEvent::Work(work) => recorder.event(RunEvent::SimulatedWork { repeat, work }),
-                PassEvent::Open { all: 0, .. } if rejections.is_hopeless() => {
+                PassEvent::Open { all: 0, .. } if rejections.is_hopeless() && !has_faults => {
                     rejections.require_some_work()?
                 }
                 PassEvent::Open { all, let_out } => {
@@ -178,7 +184,8 @@ impl Measured<'_> {
         let (suspect, mut suspicions) = mpsc::channel(1);
         let (mut abandoned, mut last_failure_us) = (false, None);
         let mut last_reply_us = micros(clock.elapsed());
-        let load = self.load(rejections, Some(gauges), |pass_event| match pass_event {
+        let start = pass.now();
+        let load = self.load(start, rejections, Some(gauges), |pass_event| match pass_event {
             PassEvent::Call(call, _) => live.call_ended(call),
             PassEvent::Execution(execution) => {
                 join.iter_mut().for_each(|join| join.count_sent(&execution.place));
@@ -198,6 +205,18 @@ impl Measured<'_> {
             _ => {}
         });
 
+        let ((end_load, load_is_over), is_restarting) = (watch::channel(false), &Cell::new(false));
+        let player =
+            FaultPlayer { pass, host, server, recorder, live: &live, load_is_over, is_restarting };
+        let load = async {
+            let verdict = load.await;
+            end_load.send_replace(true);
+            verdict
+        };
+        let faults = interrupt.or(async {
+            player.play(start).await;
+            Ok(())
+        });
         // The load continues after the server dies, because a supervisor may bring it back.
         let death_is_recorded = Cell::new(false);
         let record_death = |at_us, sign: String| {
@@ -208,7 +227,9 @@ impl Measured<'_> {
         };
         let watch = async {
             while let Some(at_us) = suspicions.recv().await.filter(|_| !death_is_recorded.get()) {
-                match server.sign_of_death().await {
+                let was_restarting = is_restarting.get();
+                let sign = server.sign_of_death().await;
+                match sign.filter(|_| !was_restarting && !is_restarting.get()) {
                     Some(sign) => record_death(at_us, sign),
                     None => tokio::time::sleep(HEALTH_CHECK_GAP).await,
                 }
@@ -217,7 +238,7 @@ impl Measured<'_> {
         };
         let verdict = tokio::select! {
             biased;
-            verdict = load => verdict,
+            (verdict, played) = async { tokio::join!(load, faults) } => verdict.and(played),
             never = watch => never,
         };
         let (ended_us, took) = (micros(clock.elapsed()), began.elapsed());

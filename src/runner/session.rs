@@ -210,7 +210,7 @@ impl<'a> Session<'a> {
             stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
             id: common_id.unwrap_or_else(unique_id),
             started_at,
-            simulated: simulation.is_some(),
+            simulated: simulation.is_some() || pin.is_of_serve(),
             simulation,
             recorded: false,
             imported: None,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::simulated::Simulated;
-use super::{Host, pinning, sizing};
+use super::{Host, faults, pinning, sizing};
 use crate::api::Freshness;
 use crate::backend::{Server, Unready};
 use crate::config::Reuse;
@@ -20,6 +20,8 @@ pub struct Target {
     pub site: Site,
     /// The pin as it was found before any load.
     pub pin: Pin,
+    /// The process of `server.command` is the server itself, so faults can be done to it.
+    pub owns_process: bool,
     /// The warnings that go into every arm's records.
     pub warnings: Vec<Warning>,
 }
@@ -48,7 +50,13 @@ impl Target {
         let pin = pinning::of_simulation(&model, &job.workload);
         let simulated = Simulated::new(model);
         let warnings = sizing::fit_context(&mut job, &pin)?;
-        Ok(Self { job, site: Site::Simulated(simulated.into()), pin, warnings })
+        Ok(Self {
+            job,
+            site: Site::Simulated(simulated.into()),
+            pin,
+            owns_process: false,
+            warnings,
+        })
     }
 
     /// Returns the first replica, or `None` if the server is simulated.
@@ -77,6 +85,10 @@ impl Target {
         let sent = pinning::as_sent(&job.workload.sampling, &pin);
         let refused = sent.omit.iter().filter(|name| !job.workload.sampling.omits(name));
         warnings.extend(refused.map(|name| left_out(name)));
+        if pin.is_of_serve() {
+            let words = "the server at this address is the simulated one of `stormgauge serve`, so no figure is a real server's";
+            warnings.push(Warning::new(WarningCode::SimulatedServer, words));
+        }
         job.workload.sampling = sent;
         warnings.extend(host.gpu_doubt(&server, &job.workload).await?);
         for (name, declared) in &job.workload.declared {
@@ -116,7 +128,8 @@ impl Target {
         console::progress(format_args!("Found {kind} at {address}, serving {model}"));
         warnings.extend(sizing::fit_context(&mut job, &pin)?);
         warnings.extend(sizing::find_sizer(&mut job, &server).await);
-        Ok(Self { job, site: Site::Real(vec![server.into()]), pin, warnings })
+        let owns_process = faults::prepare(host, &server, &job.workload, &pin).await?;
+        Ok(Self { job, site: Site::Real(vec![server.into()]), pin, owns_process, warnings })
     }
 
     /// Returns the freshness of each class, followed by that of traces.

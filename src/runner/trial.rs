@@ -7,6 +7,7 @@ use super::simulated::Simulated;
 use super::target::{Caching, Target};
 use super::unmeasured::Unmeasured;
 use super::{Host, reset};
+use crate::analysis::Milestones;
 use crate::config::Policy;
 use crate::error::Result;
 use crate::os::Interrupt;
@@ -15,7 +16,6 @@ use crate::record::{CallRecord, Capacity};
 use crate::schedule::Schedule;
 use crate::sim::ServerProfile;
 use crate::terms::{Repeat, Warning};
-use crate::units::micros;
 
 /// A job on simulated servers. It records nothing, and threads can share it.
 pub struct Bench(Target);
@@ -42,13 +42,13 @@ impl Bench {
         warm_capacity(&self.0, interrupt).await
     }
 
-    /// Passes each call to `each`, and returns when each phase ended, in microseconds.
+    /// Passes each call to `each`.
     pub fn play(
         &self,
         Trial { model, schedule, repeat, policy, drain }: Trial,
         interrupt: &Interrupt,
         mut each: impl FnMut(&CallRecord),
-    ) -> Result<Vec<u64>> {
+    ) -> Result<Milestones> {
         let pass = Pass {
             target: &self.0,
             classes: &self.job().workload.classes,
@@ -62,16 +62,15 @@ impl Bench {
             is_measured: true,
         };
         let server = Simulated::new(model);
-        let mut phase_ends = Vec::new();
+        let mut milestones = Milestones::default();
         virtual_time::run(&pass, &server, interrupt, |pass_event| {
-            match pass_event {
-                PassEvent::Call(call, _) => each(&call),
-                PassEvent::PhaseEnded { at, .. } => phase_ends.push(micros(at)),
-                _ => {}
+            pass_event.note_in(&mut milestones, schedule);
+            if let PassEvent::Call(call, _) = pass_event {
+                each(&call);
             }
             Ok(())
         })?;
-        Ok(phase_ends)
+        Ok(milestones)
     }
 }
 

@@ -17,9 +17,9 @@ pub use deck::calls_per_task;
 pub use feed::{Arrival, Fed, Feed, NextTurn};
 pub use offsets::Spacing;
 pub use phase::{Pace, PlannedPhase};
-pub use storm::surge;
+pub use storm::{Triggers, surge};
 
-use crate::config::{Class, PromptSource, TaskShape, Workload};
+use crate::config::{Class, Fault, PromptSource, TaskShape, Workload};
 use crate::digest;
 use crate::error::{Error, Result};
 use crate::terms::{CacheState, Dice, MOST_CALLS, Purpose, Random, Repeat, Shard};
@@ -31,6 +31,8 @@ use offsets::{Drawn, Offsets};
 pub struct Schedule {
     pub seed: u64,
     pub phases: Vec<PlannedPhase>,
+    /// The workload's faults strike in every repeat. They are no part of the schedule's hash.
+    pub faults: Vec<Fault>,
     /// The repeats are in the order that they run.
     pub repeats: Vec<Repeat>,
     /// This process sends only this shard. The other fields describe the whole load.
@@ -57,12 +59,13 @@ impl Schedule {
                 .at(workload.origin("phase"))
                 .help(format!("lower the load or the length, to at most {}", count(MOST_CALLS))));
         }
+        storm::refuse_late_faults(&phases, workload)?;
         let numbered = |state, times| (1..=times).map(move |repeat| Repeat { state, repeat });
         let repeats = numbered(CacheState::Cold, workload.repeats.cold)
             .chain(numbered(CacheState::Warm, workload.repeats.warm))
             .collect();
         let schedule = Self::of(workload.seed, &workload.classes, prompts, phases, repeats);
-        Ok(Self { quick_at_capacity, ..schedule })
+        Ok(Self { quick_at_capacity, faults: workload.faults.clone(), ..schedule })
     }
 
     pub fn of(
@@ -86,7 +89,8 @@ impl Schedule {
             PromptPool { share: class.share / total, first, prompts, task_shape: class.task_shape }
         };
         let pools = sized().enumerate().map(pool).collect();
-        Self { seed, phases, repeats, shard: Shard::WHOLE, quick_at_capacity: None, pools }
+        let faults = Vec::new();
+        Self { seed, phases, faults, repeats, shard: Shard::WHOLE, quick_at_capacity: None, pools }
     }
 
     fn prompts(&self) -> usize {

@@ -130,6 +130,16 @@ pub fn names_a_secret(name: &str) -> bool {
     name == "-hft" || endings.iter().any(|end| name.ends_with(end))
 }
 
+/// Returns what a command of the user's could print: the secrets in its arguments, and those in our
+/// environment, which it inherits.
+pub fn of_child(command: &[String]) -> Secrets {
+    let mut secrets = Secrets::default();
+    in_command(command).into_iter().for_each(|secret| secrets.add(secret));
+    let variables = std::env::vars_os().filter(|(name, _)| names_a_secret(&name.to_string_lossy()));
+    variables.for_each(|(_, value)| secrets.add(&value.to_string_lossy()));
+    secrets
+}
+
 #[cfg(test)]
 mod tests {
     use rand_chacha::ChaCha8Rng;

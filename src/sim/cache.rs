@@ -128,6 +128,14 @@ impl Cache {
         }
     }
 
+    /// Forgets every prompt that no running request holds.
+    pub(super) fn empty(&mut self) {
+        while let Some(left) = self.in_free_slots.pop_front() {
+            self.release(&left, 0);
+        }
+        self.evict_down_to(0);
+    }
+
     /// Evicts what has been idle longest, from its end, until the rest fits `room`.
     pub(super) fn evict_down_to(&mut self, room: u64) {
         while self.idle_tokens > room

@@ -99,7 +99,8 @@ impl Engine {
             count(&mut self.work, sequence);
             let (words, streamed_tokens) =
                 ("the simulated KV cache is full", sequence.streamed_tokens());
-            let failure = SimReply::Failed { status: 500, words, streamed_tokens };
+            let failure =
+                SimReply::Failed { status: 500, words, streamed_tokens, retry_after: None };
             replies.push_back((sequence.request.execution, failure));
         }
         if self.scheduler.profile.headers == HeadersSent::OnStart {
@@ -111,6 +112,13 @@ impl Engine {
         let is_unwatched = replies.is_empty() && !self.sends_every_token;
         let quiet_until = if is_unwatched { quiet_until } else { now };
         self.batch_end = self.is_computing.then(|| self.scheduler.run_batch(now, quiet_until));
+    }
+
+    /// Drops every request and the cache, and returns the work that was done until now.
+    pub fn restart(&mut self) -> Work {
+        let new =
+            Self::new(self.scheduler.profile.clone(), Cache::default(), self.sends_every_token);
+        std::mem::replace(self, new).finish().0
     }
 
     /// Returns the work that was done, and the cache for the next pass.

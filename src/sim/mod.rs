@@ -1,9 +1,11 @@
-//! A simulated model server, in virtual time. Nothing that it gives is a measurement.
+//! A simulated model server, with no clock of its own. Nothing that it gives is a measurement.
 
 mod behaviour;
 mod cache;
 mod decoding;
+mod dialect;
 mod engine;
+mod faults;
 mod fitted;
 mod lengths;
 mod reply;
@@ -17,9 +19,10 @@ mod wire;
 
 pub use behaviour::{KEEPS_ABANDONED_WORK, POOLS_KV_CACHE, TOKENS_IN_A_MIB};
 pub use cache::{Cache, Part};
+pub use dialect::{AnswerWriter, Inference, Metrics, SideReply, side_route};
 pub use fitted::Fitted;
 pub use lengths::{PromptTokens, ShortAnswers};
-pub use reply::SimReply;
+pub use reply::{SimReply, Usage};
 pub use sequence::SimRequest;
 pub use server::SimServer;
 pub use server_profile::ServerProfile;

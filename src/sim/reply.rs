@@ -11,7 +11,18 @@ pub enum SimReply {
     Headers,
     Token,
     Done(Usage),
-    Failed { status: u16, words: &'static str, streamed_tokens: u64 },
+    Failed {
+        status: u16,
+        words: &'static str,
+        streamed_tokens: u64,
+        retry_after: Option<Duration>,
+    },
+    /// No connection was made.
+    Refused,
+    /// The connection broke before the answer's end.
+    Broken {
+        streamed_tokens: u64,
+    },
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,4 +33,17 @@ pub struct Usage {
     pub output_tokens: u64,
     pub prefill: Duration,
     pub decode: Duration,
+}
+
+impl Usage {
+    /// Returns the counts and the times as llama.cpp reports them.
+    pub fn timings(&self) -> serde_json::Value {
+        serde_json::json!({
+            "prompt_n": self.prompt_tokens - self.cached_tokens,
+            "cache_n": self.cached_tokens,
+            "predicted_n": self.output_tokens,
+            "prompt_ms": self.prefill.as_secs_f64() * 1e3,
+            "predicted_ms": self.decode.as_secs_f64() * 1e3,
+        })
+    }
 }

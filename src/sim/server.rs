@@ -1,12 +1,14 @@
 //! The simulated server as its clients see it: it refuses requests or hands them to its engines.
 
 use std::collections::VecDeque;
+use std::time::Duration;
 
 use super::engine::Engine;
+use super::faults::{Faults, Incident};
 use super::reply::{Replies, SimReply};
 use super::sequence::Sequence;
 use super::{Cache, ServerProfile, SimRequest};
-use crate::policy::FaultTimetable;
+use crate::policy::{FAILED_BY_FAULT, FaultTimetable, Strike, tokens_before_cut};
 use crate::record::{GpuReading, Reading, ServerReading};
 use crate::terms::{HeadersSent, Work};
 use crate::units::Time;
@@ -20,7 +22,9 @@ pub struct SimServer {
     /// There is at least one.
     engines: Vec<Engine>,
     /// Unmeasured load, such as a warm-up, has no faults.
-    faults: Option<FaultTimetable>,
+    faults: Option<Faults>,
+    /// The work of the engines that a restart has ended.
+    earlier_work: Work,
     /// These requests are on their way to an engine, each with the time when it gets there.
     delayed: VecDeque<(Time, Sequence)>,
     tickets: u64,
@@ -37,18 +41,32 @@ impl SimServer {
     ) -> Self {
         caches.resize_with(profile.engines as usize, Cache::default);
         let engine = |cache| Engine::new(profile.of_one_engine(), cache, sends_every_token);
-        Self {
+        let mut server = Self {
             engines: caches.into_iter().map(engine).collect(),
-            faults: faults.filter(|timetable| !timetable.faults.is_empty()),
+            faults: None,
+            earlier_work: Work::default(),
             delayed: VecDeque::new(),
             tickets: 0,
             replies: Replies::new(),
-        }
+        };
+        faults.into_iter().for_each(|timetable| server.follow(timetable));
+        server
+    }
+
+    /// Plays these faults from now on. Each restart must already include the model's load time.
+    pub fn follow(&mut self, timetable: FaultTimetable) {
+        self.faults = (!timetable.faults.is_empty()).then(|| Faults::new(timetable));
     }
 
     pub fn next_wake(&self) -> Option<Time> {
         let arrival = self.delayed.front().map(|&(at, _)| at);
-        self.engines.iter().filter_map(|engine| engine.batch_end).chain(arrival).min()
+        let incident = self.faults.as_ref().and_then(Faults::next_incident);
+        self.engines
+            .iter()
+            .filter_map(|engine| engine.batch_end)
+            .chain(arrival)
+            .chain(incident)
+            .min()
     }
 
     /// Returns the request's ticket, for `hang_up`.
@@ -59,34 +77,51 @@ impl SimServer {
             let [waiting, running] = self.requests();
             (waiting + running) as u64 >= most
         };
-        let refusal = if self.faults.as_ref().is_some_and(|faults| faults.fails(now, execution)) {
-            Some((500, "a simulated fault"))
-        } else if request.prompt_tokens + request.max_tokens > profile.kv_tokens {
-            Some((400, "the request is larger than the simulated KV cache"))
-        } else {
-            profile
+        let strike =
+            self.faults.as_ref().and_then(|faults| faults.timetable.strike(now, execution));
+        let failure = |status, words, retry_after| SimReply::Failed {
+            status,
+            words,
+            streamed_tokens: 0,
+            retry_after,
+        };
+        let refusal = match strike {
+            Some(Strike::Refusal) => Some(SimReply::Refused),
+            Some(Strike::Status { code, retry_after }) => {
+                Some(failure(code, FAILED_BY_FAULT, retry_after))
+            }
+            _ if request.prompt_tokens + request.max_tokens > profile.kv_tokens => {
+                Some(failure(400, "the request is larger than the simulated KV cache", None))
+            }
+            _ => profile
                 .max_requests
                 .is_some_and(is_full)
-                .then_some((503, "the simulated queue is full"))
+                .then(|| failure(503, "the simulated queue is full", None)),
         };
-        if let Some((status, words)) = refusal {
-            self.replies
-                .push_back((execution, SimReply::Failed { status, words, streamed_tokens: 0 }));
-            return self.tickets;
-        }
-        if request.streams && profile.headers == HeadersSent::OnArrival {
-            self.replies.push_back((execution, SimReply::Headers));
-        }
+        let (sends_headers, arrival) =
+            (request.streams && profile.headers == HeadersSent::OnArrival, now + profile.delay);
         if !profile.prefix_cache {
             request.parts.clear();
         }
-        self.delayed.push_back((now + profile.delay, Sequence::new(request, self.tickets)));
+        if let Some(refusal) = refusal {
+            self.reply(now, execution, refusal);
+            return self.tickets;
+        } else if sends_headers {
+            self.reply(now, execution, SimReply::Headers);
+        }
+        let is_cut = strike == Some(Strike::Cut);
+        if is_cut && request.streams {
+            request.max_tokens = tokens_before_cut(request.max_tokens);
+        }
+        self.faults.iter_mut().for_each(|faults| faults.opened(self.tickets, execution, is_cut));
+        self.delayed.push_back((arrival, Sequence::new(request, self.tickets)));
         self.hand_over(now);
         self.tickets
     }
 
     /// Returns the tokens that the client had been streamed.
     pub fn hang_up(&mut self, ticket: u64) -> u64 {
+        self.faults.iter_mut().for_each(|faults| faults.closed(ticket));
         if let Ok(place) = self.delayed.binary_search_by_key(&ticket, |(_, one)| one.ticket) {
             self.delayed.remove(place);
         }
@@ -96,19 +131,37 @@ impl SimServer {
     /// Does what is due at `now`. The caller promises to send nothing, hang up on nothing and read
     /// no gauge before `quiet_until`, unless it gets a reply.
     pub fn wake(&mut self, now: Time, quiet_until: Time) {
+        while let Some(incident) = self.faults.as_mut().and_then(|faults| faults.pop_incident(now))
+        {
+            self.undergo(incident);
+        }
         self.hand_over(now);
-        let stall_end = self.faults.as_ref().and_then(|faults| faults.stall_end(now));
-        // A stall or another engine's reply could come at any moment.
-        let quiet_until = match self.faults.is_none() && self.engines.len() == 1 {
-            true => self.delayed.front().map_or(quiet_until, |&(at, _)| at.min(quiet_until)),
-            false => now,
-        };
+        let timetable = self.faults.as_ref().map(|faults| &faults.timetable);
+        let pace = timetable.map_or(1.0, |timetable| timetable.pace(now));
+        let end_of =
+            |work| timetable.map_or(now + work, |timetable| timetable.end_of_work(now, work));
+        let news = [
+            Some(quiet_until),
+            self.delayed.front().map(|&(at, _)| at),
+            timetable.and_then(|timetable| timetable.next_change(now)),
+            self.faults.as_ref().and_then(Faults::next_incident),
+            // Another engine's reply could come at any moment, and a slow spell moves every batch.
+            (self.engines.len() > 1 || pace < 1.0).then_some(now),
+        ];
+        let (quiet_until, earlier_replies) =
+            (news.into_iter().flatten().min().unwrap_or(now), self.replies.len());
         for engine in self.engines.iter_mut().filter(|engine| engine.batch_end == Some(now)) {
             engine.end_batch(now, &mut self.replies);
-            match stall_end {
-                Some(_) => engine.batch_end = stall_end,
-                None => engine.start_batch(now, quiet_until, &mut self.replies),
+            if pace == 0.0 {
+                engine.batch_end = Some(end_of(Duration::ZERO));
+            } else {
+                engine.start_batch(now, quiet_until, &mut self.replies);
+                engine.batch_end = engine.batch_end.map(|usual| end_of(usual - now));
             }
+        }
+        if let Some(faults) = &mut self.faults {
+            let new = self.replies.range_mut(earlier_replies..);
+            new.for_each(|(execution, reply)| faults.pass_on(*execution, reply));
         }
     }
 
@@ -134,13 +187,39 @@ impl SimServer {
 
     /// Returns the work that was done, and the caches for the next pass.
     pub fn finish(self) -> (Work, Vec<Cache>) {
-        let (mut all, mut caches) = (Work::default(), Vec::new());
+        let (mut all, mut caches) = (self.earlier_work, Vec::new());
         for (work, cache) in self.engines.into_iter().map(Engine::finish) {
-            all.prompt_tokens += work.prompt_tokens;
-            all.aborted_prompt_tokens += work.aborted_prompt_tokens;
+            all.add(work);
             caches.push(cache);
         }
         (all, caches)
+    }
+
+    fn undergo(&mut self, incident: Incident) {
+        let Some(faults) = &mut self.faults else { return };
+        match incident {
+            Incident::StallEnds => self.replies.append(&mut faults.held),
+            Incident::CacheEmpties => self.empty_cache(),
+            Incident::ConnectionsBreak | Incident::ProcessDies => {
+                for (ticket, execution) in faults.take_open() {
+                    let streamed_tokens = self.hang_up(ticket);
+                    self.replies.push_back((execution, SimReply::Broken { streamed_tokens }));
+                }
+            }
+        }
+        if incident == Incident::ProcessDies {
+            self.engines.iter_mut().for_each(|engine| self.earlier_work.add(engine.restart()));
+        }
+    }
+
+    pub fn empty_cache(&mut self) {
+        self.engines.iter_mut().for_each(|engine| engine.scheduler.cache.empty());
+    }
+
+    /// Sends a reply that needs no engine. A stalled server sends it when the stall ends.
+    fn reply(&mut self, now: Time, execution: u64, reply: SimReply) {
+        let stalled = self.faults.as_mut().filter(|faults| faults.timetable.pace(now) == 0.0);
+        stalled.map_or(&mut self.replies, |faults| &mut faults.held).push_back((execution, reply));
     }
 
     /// Counts the waiting and the running requests.

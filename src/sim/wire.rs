@@ -3,7 +3,7 @@
 use super::SimReply;
 use super::reply::Usage;
 use crate::api::ReplyObserver;
-use crate::policy::Event;
+use crate::policy::{BROKEN_BY_FAULT, Event, REFUSED_BY_FAULT};
 use crate::terms::Hint;
 use crate::units::Time;
 
@@ -18,9 +18,22 @@ pub fn deliver(reply: SimReply, observer: &ReplyObserver, at: Time, mut tell: im
             return;
         }
         SimReply::Done(usage) => last_line(usage),
-        SimReply::Failed { status, words, streamed_tokens } => {
+        SimReply::Refused => return tell(observer.finish(at, Some(REFUSED_BY_FAULT.to_owned()))),
+        SimReply::Broken { streamed_tokens } => {
+            if streamed_tokens > 0 {
+                count_tokens(streamed_tokens, observer, at);
+            }
+            observer.delivered();
+            return tell(observer.finish(at, Some(BROKEN_BY_FAULT.to_owned())));
+        }
+        SimReply::Failed { status, words, streamed_tokens, retry_after } => {
             match streamed_tokens {
-                0 => observer.headers(status, Hint::default(), at, &mut tell),
+                0 => observer.headers(
+                    status,
+                    Hint { retry_after, should_retry: None },
+                    at,
+                    &mut tell,
+                ),
                 tokens => count_tokens(tokens, observer, at),
             }
             format!("{{\"error\":{{\"code\":{status},\"message\":\"{words}\"}}}}\n")
@@ -41,19 +54,12 @@ pub fn count_tokens(tokens: u64, observer: &ReplyObserver, at: Time) {
 }
 
 fn last_line(usage: Usage) -> String {
-    let Usage { streamed, prompt_tokens, cached_tokens, output_tokens, prefill, decode } = usage;
     let line = serde_json::json!({
         "choices": [{
-            "message": (!streamed).then(|| serde_json::json!({ "content": "x" })),
+            "message": (!usage.streamed).then(|| serde_json::json!({ "content": "x" })),
             "finish_reason": "length",
         }],
-        "timings": {
-            "prompt_n": prompt_tokens - cached_tokens,
-            "cache_n": cached_tokens,
-            "predicted_n": output_tokens,
-            "prompt_ms": prefill.as_secs_f64() * 1e3,
-            "predicted_ms": decode.as_secs_f64() * 1e3,
-        },
+        "timings": usage.timings(),
     });
     format!("{line}\n")
 }

@@ -1,6 +1,14 @@
-//! Finds the message and the code in the body of an error reply, wherever a server puts them.
+//! The body of an error reply: finds its message and code wherever a server puts them, and writes one.
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+/// Writes an error in the shape that the clients of `route` expect.
+pub fn error_json(route: &str, code: u16, kind: &str, message: &str) -> Value {
+    match route.starts_with("/api/") {
+        true => json!({ "error": message }),
+        false => json!({ "error": { "message": message, "type": kind, "code": code } }),
+    }
+}
 
 /// Returns the message in an error body, or the whole body if its shape is unknown.
 pub fn error_text(body: &[u8]) -> String {

@@ -6,6 +6,10 @@ use serde::{Deserialize, Serialize};
 
 /// vLLM reports a request's prefill time only with this flag.
 pub const PER_REQUEST_FLAG: &str = "--enable-per-request-metrics";
+/// `serve` gives this as its version, so that a run against it is labelled as simulated.
+pub const SIMULATED_BUILD: &str = "0.0.0-simulated";
+/// No server has a model of this name.
+pub const NO_SUCH_MODEL: &str = "stormgauge-no-such-model";
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]

@@ -20,6 +20,8 @@ pub struct Warning {
 #[serde(rename_all = "snake_case")]
 pub enum WarningCode {
     ServerDied,
+    FaultMissed,
+    SimulatedServer,
     GeneratorLag,
     GeneratorBound,
     LateReads,
@@ -106,7 +108,8 @@ impl WarningCode {
             | PinUnchecked | NotDrained | StormTooSmall | PromptTruncated | BrokenAnswers
             | Unjudged | JudgePassedNone | PolicyIdle | LoadOffPlan | HiddenRetries
             | JoinedByTime | SpeedDrift | BufferedStream | ProxyOutput | UnknownOutput
-            | ChangedSinceSigning | QuickStorm | ShortStormAnswers | CapacityCutShort => true,
+            | ChangedSinceSigning | QuickStorm | ShortStormAnswers | CapacityCutShort
+            | FaultMissed | SimulatedServer => true,
             Incomplete | Unfinished | GeneratorLimits | ShardAddresses | PromptCache
             | ShortOutput | HiddenReasoning | NoUsage | LimitOutOfReach | TraceChanged
             | TraceTooLong | LengthsEstimated | FewCalls | BelowCapacity | CapacityErrors

@@ -10,3 +10,11 @@ pub struct Work {
     /// For requests whose client hung up.
     pub aborted_prompt_tokens: u64,
 }
+
+impl Work {
+    pub fn add(&mut self, other: Self) {
+        self.prompt_tokens = self.prompt_tokens.saturating_add(other.prompt_tokens);
+        self.aborted_prompt_tokens =
+            self.aborted_prompt_tokens.saturating_add(other.aborted_prompt_tokens);
+    }
+}

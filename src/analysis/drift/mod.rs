@@ -66,9 +66,14 @@ impl Executions {
         })
     }
 
-    pub fn add(&mut self, execution: &ExecutionRecord, class: usize) {
+    /// A fault changes the speed on purpose, so nothing counts from `first_fault_us` on.
+    pub fn add(&mut self, execution: &ExecutionRecord, class: usize, first_fault_us: Option<u64>) {
+        let until_us = first_fault_us.unwrap_or(u64::MAX);
         let (repeat, seen) = (execution.place.repeat, &execution.observed);
-        if repeat.state == CacheState::Cold || execution.outcome == Outcome::Refused {
+        if repeat.state == CacheState::Cold
+            || execution.outcome == Outcome::Refused
+            || seen.sent_us >= until_us
+        {
             return;
         } else if self.kept >= MOST_EXECUTIONS {
             self.left_out.insert(repeat);
@@ -83,11 +88,11 @@ impl Executions {
         self.repeats.entry(repeat).or_default().push(Execution {
             sent_us: seen.sent_us,
             first_token_us: seen.first_token_us,
-            ended_us: seen.ended_us.max(seen.sent_us),
+            ended_us: seen.ended_us.clamp(seen.sent_us, until_us),
             size,
             class,
             is_retry,
-            is_answered: execution.outcome.is_answer(),
+            is_answered: execution.outcome.is_answer() && seen.ended_us <= until_us,
         });
     }
 

@@ -13,9 +13,8 @@ pub use presets::Preset;
 use crate::error::Result;
 use crate::input::shape::*;
 use crate::input::{Node, Origin, as_written, or_never, scale_times, settings};
-use crate::terms::{Ending, Progress};
+use crate::terms::{Ending, Hint, Progress};
 
-const MOST_ATTEMPTS: u64 = 1000;
 const MOST_LAYERS: usize = 16;
 
 settings! {
@@ -30,7 +29,7 @@ settings! {
         pub preset: Option<Preset> = choice(&Preset::ALL).map(Some),
             default Preset::with_layer(&name);
         /// The first included; default 1
-        pub attempts: u32 = whole(1..=MOST_ATTEMPTS).map(|count| count as u32), default 1;
+        pub attempts: u32 = whole(1..=RetryRule::MOST_ATTEMPTS).map(|count| count as u32), default 1;
         /// For each attempt; default 10m
         #[serde(serialize_with = "or_never")]
         pub timeout: Option<Duration> = duration_or_never(), default Some(defaults.timeout);
@@ -226,6 +225,7 @@ impl Default for RetryRule {
 }
 
 impl RetryRule {
+    pub const MOST_ATTEMPTS: u64 = 1000;
     pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
     pub fn scaled(&self, scale: f64, origin: &Origin) -> Result<Self> {
@@ -305,6 +305,10 @@ impl Trigger {
         choice(&[Timeout, Connection, BrokenStream, AnyClientError, AnyServerError])
             .or(status().map(Self::Status))
             .help(r#"or a status; for example, retry_on = ["timeout", 429, 503]"#)
+    }
+
+    pub fn covers_status(self, code: u16) -> bool {
+        self.matches(Ending::Status { code, hint: Hint::default() })
     }
 
     fn matches(self, ending: Ending) -> bool {

@@ -41,10 +41,13 @@ presets![
     LlamaIndex = "llamaindex",
     LiteLlm = "litellm",
     VercelAi = "vercel-ai",
+    Anthropic = "anthropic-python",
+    OllamaPython = "ollama-python",
     Tenacity = "tenacity",
     Celery = "celery",
     Nginx = "nginx",
-    Envoy = "envoy"
+    Envoy = "envoy",
+    HaProxy = "haproxy"
 ];
 
 impl Preset {

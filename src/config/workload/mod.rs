@@ -29,6 +29,7 @@ pub use synthetic::{InTokens, InWords, Lengths, Synthetic};
 pub use task_shape::TaskShape;
 pub use trace::{Cue, Replay, TimeUnit, Trace};
 
+use super::fault::{self, Fault};
 use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{FORMAT, Node, Origin, scale_time, settings, written, written_age};
@@ -75,6 +76,8 @@ settings! {
             default Repeats::read(&node.section("repeats"))?;
         /// Stretches of load, in order
         let phase = phase::phases().deferred();
+        /// Stretches of each repeat in which the server is out, slow or failing
+        let fault = fault::timetable();
         /// Kinds of traffic
         let class = unread(class::list_schema());
         /// What answers are checked for
@@ -108,6 +111,8 @@ settings! {
         })?;
         pub phases: Vec<Phase> =
             phase.ok_or_else(|| node.missing("phase", "a [[phase]] with its load and length"))??;
+        /// The faults are in order of time, and do not overlap.
+        pub faults: Vec<Fault> = fault.unwrap_or_default();
         /// The limits stay as written, so that a stored run opens even if their grammar changes.
         pub limits: Vec<(String, Origin)> = gate.and_then(|gate| gate.limits).unwrap_or_default();
         /// How long a run's figures may be trusted.
@@ -189,6 +194,13 @@ impl Workload {
                 .at(workload.origin("quick"))
                 .help(r#"add one, such as deadline = "120s""#));
         }
+        if workload.quick && !workload.faults.is_empty() {
+            return Err(Error::input(
+                "a quick storm skips the time in which the faults would strike",
+            )
+            .at(workload.origin("quick"))
+            .help("run this workload in full, without `quick`"));
+        }
         if workload.time_scale != 1.0 {
             workload.scale_times()?;
         }
@@ -207,6 +219,7 @@ impl Workload {
         for trace in self.phases.iter_mut().flat_map(|phase| &mut phase.trace) {
             trace.from = trace.anchor + scale_time(trace.from - trace.anchor, scale);
         }
+        self.faults.iter_mut().for_each(|fault| *fault = fault.scaled(scale));
         self.classes.iter_mut().for_each(|class| class.task_shape.scale_times(scale));
         for (rule, origin) in self.classes.iter_mut().flat_map(|class| &mut class.layers) {
             *rule = rule.scaled(scale, origin)?;
@@ -251,7 +264,7 @@ impl Workload {
         self.phases.iter().flat_map(|phase| &phase.trace)
     }
 
-    /// Takes over all that decides the arrivals, and says whether that changed anything.
+    /// Takes over the faults and all that decides the arrivals, and says whether that changed anything.
     pub fn adopt_schedule(&mut self, other: &Self) -> bool {
         let mut phases = other.phases.clone();
         for (own, adopted) in self.phases.iter_mut().zip(&mut phases) {
@@ -263,9 +276,10 @@ impl Workload {
                 own.max_context = own.max_context.or(adopted.max_context);
             }
         }
-        let adopted = (other.seed, other.repeats, other.quick, phases);
-        let differs = (self.seed, self.repeats, self.quick, self.phases.clone()) != adopted;
-        (self.seed, self.repeats, self.quick, self.phases) = adopted;
+        let adopted = (other.seed, other.repeats, other.quick, phases, other.faults.clone());
+        let own = (self.seed, self.repeats, self.quick, self.phases.clone(), self.faults.clone());
+        let differs = own != adopted;
+        (self.seed, self.repeats, self.quick, self.phases, self.faults) = adopted;
         differs
     }
 
@@ -302,6 +316,9 @@ impl Workload {
         });
         for (key, _) in [("probe", self.probe), ("quick", self.quick)].iter().filter(|one| one.1) {
             resolved[key] = true.into();
+        }
+        if !self.faults.is_empty() {
+            resolved["fault"] = json!(self.faults);
         }
         resolved
     }

@@ -6,13 +6,34 @@ use super::{LONGEST_TIMEOUT, Translation, comment, millis, seconds, with_attempt
 use crate::config::{Backoff, Jitter, Preset, RetryRule};
 
 pub fn openai_python(layer: &RetryRule) -> Translation {
-    let (timeout, behaviour) = python_timeout(Preset::PythonSdk, layer);
-    let imports = if layer.connect_timeout.is_some() { "OpenAI, Timeout" } else { "OpenAI" };
+    python_sdk("OpenAI SDK", ("openai", "OpenAI"), Preset::PythonSdk, layer)
+}
+
+pub fn anthropic_python(layer: &RetryRule) -> Translation {
+    python_sdk("Anthropic SDK", ("anthropic", "Anthropic"), Preset::Anthropic, layer)
+}
+
+fn python_sdk(
+    tool: &'static str,
+    (package, class): (&str, &str),
+    preset: Preset,
+    layer: &RetryRule,
+) -> Translation {
+    let (timeout, behaviour) = python_timeout(preset, layer);
+    let further_import = if layer.connect_timeout.is_some() { ", Timeout" } else { "" };
     let lines = vec![
-        format!("from openai import {imports}"),
-        format!("client = OpenAI(max_retries={}, timeout={timeout})", layer.attempts - 1),
+        format!("from {package} import {class}{further_import}"),
+        format!("client = {class}(max_retries={}, timeout={timeout})", layer.attempts - 1),
     ];
-    Translation::new("OpenAI SDK", lines, behaviour)
+    Translation::new(tool, lines, behaviour)
+}
+
+/// The package cannot retry, so a layer with several attempts shows up as a gap.
+pub fn ollama_python(layer: &RetryRule) -> Translation {
+    let (timeout, behaviour) = python_timeout(Preset::OllamaPython, layer);
+    let import = layer.connect_timeout.map(|_| "from httpx import Timeout".to_owned());
+    let lines = import.into_iter().chain([format!("client = ollama.Client(timeout={timeout})")]);
+    Translation::new("ollama package", lines.collect(), RetryRule { attempts: 1, ..behaviour })
 }
 
 pub fn langchain(layer: &RetryRule) -> Translation {

@@ -3,6 +3,7 @@
 mod clients;
 mod envoy;
 mod gaps;
+mod haproxy;
 mod litellm;
 mod nginx;
 mod servers;
@@ -93,6 +94,9 @@ impl Stack<'_> {
             Some(Preset::LiteLlm) => vec![litellm::translate(layer)],
             Some(Preset::Nginx) => vec![nginx::translate(layer, self.next_hop(place))],
             Some(Preset::Envoy) => vec![envoy::translate(layer)],
+            Some(Preset::Anthropic) => vec![clients::anthropic_python(layer)],
+            Some(Preset::OllamaPython) => vec![clients::ollama_python(layer)],
+            Some(Preset::HaProxy) => vec![haproxy::translate(layer)],
             None if layer.proxy => {
                 vec![nginx::translate(layer, self.next_hop(place)), envoy::translate(layer)]
             }

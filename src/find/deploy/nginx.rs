@@ -49,16 +49,11 @@ pub fn translate(layer: &RetryRule, next_hop: Option<&Url>) -> Translation {
 
 /// Returns the conditions of `proxy_next_upstream` for a trigger, each with what it retries.
 fn conditions(trigger: Trigger) -> Vec<(Trigger, String)> {
-    let is_wanted = |code: &u16| match trigger {
-        Trigger::AnyClientError => *code < 500,
-        Trigger::AnyServerError => *code >= 500,
-        _ => trigger == Trigger::Status(*code),
-    };
     let status = |code| (Trigger::Status(code), format!("http_{code}"));
     match trigger {
         Trigger::Timeout => vec![(trigger, "timeout".to_owned())],
         Trigger::Connection => vec![(trigger, "error".to_owned())],
-        _ => STATUSES.into_iter().filter(is_wanted).map(status).collect(),
+        _ => STATUSES.into_iter().filter(|&code| trigger.covers_status(code)).map(status).collect(),
     }
 }
 

@@ -1,11 +1,13 @@
 //! Searches for the height and length of surge beyond which service no longer recovers.
 
+mod outages;
 mod surges;
 
 use std::time::Duration;
 
 use serde::Serialize;
 
+pub use outages::{Outages, TriedOutage};
 pub use surges::{Edge, Series, Surge, TriedSurge};
 
 use super::search_context::Entry;
@@ -24,7 +26,7 @@ const ABOVE_CALM: f64 = 1.03;
 const HIGHEST: f64 = 10.0;
 /// The ends of a fit's range are narrowed to this ratio.
 const NEAR_IN_RANGE: f64 = 1.05;
-/// `--confirm` tries these multiples of the predicted tipping height.
+/// `--confirm` tries these multiples of the predicted tipping point.
 const MARGINS: [(&str, f64); 2] = [("below", 0.8), ("above", 1.25)];
 
 /// This is the result of the search. Its heights are multiples of the simulated capacity.
@@ -64,6 +66,8 @@ pub struct CheckedHeight {
 
 struct Search<'a> {
     simulator: Simulator<'a>,
+    /// The index of the heaviest phase.
+    surge: usize,
     own: Surge,
     heights: [f64; 2],
     surges: Surges,
@@ -71,7 +75,12 @@ struct Search<'a> {
 }
 
 pub async fn find(mut context: SearchContext<'_>, seeds: Option<u64>) -> Result<Found> {
-    let mut search = Search::new(Simulator::new(&mut context, seeds).await?)?;
+    let simulator = Simulator::new(&mut context, seeds).await?;
+    let Some(surge) = simulator.triggers.surge.filter(|_| simulator.triggers.last_fault.is_none())
+    else {
+        return outages::find(context, simulator).await;
+    };
+    let mut search = Search::new(simulator, surge)?;
     let runs = counted(search.simulator.seeds, "simulated run");
     console::progress(format_args!("Searching, with {runs} of each surge"));
     while let next @ [_, ..] = &search.surges.next()[..] {
@@ -95,10 +104,20 @@ pub async fn find(mut context: SearchContext<'_>, seeds: Option<u64>) -> Result<
     Ok(context.found(workload, policy, standing, Exit::Done, &words, Answer::TippingPoint(map)))
 }
 
+/// Leaves out the side of the tipping point on which nothing was found. `most` is the largest value
+/// that was tried.
+fn margins_around(tipping_point: Option<f64>, most: f64) -> &'static [(&'static str, f64)] {
+    match tipping_point {
+        None => &MARGINS[1..],
+        Some(value) if value == most => &MARGINS[..1],
+        Some(_) => &MARGINS,
+    }
+}
+
 impl<'a> Search<'a> {
-    fn new(simulator: Simulator<'a>) -> Result<Self> {
+    fn new(simulator: Simulator<'a>, surge: usize) -> Result<Self> {
         let (workload, plans) = (simulator.workload(), &simulator.schedule.phases);
-        let (phase, plan) = (&workload.phases[simulator.surge], &plans[simulator.surge]);
+        let (phase, plan) = (&workload.phases[surge], &plans[surge]);
         let is_plain = phase.load.has_rate() && phase.trace.is_none();
         let Some((peak, length)) = plan.peak_rate().zip(plan.length()).filter(|_| is_plain) else {
             let words = format!("the surge, phase {}, has no height to raise", phase.name);
@@ -111,7 +130,14 @@ impl<'a> Search<'a> {
         let calm = plans.last().and_then(|last| last.peak_rate()).unwrap_or(0.0) / capacity;
         let lowest = (calm * ABOVE_CALM).max(1.0);
         let heights = [lowest, HIGHEST.max(own.height.max(lowest) * 2.0)];
-        Ok(Self { simulator, own, heights, surges: Surges::new(own, heights), height_range: None })
+        Ok(Self {
+            simulator,
+            surge,
+            own,
+            heights,
+            surges: Surges::new(own, heights),
+            height_range: None,
+        })
     }
 
     /// Bisects for the height that most runs recover from, if the server takes `slowness` times as long.
@@ -121,8 +147,12 @@ impl<'a> Search<'a> {
             let height = rounded((low * high).sqrt());
             let phase = self.phase(Surge { height, ..self.own });
             let case = |seed| simulator.case(&simulator.policy, seed);
-            let changed =
-                |seed| Case { surge: Some(&phase), slowness, drains: false, ..case(seed) };
+            let changed = |seed| Case {
+                phase: Some((self.surge, &phase)),
+                slowness,
+                drains: false,
+                ..case(seed)
+            };
             let cases = (1..=simulator.seeds).map(changed).collect();
             match simulator.outcomes(&[cases])?[0].recovers() {
                 Some(true) => (low, recovered) = (height, Some(height)),
@@ -138,7 +168,7 @@ impl<'a> Search<'a> {
         let phases: Vec<_> = surges.iter().map(|&surge| self.phase(surge)).collect();
         let cases = |phase| {
             let case = |seed| simulator.case(&simulator.policy, seed);
-            let with_surge = |seed| Case { surge: Some(phase), drains, ..case(seed) };
+            let with_surge = |seed| Case { phase: Some((self.surge, phase)), drains, ..case(seed) };
             (1..=simulator.seeds).map(with_surge).collect()
         };
         let outcomes = simulator.outcomes(&phases.iter().map(cases).collect::<Vec<_>>())?;
@@ -170,7 +200,7 @@ impl<'a> Search<'a> {
     /// Builds the phase for `surge`. Its load keeps the workload's unit, so that a share still
     /// refers to whatever capacity is measured.
     fn phase(&self, surge: Surge) -> Phase {
-        let mut phase = self.simulator.workload().phases[self.simulator.surge].clone();
+        let mut phase = self.simulator.workload().phases[self.surge].clone();
         let raised = |load: f64| (load * surge.height / self.own.height * 1e4).round() / 1e4;
         if let Load::Rate(load) | Load::Share(load) = &mut phase.load {
             *load = raised(*load);
@@ -182,11 +212,7 @@ impl<'a> Search<'a> {
 
     async fn confirm(&mut self, context: &mut SearchContext<'_>) -> Result<Vec<CheckedHeight>> {
         let Map { height: Edge { half_recover, .. }, heights: [lowest, highest], .. } = self.map();
-        let margins = match half_recover {
-            None => &MARGINS[1..],
-            Some(height) if height == highest => &MARGINS[..1],
-            Some(_) => &MARGINS,
-        };
+        let margins = margins_around(half_recover, highest);
         let surge = |&(_, margin): &(&str, f64)| Surge {
             height: rounded(margin * half_recover.unwrap_or(lowest)),
             ..self.own
@@ -195,15 +221,14 @@ impl<'a> Search<'a> {
         let predictions = self.play(&surges, true)?;
         let simulator = &self.simulator;
         let entry = |(&(name, _), &surge): (&(&str, f64), &Surge)| {
-            let job =
-                context.job(|workload| workload.phases[simulator.surge] = self.phase(surge))?;
+            let job = context.job(|workload| workload.phases[self.surge] = self.phase(surge))?;
             Ok(Entry { name: name.to_owned(), job, policy: simulator.policy.clone() })
         };
         let entries = margins.iter().zip(&surges).map(entry).collect::<Result<_>>()?;
         let runs = context.run(entries, None).await?;
         let mut checks = Vec::new();
         for ((surge, predicted), (run, _)) in surges.into_iter().zip(predictions).zip(runs) {
-            let check = predicted.check(&run, simulator.surge)?;
+            let check = predicted.check(&run, simulator.triggers)?;
             checks.push(CheckedHeight { height: surge.height, check });
         }
         Ok(checks)

@@ -116,13 +116,20 @@ impl Surges {
 
     /// Returns the surges to try next, or none once the search is over.
     pub fn next(&self) -> Vec<Surge> {
-        let lengths = LENGTHS.map(|times| times * self.own.length_s);
-        let mut next =
-            self.next_in(Series::Lengths { height: self.own.height }, &lengths, NEAR_IN_LENGTH);
+        let mut next = self.next_length(&LENGTHS.map(|times| times * self.own.length_s));
         for times in MAP_LENGTHS {
             let series = Series::Heights { length_s: times * self.own.length_s };
             next.extend(self.next_in(series, &self.heights, NEAR_IN_HEIGHT));
         }
+        next.sort_by(order);
+        next.dedup();
+        next
+    }
+
+    /// Returns the surges to try next, if only their length varies, over the given `lengths`.
+    pub fn next_length(&self, lengths: &[f64]) -> Vec<Surge> {
+        let mut next =
+            self.next_in(Series::Lengths { height: self.own.height }, lengths, NEAR_IN_LENGTH);
         next.extend(self.find(self.own).is_none().then_some(self.own));
         next.sort_by(order);
         next.dedup();

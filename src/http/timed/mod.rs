@@ -9,7 +9,7 @@ mod outgoing;
 pub mod reply;
 mod socket;
 
-pub use connection::ConnectionPool;
+pub use connection::{ConnectionPool, Transfer};
 pub use dial::{Connection, Dialler};
 pub use outgoing::Outgoing;
 pub use socket::{Sockets, may_rest};

@@ -62,7 +62,7 @@ fn events(run: &Run, census: &Census, repeat: Repeat, own: &RepeatCensus) -> Opt
 /// recorded why it could not.
 fn samples(run: &Run, census: &Census, repeat: Repeat, own: &RepeatCensus) -> Option<String> {
     let end = own.end.filter(|end| end.whole)?;
-    if !run.header.simulated {
+    if run.header.simulation.is_none() {
         let is_lacking = own.server_samples == 0 && !census.unavailable.contains("server_metrics");
         return is_lacking.then(|| lacks(SAMPLES, repeat));
     }

@@ -16,6 +16,8 @@ pub struct Chart {
     pub x_ticks: Vec<(f64, String)>,
     pub y_ticks: Vec<(f64, String)>,
     pub bands: Vec<Band>,
+    /// Each fault has a start and an end.
+    pub faults: Vec<(f64, f64)>,
     /// Each entry holds a start, an end, and the text shown on hovering between them.
     pub readings: Vec<(f64, f64, String)>,
     /// A chart that stands alone is drawn taller.
@@ -120,6 +122,9 @@ impl Chart {
                     @if !band.label.is_empty() {
                         svg x=(percent(band.from)) width=(percent(band.to - band.from)) height=(TOP) { text x="3" y="12" { (band.label) } }
                     }
+                }
+                @for (from, to) in &self.faults {
+                    rect.fault x=(percent(*from)) width=(percent(to - from)) y=(TOP) height=(plot) {}
                 }
                 @for (height, label) in &self.y_ticks {
                     line.grid x1="0" x2="100%" y1=(y(*height)) y2=(y(*height)) {}

@@ -7,7 +7,7 @@ use super::parts::{self, block};
 use crate::analysis::{Distribution, Latency};
 use crate::find::capacity::Curve;
 use crate::find::policy::{Proposal, SLOWNESS};
-use crate::find::tipping::{Column, Edge, Map, TriedSurge};
+use crate::find::tipping::{Column, Edge, Map, Outages};
 use crate::find::{Answer, Chance, Found, Step, StormOutcomes, percent};
 use crate::render::found::{changes, details, other_surges};
 use crate::render::mark;
@@ -22,6 +22,7 @@ pub fn found(found: &Found) -> String {
         Answer::TippingPoint(map) => {
             ("tipping point", html! { (recovery_curve(map)) (tipping_map(map)) })
         }
+        Answer::Outage(outages) => ("longest outage", outage_curve(outages)),
         Answer::Proposal(proposal) => ("policy", trade_off(proposal)),
     };
     let title = format!("{subject} of {}", found.workload);
@@ -79,11 +80,41 @@ fn latency_curve(curve: &Curve, is_simulated: bool) -> Markup {
 }
 
 fn recovery_curve(map: &Map) -> Markup {
-    let tried = map.by_height();
-    let across = Scale::linear(tried.last().map_or(1.0, |one| one.surge.height));
+    let tried: Vec<_> =
+        map.by_height().iter().map(|one| (one.surge.height, one.recovery_chance)).collect();
+    let title = format!(
+        "The chance of recovery from a surge of {} s (simulated)",
+        figure(map.surge.length_s)
+    );
+    chance_curve(
+        &title,
+        &tried,
+        "a height that was tried",
+        "x",
+        "height of the surge, in multiples of capacity",
+    )
+}
+
+fn outage_curve(outages: &Outages) -> Markup {
+    let tried: Vec<_> =
+        outages.tried.iter().map(|one| (one.length_s, one.recovery_chance)).collect();
+    let noun = outages.kind.noun();
+    let title = format!("The chance of recovery from the {noun} (simulated)");
+    chance_curve(&title, &tried, "a length that was tried", " s", &format!("length of the {noun}"))
+}
+
+/// Draws the chance of recovery against the values that were `tried`, which must be in order.
+fn chance_curve(
+    title: &str,
+    tried: &[(f64, Option<Chance>)],
+    dot: &str,
+    unit: &str,
+    axis: &str,
+) -> Markup {
+    let across = Scale::linear(tried.last().map_or(1.0, |&(value, _)| value));
     let places = |pick: fn(Chance) -> f64| {
-        let place = |one: &&TriedSurge| {
-            Some((across.height(one.surge.height), pick(one.recovery_chance?) / 100.0))
+        let place = |&(value, chance): &(f64, Option<Chance>)| {
+            Some((across.height(value), pick(chance?) / 100.0))
         };
         tried.iter().filter_map(place).collect::<Vec<_>>()
     };
@@ -92,17 +123,11 @@ fn recovery_curve(map: &Map) -> Markup {
         line("unsure area", low.into_iter().chain(high.into_iter().rev())),
         dots("c7 dot", places(|chance| chance.pct)),
     ];
-    let keys = [("c7 dot", "a height that was tried"), ("unsure area", "95% confidence interval")];
-    let length = figure(map.surge.length_s);
-    let title = format!("The chance of recovery from a surge of {length} s (simulated)");
-    let heights = across.ticks(figure).into_iter().map(|(at, height)| (at, height + "x")).collect();
+    let keys = [("c7 dot", dot), ("unsure area", "95% confidence interval")];
+    let values = across.ticks(figure).into_iter().map(|(at, value)| (at, value + unit)).collect();
     let shares = Scale::linear(100.0).ticks(|share| format!("{share}%"));
-    let chart = plot(title.clone(), lines, heights, shares);
-    framed(
-        &title,
-        &keys,
-        &html! { (chart) p.axis { "height of the surge, in multiples of capacity" } },
-    )
+    let chart = plot(title.to_owned(), lines, values, shares);
+    framed(title, &keys, &html! { (chart) p.axis { (axis) } })
 }
 
 fn tipping_map(map: &Map) -> Markup {
@@ -190,7 +215,8 @@ fn trade_off(proposal: &Proposal) -> Markup {
     ];
     let shares = || Scale::linear(100.0).ticks(|share| format!("{share}%"));
     let title = format!(
-        "Calls after the surge that are timely, for each policy that was tried, on a server that takes {SLOWNESS} times as long (simulated)"
+        "Calls after the {} that are timely, for each policy that was tried, on a server that takes {SLOWNESS} times as long (simulated)",
+        proposal.trigger
     );
     let chart = plot(title.clone(), lines, shares(), shares());
     framed(&title, &keys, &html! { (chart) p.axis { "all calls that are delivered in the end" } })

@@ -102,7 +102,9 @@ fn tiles(run: &Run, summary: &Summary) -> Vec<Tile> {
         let (value, tone) = recovery
             .recovered
             .map_or(("undecided", ""), |did| if did { ("yes", "better") } else { ("no", "worse") });
-        let note = recovery.after_s.map(|after| format!("{} s after the surge", figure(after)));
+        let note = recovery
+            .after_s
+            .map(|after| format!("{} s after the {}", figure(after), recovery.trigger));
         Tile { tone, ..tile("recovered", value.to_owned(), note.unwrap_or_default()) }
     });
     let is_shared = |&all: &_| run.workload.deadlines().iter().all(|&own| own == Some(all));

@@ -5,9 +5,11 @@ use maud::{Markup, html};
 
 use super::chart::{Band, Chart, Line, Scale, legend, round};
 use super::{Arm, any_simulated};
-use crate::analysis::{Step, Summary};
+use crate::analysis::{FaultSummary, Step, Summary};
 use crate::render::mark;
 use crate::units::{figure, time_ms};
+
+const NARROWEST_FAULT: f64 = 0.005;
 
 /// Reads a value from a step. The second argument is the step's seconds, summed over all repeats.
 type Pick = fn(&Step, f64) -> Option<f64>;
@@ -134,14 +136,25 @@ impl Panel {
                 x_ticks: time_ticks(length_s),
                 y_ticks: scale.ticks(self.show),
                 bands: phases(summary, length_s, !self.is_log),
+                faults: summary.faults.iter().map(|fault| extent(fault, length_s)).collect(),
                 readings,
             }
         };
+        let mut faults: Vec<_> = arms
+            .iter()
+            .flat_map(|arm| &arm.summary.faults)
+            .map(|fault| fault.kind.noun())
+            .collect();
+        faults.sort_unstable();
+        faults.dedup();
         html! { figure {
             figcaption {
                 b { (self.title) (mark(any_simulated(arms))) }
                 @if self.title == PANELS[0].title && let Some(surge) = &arms[0].summary.surge {
                     span.legend { span { i.shade {} "phase " (surge) } }
+                }
+                @if self.title == PANELS[0].title && !faults.is_empty() {
+                    span.legend { span { i.shade.fault {} (faults.join(", ")) } }
                 }
                 @if self.lines.len() > 1 { (legend(lines.iter().map(|&&(name, class, _)| (class.to_owned(), name.to_owned())))) }
             }
@@ -151,6 +164,12 @@ impl Panel {
             } } }
         } }
     }
+}
+
+/// Returns where a fault starts and ends on the time axis. A fault of no length stays visible.
+fn extent(fault: &FaultSummary, length_s: f64) -> (f64, f64) {
+    let from = (fault.at_s / length_s).min(1.0 - NARROWEST_FAULT);
+    (from, (from + (fault.lasted_s / length_s).max(NARROWEST_FAULT)).min(1.0))
 }
 
 fn phases(summary: &Summary, length_s: f64, are_named: bool) -> Vec<Band> {

@@ -15,16 +15,17 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc::Receiver;
 
 use super::target::{Site, Target};
+use crate::analysis::Milestones;
 use crate::api::Freshness;
 use crate::config::{Class, Policy};
 use crate::error::Result;
 use crate::os::Interrupt;
-use crate::policy::{Engine, Traffic};
+use crate::policy::{Engine, FaultTimetable, Traffic};
 use crate::quality::Answer;
-use crate::record::{CallRecord, Effort, ExecutionRecord, Reading, Straggler};
+use crate::record::{CallRecord, Effort, ExecutionRecord, FaultRecord, Reading, Straggler};
 use crate::schedule::{Arrival, Schedule};
 use crate::terms::{Gauges, Prompt, Repeat, Work};
-use crate::units::Time;
+use crate::units::{Time, micros};
 use answers::Past;
 pub use exchange::Exchange;
 
@@ -61,8 +62,22 @@ pub enum PassEvent {
     Effort(Box<Effort>),
     /// A reading of a simulated server's gauges.
     Sample { at: Time, reading: Reading },
+    /// A fault that a simulated server went through, at the end of the pass.
+    Fault(FaultRecord),
     /// The work that a simulated server did, at the end of the pass.
     Work(Work),
+}
+
+impl PassEvent {
+    /// Keeps the event's time, if the verdict on recovery depends on it.
+    pub fn note_in(&self, milestones: &mut Milestones, schedule: &Schedule) {
+        match self {
+            Self::PhaseEnded { at, .. } => milestones.phase_ends_us.push(micros(*at)),
+            Self::Settled { by_calls } => milestones.settled_by_us = Some(by_calls.map(micros)),
+            Self::Fault(record) => milestones.add_fault(record, schedule),
+            _ => {}
+        }
+    }
 }
 
 impl Pass<'_> {
@@ -93,6 +108,12 @@ impl Pass<'_> {
     fn engine<'a>(&self, traffic: &'a Traffic<'a>, start: Time) -> Engine<'a> {
         let replicas = self.target.replica_count();
         Engine::new(self.schedule, self.repeat, self.policy, traffic, replicas, start, self.drain)
+    }
+
+    /// Returns the workload's faults, for a pass that starts at `start`.
+    pub fn fault_timetable(&self, start: Time) -> FaultTimetable {
+        let dice = self.schedule.dice(self.repeat).another(3);
+        FaultTimetable { faults: self.schedule.faults.clone(), start, dice }
     }
 
     pub fn traffic(&self) -> Traffic<'_> {

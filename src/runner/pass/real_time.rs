@@ -34,7 +34,7 @@ pub async fn run(
     let monitor =
         pass.is_measured.then(|| GeneratorMonitor::start(server.endpoint.dialler.sockets.clone()));
     let mut sender =
-        RequestSender::new(pass, replicas, &traffic, IoThreads::new(tell, monitor.as_ref()));
+        RequestSender::new(pass, replicas, &traffic, start, IoThreads::new(tell, monitor.as_ref()));
     let (mut alarm, mut interrupted) = (Alarm::new(), std::pin::pin!(interrupt.raised()));
     let mut verdict = Ok(());
     // Once the pass must stop, this counts the events that had already arrived and must still be

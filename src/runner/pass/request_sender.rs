@@ -11,9 +11,13 @@ use super::io_threads::IoThreads;
 use crate::api::Requests;
 use crate::api::stream::ReplyObserver;
 use crate::backend::Server;
-use crate::config::Class;
+use crate::config::{Class, Fault};
 use crate::http::timed::Outgoing;
+use crate::inject::FaultyExchange;
+use crate::policy::FaultTimetable;
 use crate::prompts::Traffic;
+use crate::record::FaultMethod;
+use crate::runner::faults;
 use crate::schedule::Arrival;
 use crate::units::Time;
 
@@ -27,6 +31,8 @@ pub struct RequestSender<'a> {
     /// Holds, for each replica and then each class, what all its requests have in common.
     templates: Vec<Vec<(Requests, Outgoing)>>,
     threads: IoThreads<'a>,
+    /// Those of the faults that strike the connections, if there are any.
+    faults: Option<Arc<FaultTimetable>>,
     waiting: BTreeMap<u64, Unsent>,
     /// The next request, which is built for the first replica.
     prepared: Option<(Arrival, Vec<u8>)>,
@@ -44,6 +50,7 @@ impl<'a> RequestSender<'a> {
         pass: &'a Pass<'a>,
         replicas: &'a [Arc<Server>],
         traffic: &'a Traffic<'a>,
+        start: Time,
         threads: IoThreads<'a>,
     ) -> Self {
         let workload = &pass.target.job.workload;
@@ -59,7 +66,11 @@ impl<'a> RequestSender<'a> {
             pass.classes.iter().map(|class| template(server, class)).collect()
         };
         let (templates, waiting) = (replicas.iter().map(of_replica).collect(), BTreeMap::new());
-        Self { pass, replicas, traffic, templates, threads, waiting, prepared: None }
+        let mut timetable = pass.fault_timetable(start);
+        let method = |fault: &Fault| faults::method(fault.kind, pass.target.owns_process);
+        timetable.faults.retain(|fault| method(fault) == FaultMethod::Connections);
+        let faults = (!timetable.faults.is_empty()).then(|| Arc::new(timetable));
+        Self { pass, replicas, traffic, templates, threads, faults, waiting, prepared: None }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -83,8 +94,30 @@ impl<'a> RequestSender<'a> {
             let (clock, monitor) = (self.pass.clock, self.threads.monitor.cloned());
             let connect_timeout =
                 self.pass.policy.connect_timeout(&self.pass.classes[arrival.class]);
-            let exchange =
-                Exchange { server, request, closes, connect_timeout, observer, clock, monitor };
+            let Class { api, streams, .. } = self.pass.classes[arrival.class];
+            let faulty = self.faults.clone().map(|timetable| {
+                let route = self.templates[replica][arrival.class].0.route.to_owned();
+                let (_, max_tokens) = self.traffic.tokens(arrival);
+                Box::new(FaultyExchange {
+                    timetable,
+                    clock,
+                    execution,
+                    route,
+                    api,
+                    streams,
+                    max_tokens,
+                })
+            });
+            let exchange = Exchange {
+                server,
+                request,
+                closes,
+                connect_timeout,
+                observer,
+                clock,
+                monitor,
+                faulty,
+            };
             self.threads.start(execution, replica, exchange);
         }
     }

@@ -12,8 +12,8 @@ use crate::api::stream::ReplyObserver;
 use crate::error::Result;
 use crate::os::Interrupt;
 use crate::policy::Event;
-use crate::policy::FaultTimetable;
 use crate::prompts::Traffic;
+use crate::record::{FaultMethod, FaultRecord};
 use crate::runner::simulated::Simulated;
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
@@ -40,11 +40,12 @@ pub fn run(
     let (traffic, start, profile) = (pass.traffic(), simulated.now.get(), &simulated.profile);
     let mut engine = pass.engine(&traffic, start);
     let mut executor = ActionExecutor::new(pass, Secrets::default());
-    let dice = pass.schedule.dice(pass.repeat).another(3);
-    let faults =
-        pass.is_measured.then(|| FaultTimetable { faults: profile.faults.clone(), start, dice });
+    let mut timetable = pass.fault_timetable(start);
+    timetable.faults.extend(profile.faults.iter().filter(|_| pass.is_measured));
+    let timetable = timetable.with_load_time(profile.load_time);
     let is_watched = pass.policy.byte_grain(pass.classes).is_some();
-    let server = SimServer::new(profile, simulated.caches.take(), faults, is_watched);
+    let server =
+        SimServer::new(profile, simulated.caches.take(), Some(timetable.clone()), is_watched);
     let mut upstream =
         SimulatedUpstream { pass, profile, server, traffic: &traffic, observers: HashMap::new() };
     let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus());
@@ -72,6 +73,10 @@ pub fn run(
                 verdict = verdict.and(sink(PassEvent::Sample { at: now, reading }));
             }
         }
+    }
+    for (number, kind, span) in timetable.begun_by(now) {
+        let record = FaultRecord::new(number, kind, FaultMethod::Simulated, span);
+        verdict = verdict.and(sink(PassEvent::Fault(record)));
     }
     let (work, caches) = upstream.server.finish();
     simulated.now.set(now);

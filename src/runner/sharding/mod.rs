@@ -47,6 +47,10 @@ pub fn check(job: &Job, policy: &Policy) -> Result<()> {
         let words = format!("`{key}` needs to see all of the server's load, and no shard does");
         return refuse(key, &words, "remove it, or run without --shard");
     }
+    if !workload.faults.is_empty() {
+        let cure = "move them to a file for `stormgauge serve --upstream URL --faults FILE`, and send the load there";
+        return refuse("fault", "a shard can cause faults only for its own calls", cure);
+    }
     if workload.needs_capacity() && job.like.is_none() {
         let cure =
             "give each phase a `rate`, or make one run without --shard and name it with --like";
