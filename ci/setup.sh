@@ -199,10 +199,6 @@ need_nginx() {
   once nginx unpack_deb nginx
 }
 
-need_tenacity() {
-  once tenacity make_venv tenacity==9.2.1
-}
-
 # npm_install PACKAGE... FOLDER
 npm_install() {
   command -v npm >/dev/null || die "install Node.js 20 or later, with npm"
@@ -214,12 +210,12 @@ npm_install() {
 need_all_clients() {
   need_openai
   need_nginx
-  need_tenacity
+  once tenacity make_venv tenacity==9.2.1 openai==3.76.1
   once anthropic install_with_uv anthropic==2.25.0
-  once litellm install_with_uv 'litellm[proxy]==1.115.1'
+  once litellm install_with_uv litellm==1.115.1
   once langchain install_with_uv langchain-openai==1.8.11
   once llamaindex install_with_uv llama-index-llms-openai==0.9.1
-  once node-clients npm_install openai@7.79.0 ai@7.1.5 @ai-sdk/openai zod
+  once node-clients npm_install openai@7.79.0 ai@7.1.5 @ai-sdk/openai@3.0.141 zod
   command -v haproxy >/dev/null || apt_install haproxy
 }
 

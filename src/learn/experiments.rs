@@ -79,11 +79,10 @@ pub async fn from_command(
     let loops = learned.set_retries(&longest.attempts, &pauses);
     silences.set_timeouts(&mut learned, spans_attempts);
     hints.set_rules(&mut learned);
-    failures.set_streams(&mut learned);
-    let triggers = |is_retried: &dyn Fn(&[Attempt]) -> bool| {
-        failures.triggers(&silences.before_headers, is_retried)
+    let retried = |is_retried: &dyn Fn(&[Attempt]) -> bool| {
+        (failures.triggers(&silences.before_headers, is_retried), failures.streams(is_retried))
     };
-    learned.layer.retry_on = triggers(&|attempts| attempts.len() > 1);
+    (learned.layer.retry_on, learned.layer.streams) = retried(&|attempts| attempts.len() > 1);
     failures.note_gaps(&mut learned);
     if let Some(loops @ (inner, _)) = loops {
         let by_inner = |attempts: &[Attempt]| match attempts.get(1).map(|second| second.sdk_retries)
@@ -94,7 +93,7 @@ pub async fn from_command(
         let by_outer = |attempts: &[Attempt]| {
             attempts.len() > if by_inner(attempts) { inner as usize } else { 1 }
         };
-        learned.split(loops, [triggers(&by_outer), triggers(&by_inner)]);
+        learned.split(loops, [retried(&by_outer), retried(&by_inner)]);
     }
     Ok(learned)
 }
@@ -216,17 +215,23 @@ impl Failures {
             .collect()
     }
 
-    fn set_streams(&self, learned: &mut Learned) {
-        let is_retried = |trial: &Trial| trial.attempts.len() > 1;
+    /// Tells how far a stream may come, and `is_retried` still hold.
+    fn streams(&self, is_retried: &dyn Fn(&[Attempt]) -> bool) -> Streams {
         match &self.broken_after_headers {
-            None => learned.note_unseen("streams", "the command's call is not streamed"),
-            Some(_) if is_retried(&self.broken_after_token) => {}
-            Some(trial) if is_retried(trial) => learned.layer.streams = Streams::UntilFirstToken,
-            Some(_) => learned.layer.streams = Streams::UntilHeaders,
+            Some(trial) if !is_retried(&self.broken_after_token.attempts) => {
+                match is_retried(&trial.attempts) {
+                    true => Streams::UntilFirstToken,
+                    false => Streams::UntilHeaders,
+                }
+            }
+            _ => Streams::Always,
         }
     }
 
     fn note_gaps(&self, learned: &mut Learned) {
+        if self.broken_after_headers.is_none() {
+            learned.note_unseen("streams", "the command's call is not streamed");
+        }
         if self.all().any(Trial::is_undecided) {
             learned.note_unseen(
                 "retry_on",

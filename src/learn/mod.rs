@@ -16,7 +16,7 @@ use serde::Serialize;
 pub use experiments::from_command;
 pub use recording::from_recording;
 
-use crate::config::{Backoff, RetryRule, Trigger};
+use crate::config::{Backoff, RetryRule, Streams, Trigger};
 use crate::units::{self, Time};
 use waits::Wait;
 
@@ -121,7 +121,7 @@ impl Learned {
     fn split(
         &mut self,
         (inner_attempts, outer_backoff): (u32, Option<Backoff>),
-        [of_outer, of_inner]: [Vec<Trigger>; 2],
+        [of_outer, of_inner]: [(Vec<Trigger>, Streams); 2],
     ) {
         let whole = &self.layer;
         let outer = RetryRule {
@@ -130,8 +130,8 @@ impl Learned {
             timeout: None,
             total_timeout: whole.total_timeout,
             backoff: outer_backoff,
-            retry_on: of_outer,
-            streams: whole.streams,
+            retry_on: of_outer.0,
+            streams: of_outer.1,
             retry_after: None,
             ..RetryRule::default()
         };
@@ -140,7 +140,8 @@ impl Learned {
             name,
             attempts: inner_attempts,
             total_timeout: None,
-            retry_on: of_inner,
+            retry_on: of_inner.0,
+            streams: of_inner.1,
             ..whole.clone()
         };
         self.loops = Some([outer, inner]);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::{Attempt, Learned, waits};
-use crate::config::{HintRule, OnTimeout, Trigger};
+use crate::config::{HintRule, OnTimeout, Streams, Trigger};
 use crate::console::excerpt;
 use crate::error::{Error, Exit, Result};
 use crate::record::{AttemptRecord, CallRecord, Run};
@@ -92,7 +92,9 @@ pub fn from_recording(name: &str, run: &Run, client: Option<&str>) -> Result<Lea
     for key in ["streams", "retry_after", "should_retry_header"] {
         learned.note_unseen(key, "a recording does not show it");
     }
-    loops.into_iter().for_each(|loops| learned.split(loops, [retried.clone(), retried.clone()]));
+    loops.into_iter().for_each(|loops| {
+        learned.split(loops, [(); 2].map(|()| (retried.clone(), Streams::Always)))
+    });
     Ok(learned)
 }
 

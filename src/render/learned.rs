@@ -98,7 +98,7 @@ pub fn file(learned: &Learned, splits: bool) -> String {
     let layers = match &learned.loops {
         Some([outer, inner]) if splits => {
             let assumed = "an outer loop's own rule was not told from the inner one's";
-            layer(outer, |key| matches!(key, "retry_after" | "streams").then_some(assumed))
+            layer(outer, |key| (key == "retry_after").then_some(assumed))
                 + &layer(inner, |key| learned.unseen.get(key).map(String::as_str))
         }
         loops => {

@@ -20,7 +20,7 @@ stormgauge() {
   case $1 in run | find) has --simulate || has --shard || set -- "$@" --simulate "$HOME/small.toml" ;; esac
   case $1 in find) has capacity || has --seeds || set -- "$@" --seeds 1 ;; esac
   case $1 in
-    gateway)
+    gateway | serve)
       has --listen || set -- "$@" --listen 0
       rm -f "$HOME/gateway.log"
       "$binary" "$@" >"$HOME/gateway.log" 2>&1 &
@@ -36,7 +36,7 @@ stormgauge() {
 /// are made for a page that uses them without making them.
 const FILES: &str = r#"
 mkdir -p reports .ssh
-cp -R "$REPOSITORY/workloads" "$REPOSITORY/pinned" .
+cp -R "$REPOSITORY/examples" "$REPOSITORY/workloads" "$REPOSITORY/pinned" .
 cp -R "$REPOSITORY/reports/example" reports
 ssh-keygen -q -t ed25519 -N '' -f .ssh/id_ed25519
 echo "ci $(cat .ssh/id_ed25519.pub)" >allowed_signers
@@ -83,7 +83,8 @@ fn the_commands_on_every_page_run() {
         }
         let script = script
             .replace("--url URL", &format!("--url {}", server.url))
-            .replace("--listen 8100", "--listen 0");
+            .replace("--listen 8100", "--listen 0")
+            .replace("--listen 8200", "--listen 0");
         assert!(!script.replace(&server.url, "").contains("://"), "{page:?} names another server");
         let is_needed = |(run, _): &&(&str, &str)| {
             script.contains(run) && !script.contains(&format!("--out {run}"))

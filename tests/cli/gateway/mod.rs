@@ -32,8 +32,13 @@ pub struct Latch(Arc<AtomicBool>);
 
 impl Gateway {
     pub fn start(sandbox: &Sandbox, flags: &str) -> Self {
+        Self::start_as(sandbox, "gateway", flags)
+    }
+
+    /// `command` is `gateway` or `serve`.
+    pub fn start_as(sandbox: &Sandbox, command: &str, flags: &str) -> Self {
         let out = format!("gateway-{}", crate::harness::free_port());
-        let running = sandbox.spawn(&format!("gateway --listen 0 {flags} >{out}"));
+        let running = sandbox.spawn(&format!("{command} --listen 0 {flags} >{out}"));
         wait_until("the gateway listens", || sandbox.read(&out).ends_with('\n'));
         Self { url: sandbox.read(&out).trim().replace("Listening on ", ""), running }
     }

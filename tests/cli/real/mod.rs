@@ -4,7 +4,9 @@ mod gateway;
 mod llamacpp;
 mod ollama;
 mod openai_sdk;
+mod presets;
 mod printed_settings;
+mod serve;
 mod traffic;
 mod vllm;
 
