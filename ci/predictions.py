@@ -34,6 +34,8 @@ LEAST_RIGHT_VERDICTS = 7
 # A verdict needs 59 calls in the last quarter of the storm, and this many in a timeout give 67.
 CALLS_IN_A_TIMEOUT = 50
 STARTUP_S = 600
+# The drills have a verdict only with 59 calls in the last quarters of three repeats together.
+OUTAGE_CALLS_IN_A_TIMEOUT = 25
 
 
 @dataclass(frozen=True)
@@ -169,6 +171,39 @@ def arms(rig: Rig) -> None:
         sys.exit("the predictions missed their target")
 
 
+def outage(rig: Rig) -> None:
+    command = f"server.command = {json.dumps(rig.command)}\n"
+    server, capacity = rig.fit("calm", command)
+    scale = math.ceil(OUTAGE_CALLS_IN_A_TIMEOUT / capacity / 120 * 1000) / 1000
+    print(f"The time scale is {scale}.", flush=True)
+    rows = []
+    # A restart is over soon, and refused calls leave no backlog, so it needs less time after it.
+    for kind, fault_s, steady_s, policies in [
+        ("stall", 360, 1500, ["stacked", "one-owner"]),
+        ("restart", 60, 900, ["stacked"]),
+    ]:
+        settings = (
+            f"{command}time_scale = {scale}\ndrain = '120s'\nrepeats.warm = {TRIES}\n"
+            f"phase = [{{ name = 'steady', duration = '{steady_s}s', rate = {0.6 * capacity:.3f} }}]\n"
+            f"fault = [{{ kind = '{kind}', at = '60s', duration = '{fault_s}s' }}]\n"
+        )
+        for policy in policies:
+            measured = rig.out / f"{kind}-{policy}"
+            workload = rig.workload(measured.name, "storm", f"policy = '{policy}'\n{settings}")
+            run(rig.binary, "run", workload, "--out", measured)
+            both = [rig.predict(measured, server)["recovery"], summary(measured)["recovery"]]
+            print(summary(measured)["verdict"], flush=True)
+            rows.append(
+                [kind, policy, *(VERDICTS[one["recovered"]] for one in both)]
+                + ["" if one["after_s"] is None else f"{one['after_s']:.1f} s" for one in both]
+                + [f"{both[1]['downtime_s']:.1f} s"]
+            )
+    head = ["Fault", "Policy", "Predicted", "Measured", "Back after, predicted", "Measured", "Out"]
+    print(table(head, rows))
+    if not all(ours == real != VERDICTS[None] for _, _, ours, real, *_ in rows):
+        sys.exit("the predictions missed their target")
+
+
 def searches(rig: Rig) -> None:
     server, workloads = storms(rig)
     search = ["--simulate", server, "--confirm", "--out"]
@@ -186,7 +221,7 @@ def main() -> None:
         with rig.serving():
             overload(rig)
     else:
-        {"arms": arms, "searches": searches}[what](rig)
+        {"arms": arms, "outage": outage, "searches": searches}[what](rig)
 
 
 if __name__ == "__main__":

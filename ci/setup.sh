@@ -234,9 +234,13 @@ install_with_uv() {
   "$2/bin/uv" pip install --quiet --no-cache --compile-bytecode --python "$2/bin/python" "$1"
 }
 
+need_vllm_rs() {
+  once vllm-rs unpack_vllm_rs 0.33.0
+}
+
 need_peers() {
   command -v wrk >/dev/null || apt_install wrk
-  once vllm-rs unpack_vllm_rs 0.33.0
+  need_vllm_rs
   once aiperf install_with_uv aiperf==0.13.0
   once guidellm install_with_uv guidellm==0.8.1
 }

@@ -12,6 +12,7 @@ binary=$0
 has() { case " $arguments " in *" $1 "*) ;; *) return 1 ;; esac; }
 stormgauge() {
   arguments=$*
+  case $1 in learn) "$binary" "$@"; return ;; esac
   "$binary" "$@" --help >/dev/null
   for word do
     shift
@@ -47,6 +48,8 @@ cp workloads/policies/one-owner.toml my-fix.toml
 cp "$REPOSITORY/tests/imported/vllm-bench.json" result.json
 printf 'TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46,37,4\n2023-11-16 18:15:50,39,9\n' >azure.csv
 "#;
+/// This stands in for the example client, whose package only the tests in `real` have.
+const CLIENT: &str = r#"curl -s -m 1 -d '{"prompt":"a"}' {url}/completions"#;
 const RUNS: [(&str, &str); 4] = [
     ("reports/before", "w.toml"),
     ("reports/after", "w.toml"),
@@ -84,7 +87,8 @@ fn the_commands_on_every_page_run() {
         let script = script
             .replace("--url URL", &format!("--url {}", server.url))
             .replace("--listen 8100", "--listen 0")
-            .replace("--listen 8200", "--listen 0");
+            .replace("--listen 8200", "--listen 0")
+            .replace("python3 examples/one_call.py", CLIENT);
         assert!(!script.replace(&server.url, "").contains("://"), "{page:?} names another server");
         let is_needed = |(run, _): &&(&str, &str)| {
             script.contains(run) && !script.contains(&format!("--out {run}"))

@@ -34,19 +34,6 @@ def openai_responses(stream, **settings):
         return events.get_final_response().output_text
 
 
-def openai_in_a_loop(stream, **settings):
-    """An application's own loop of three attempts, two seconds apart, around the SDK's."""
-    import time
-
-    for attempt in range(3):
-        try:
-            return openai(stream, **settings)
-        except Exception:
-            if attempt == 2:
-                raise
-            time.sleep(2)
-
-
 def tenacity(stream, **settings):
     from tenacity import retry, stop_after_attempt, wait_random_exponential
 

@@ -140,7 +140,8 @@ mod opt_in {
         let outer = "{ attempts = 3, timeout = 'never', backoff = { base = '2s', cap = '2s' }, retry_after = false, \
             retry_on = ['timeout', 'connection', 'broken_stream', '4xx', '5xx'] }";
         let layers = format!("{outer}, {{ preset = 'openai-python', {IDLE} }}");
-        assert_learns(&layers, &python("openai", "openai_in_a_loop --stream --timeout 2"), &[]);
+        let python = installed("openai/bin/python");
+        assert_learns(&layers, &format!("'{python}' '{REPOSITORY}/examples/one_call.py'"), &[]);
     }
 
     #[test]
