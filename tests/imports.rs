@@ -325,9 +325,11 @@ fn few_files_outside_backend_and_sim_name_a_kind_of_server() {
     let words =
         ["::Vllm", "::LlamaCpp", "::Ollama", "::OpenAi", "\"vllm", "\"llamacpp", "\"ollama"];
     // The second file lists keys that clients send as placeholders, and "ollama" is one of them.
-    // The third names the tool `vllm bench serve`, which can measure any server.
+    // The third names the tool `vllm bench serve`, which can measure any server. The fourth names
+    // the client package `ollama`.
     let expected =
-        ["terms/server_kind.rs", "proxy/sender.rs", "import/formats.rs"].map(str::to_owned);
+        ["terms/server_kind.rs", "proxy/sender.rs", "import/formats.rs", "config/retry/presets.rs"]
+            .map(str::to_owned);
     assert_eq!(files_that_say(&words, &["backend/", "sim/"]), expected.into());
 }
 

@@ -77,9 +77,12 @@ fn values_to_try(shape: &Value) -> Vec<Value> {
     values
 }
 
-/// Makes a list of classes, phases or layers that only its length can make invalid.
+/// Makes a list of classes, phases, faults or layers that only its length can make invalid.
 fn tables(shape: &Value, count: u64) -> Value {
     let table = |number| match &shape["properties"] {
+        keys if keys["at"].is_object() => {
+            json!({ "kind": "cache_loss", "at": format!("{number}s") })
+        }
         keys if keys["share"].is_object() => {
             json!({ "name": format!("c{number}"), "share": format!("{}%", 100.0 / count as f64) })
         }
@@ -142,7 +145,10 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
         [in_tokens(1), "burst = 1".into(), "deadline = '1s'".into()],
         [in_tokens(1_000_000), "burst = 1".into(), "deadline = '1s'".into()],
     ];
+    let faults = ["kind = 'errors'", "kind = 'slow', speed = '1%'", "kind = 'restart'"];
+    let mut faults = faults.into_iter().cycle();
     let files = variants.map(|[prompts, load, task]| {
+        let fault = faults.next().unwrap();
         format!(
             "server = {{ url = 'http://h', via = 'http://v' }}
             declared = {{ model = {{}}, tokenizer = {{}}, template = {{}}, runtime = {{}}, hardware = {{}} }}
@@ -153,6 +159,7 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
             quality.expect.number = 1
             prompts = {{ {prompts} }}
             phase = [{{ {load} }}]
+            fault = [{{ {fault}, at = '0s', duration = '1s' }}]
             {task}
             [[class]]
             name = 'a'

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 
-use super::experiments::{Failures, status};
+use super::failures::Failures;
 use super::scripted::{Failure, Script, Treatment};
 use super::trial::Trials;
 use super::{Attempt, Learned, waits};
@@ -58,7 +58,7 @@ pub async fn provoke(trials: &Trials, failures: &Failures) -> Result<Hints> {
     statuses.extend(statuses.is_empty().then_some(any_status));
     let (reactions, forbidden) = tokio::try_join!(
         try_join_all(statuses.iter().map(|&code| prober.hinted(code, prober.hint_s))),
-        prober.reaction(Failure { forbids_retry: true, ..status(any_status) }),
+        prober.reaction(Failure { forbids_retry: true, ..Failure::of(any_status) }),
     )?;
     let mut hints = Hints { obeys_should_retry: forbidden == Reaction::GaveUp, ..Hints::default() };
     let out_of_time = |key| (key, "the budget was spent before this was tried".to_owned());
@@ -88,7 +88,7 @@ pub async fn provoke(trials: &Trials, failures: &Failures) -> Result<Hints> {
 
 impl Prober<'_> {
     async fn hinted(&self, code: u16, seconds: u64) -> Result<Reaction> {
-        self.reaction(Failure { retry_after_s: Some(seconds), ..status(code) }).await
+        self.reaction(Failure { retry_after_s: Some(seconds), ..Failure::of(code) }).await
     }
 
     async fn reaction(&self, failure: Failure) -> Result<Reaction> {

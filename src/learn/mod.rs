@@ -1,6 +1,7 @@
 //! Finds out how a real client retries: by running it against scripted failures, or from a recording.
 
 mod experiments;
+mod failures;
 mod hints;
 mod recording;
 mod scripted;

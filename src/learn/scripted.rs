@@ -86,6 +86,12 @@ struct OpenAttempt {
     number: usize,
 }
 
+impl Failure {
+    pub fn of(status: u16) -> Self {
+        Self { status, ..Self::default() }
+    }
+}
+
 impl Script {
     pub fn always(treatment: Treatment) -> Self {
         Self { first: treatment, later: treatment }

@@ -6,7 +6,6 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::experiments::status;
 use super::scripted::{Failure, Script, Treatment};
 use super::trial::{Trial, Trials};
 use super::{Attempt, Learned, waits};
@@ -98,7 +97,8 @@ impl Silences {
         let Some((limit_s, code)) = limit_s.zip(retried) else { return Ok(false) };
         let shortest_s =
             patience_s(&self.before_headers.attempts, None).unwrap_or(limit_s).min(limit_s);
-        let late = Failure { delay: Duration::from_secs_f64(shortest_s / 2.0), ..status(code) };
+        let late =
+            Failure { delay: Duration::from_secs_f64(shortest_s / 2.0), ..Failure::of(code) };
         let script = Script { first: Treatment::Fail(late), later: Treatment::Trickle };
         let trial = trials.run(script, |attempts, _| attempts.len() > 2).await?;
         Ok(match trial.attempts[..] {

@@ -52,6 +52,13 @@ pub struct Trial {
     pub refusal: Option<String>,
 }
 
+impl Trial {
+    /// Tells whether the command had neither retried nor given up when watching ended.
+    pub fn is_undecided(&self) -> bool {
+        self.exit.is_none() && self.attempts.len() <= 1
+    }
+}
+
 impl Trials {
     pub fn new(command: Vec<String>, budget: Duration, jobs: usize) -> Result<Self> {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);

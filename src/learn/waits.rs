@@ -12,8 +12,12 @@ const NOISE_S: f64 = 0.03;
 const LEAST_JITTER: f64 = 0.1;
 /// With this many waits, the highest and the lowest are left out, as a busy machine delays some.
 const ENOUGH_TO_TRIM: usize = 8;
-/// A further setting must explain the waits by this much better, as a log-likelihood.
-const COST_OF_A_SETTING: f64 = 1.5;
+/// A further setting must explain the waits by this much better, as a log-likelihood. Chance does so
+/// for a cap about once in 30 fits.
+const COST_OF_A_SETTING: f64 = 3.5;
+/// This many waits place the end of a fully random range within 5%, 19 times in 20.
+const WAITS_FOR_FULL_JITTER: f64 = 60.0;
+const MOST_FURTHER_CALLS: usize = 24;
 
 /// A pause in seconds, with the number of retries that its layer had made before it.
 pub type Wait = (u32, f64);
@@ -76,6 +80,19 @@ pub fn fit(waits: &[Wait]) -> Option<Backoff> {
     let candidates = caps.flat_map(|capped_from| candidates(waits, capped_from));
     let scored = candidates.map(|backoff| (misfit(&backoff, waits), backoff));
     scored.min_by(|a, b| a.0.total_cmp(&b.0)).map(|(_, backoff)| backoff)
+}
+
+/// Returns how many more calls of `attempts` it takes to measure the backoff, given its jitter.
+pub fn further_calls(waits: &[Wait], attempts: usize) -> usize {
+    let Some(backoff) = fit(waits) else { return 0 };
+    let share = match backoff.jitter {
+        Jitter::None => 0.0,
+        Jitter::Share(share) => share,
+        _ => 1.0,
+    };
+    let spread = share + backoff.extra.unwrap_or_default().div_duration_f64(backoff.base);
+    let lacking = ((WAITS_FOR_FULL_JITTER * spread) as usize).saturating_sub(waits.len());
+    lacking.div_ceil(attempts - 1).min(MOST_FURTHER_CALLS)
 }
 
 /// Proposes a backoff of each shape, whose waits stop doubling from the retry `capped_from` on.
@@ -164,10 +181,11 @@ pub fn rounded(seconds: f64) -> Duration {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::config::Preset;
+    use crate::config::{Preset, RetryRule};
     use crate::terms::{Purpose, Random};
 
-    /// Draws the waits of seven calls, as a client with a few milliseconds of its own would make them.
+    /// Draws the waits of seven calls and of the further ones that those call for. The client takes a
+    /// few milliseconds of its own.
     fn drawn(backoff: Backoff, attempts: u32, seed: u64) -> Vec<Wait> {
         let mut random = Random::new(seed, Purpose::Jitter, [0, 0]);
         let mut wait = |retries| {
@@ -175,7 +193,10 @@ mod tests {
                 + backoff.extra.unwrap_or_default().mul_f64(random.unit());
             (retries, pause.as_secs_f64() + 0.015 * random.unit())
         };
-        (0..7).flat_map(|_| 0..attempts - 1).map(&mut wait).collect()
+        let mut waits: Vec<_> = (0..7).flat_map(|_| 0..attempts - 1).map(&mut wait).collect();
+        let further = further_calls(&waits, attempts as usize);
+        waits.extend((0..further).flat_map(|_| 0..attempts - 1).map(wait));
+        waits
     }
 
     fn mean_waits(backoff: &Backoff, attempts: u32) -> f64 {
@@ -187,8 +208,12 @@ mod tests {
 
     #[test]
     fn the_base_of_each_preset_is_found_within_a_tenth_for_nine_seeds_in_ten() {
-        for preset in [Preset::PythonSdk, Preset::VercelAi, Preset::Tenacity, Preset::Celery] {
-            let layer = preset.layers().remove(0);
+        use Preset::{Celery, LiteLlm, PythonSdk, Tenacity, VercelAi};
+        let of_presets = [PythonSdk, VercelAi, Tenacity, Celery, LiteLlm];
+        let mut layers = of_presets.map(|preset| preset.layers().remove(0)).to_vec();
+        let random = layers[0].backoff.map(|sdk| Backoff { jitter: Jitter::Full, ..sdk });
+        layers.push(RetryRule { backoff: random, ..layers[0].clone() });
+        for layer in layers {
             let truth = layer.backoff.unwrap();
             let is_found = |&seed: &u64| {
                 let found = fit(&drawn(truth, layer.attempts, seed)).unwrap();
@@ -199,7 +224,8 @@ mod tests {
                 ratios.iter().all(|ratio| (0.9..=1.1).contains(ratio))
             };
             let found = (0..200).filter(is_found).count();
-            assert!(found >= 180, "{preset:?}: {found} of 200");
+            assert!(found >= 180, "{truth:?}: {found} of 200");
+            println!("{truth:?} {found}");
         }
     }
 

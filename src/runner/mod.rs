@@ -3,6 +3,7 @@
 mod answer_checker;
 mod calibration;
 pub mod event_loop;
+mod fault_method;
 mod faults;
 mod host;
 mod judge_queue;

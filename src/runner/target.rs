@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::simulated::Simulated;
-use super::{Host, faults, pinning, sizing};
+use super::{Host, fault_method, pinning, sizing};
 use crate::api::Freshness;
 use crate::backend::{Server, Unready};
 use crate::config::Reuse;
@@ -128,7 +128,7 @@ impl Target {
         console::progress(format_args!("Found {kind} at {address}, serving {model}"));
         warnings.extend(sizing::fit_context(&mut job, &pin)?);
         warnings.extend(sizing::find_sizer(&mut job, &server).await);
-        let owns_process = faults::prepare(host, &server, &job.workload, &pin).await?;
+        let owns_process = fault_method::prepare(host, &server, &job.workload, &pin).await?;
         Ok(Self { job, site: Site::Real(vec![server.into()]), pin, owns_process, warnings })
     }
 

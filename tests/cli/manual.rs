@@ -128,7 +128,10 @@ fn every_command_has_examples_that_parse_and_is_completed_by_the_shells() {
         let examples = section("Examples:");
         for example in &examples {
             let arguments = example.split_once("stormgauge ").unwrap().1;
-            sandbox.expect(0, &format!("{} --help", arguments.split(" > ").next().unwrap()));
+            let arguments = arguments.split(" > ").next().unwrap();
+            // What follows `--` is another program's, and `--help` must not become a part of it.
+            let own = arguments.split(" -- ").next().unwrap();
+            sandbox.expect(0, &format!("{own} --help"));
         }
         if !examples.iter().any(|example| example.contains(&format!("stormgauge{command}"))) {
             without_examples.push(command);

@@ -42,7 +42,7 @@ presets![
     LiteLlm = "litellm",
     VercelAi = "vercel-ai",
     Anthropic = "anthropic-python",
-    OllamaPython = "ollama-python",
+    PythonOllama = "ollama-python",
     Tenacity = "tenacity",
     Celery = "celery",
     Nginx = "nginx",

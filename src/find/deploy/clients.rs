@@ -30,10 +30,14 @@ fn python_sdk(
 
 /// The package cannot retry, so a layer with several attempts shows up as a gap.
 pub fn ollama_python(layer: &RetryRule) -> Translation {
-    let (timeout, behaviour) = python_timeout(Preset::OllamaPython, layer);
+    let (timeout, behaviour) = python_timeout(Preset::PythonOllama, layer);
     let import = layer.connect_timeout.map(|_| "from httpx import Timeout".to_owned());
     let lines = import.into_iter().chain([format!("client = ollama.Client(timeout={timeout})")]);
-    Translation::new("ollama package", lines.collect(), RetryRule { attempts: 1, ..behaviour })
+    Translation::new(
+        "Python's ollama package",
+        lines.collect(),
+        RetryRule { attempts: 1, ..behaviour },
+    )
 }
 
 pub fn langchain(layer: &RetryRule) -> Translation {

@@ -95,7 +95,7 @@ impl Stack<'_> {
             Some(Preset::Nginx) => vec![nginx::translate(layer, self.next_hop(place))],
             Some(Preset::Envoy) => vec![envoy::translate(layer)],
             Some(Preset::Anthropic) => vec![clients::anthropic_python(layer)],
-            Some(Preset::OllamaPython) => vec![clients::ollama_python(layer)],
+            Some(Preset::PythonOllama) => vec![clients::ollama_python(layer)],
             Some(Preset::HaProxy) => vec![haproxy::translate(layer)],
             None if layer.proxy => {
                 vec![nginx::translate(layer, self.next_hop(place)), envoy::translate(layer)]

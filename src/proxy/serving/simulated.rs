@@ -70,7 +70,7 @@ impl SimulatedUpstream {
             let due = self.at_present(|state, _| state.server.next_wake());
             tokio::select! {
                 () = self.rearm.notified() => {}
-                Some(()) = async { Some(alarm.at(self.clock + due?).await) } => {}
+                () = alarm.at(self.clock + due.unwrap_or_default()), if due.is_some() => {}
             }
             // A server that cannot keep up with its own speed must still let requests in.
             tokio::task::yield_now().await;

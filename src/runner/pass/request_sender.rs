@@ -17,7 +17,7 @@ use crate::inject::FaultyExchange;
 use crate::policy::FaultTimetable;
 use crate::prompts::Traffic;
 use crate::record::FaultMethod;
-use crate::runner::faults;
+use crate::runner::fault_method;
 use crate::schedule::Arrival;
 use crate::units::Time;
 
@@ -67,7 +67,7 @@ impl<'a> RequestSender<'a> {
         };
         let (templates, waiting) = (replicas.iter().map(of_replica).collect(), BTreeMap::new());
         let mut timetable = pass.fault_timetable(start);
-        let method = |fault: &Fault| faults::method(fault.kind, pass.target.owns_process);
+        let method = |fault: &Fault| fault_method::method(fault.kind, pass.target.owns_process);
         timetable.faults.retain(|fault| method(fault) == FaultMethod::Connections);
         let faults = (!timetable.faults.is_empty()).then(|| Arc::new(timetable));
         Self { pass, replicas, traffic, templates, threads, faults, waiting, prepared: None }

@@ -5,6 +5,8 @@ mod answer;
 mod metrics;
 mod request;
 mod side_routes;
+#[cfg(test)]
+mod tests;
 
 pub use answer::AnswerWriter;
 pub use metrics::Metrics;
