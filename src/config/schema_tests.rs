@@ -145,10 +145,12 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
         [in_tokens(1), "burst = 1".into(), "deadline = '1s'".into()],
         [in_tokens(1_000_000), "burst = 1".into(), "deadline = '1s'".into()],
     ];
-    let faults = ["kind = 'errors'", "kind = 'slow', speed = '1%'", "kind = 'restart'"];
-    let mut faults = faults.into_iter().cycle();
+    // The later files have no fault, which `quick` needs.
+    let mut faults = ["'errors'", "'slow', speed = '1%'", "'restart'"]
+        .map(|kind| format!("fault = [{{ kind = {kind}, at = '0s', duration = '1s' }}]"))
+        .into_iter();
     let files = variants.map(|[prompts, load, task]| {
-        let fault = faults.next().unwrap();
+        let fault = faults.next().unwrap_or_default();
         format!(
             "server = {{ url = 'http://h', via = 'http://v' }}
             declared = {{ model = {{}}, tokenizer = {{}}, template = {{}}, runtime = {{}}, hardware = {{}} }}
@@ -159,7 +161,7 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
             quality.expect.number = 1
             prompts = {{ {prompts} }}
             phase = [{{ {load} }}]
-            fault = [{{ {fault}, at = '0s', duration = '1s' }}]
+            {fault}
             {task}
             [[class]]
             name = 'a'

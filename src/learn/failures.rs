@@ -20,21 +20,24 @@ pub struct Failures {
     pub statuses: Vec<(u16, Trial)>,
     closed: Trial,
     broken_after_token: Trial,
-    /// Only a client that streams is put through this.
-    broken_after_headers: Option<Trial>,
+    /// A stream breaks, or has an error, before its first token. Only a client that streams has these.
+    failed_after_headers: Vec<Trial>,
     /// These runs repeat a failure, only to show more of a random backoff.
     repeats: Vec<Trial>,
 }
 
 impl Failures {
     pub async fn provoke(trials: &Trials, streams: bool) -> Result<Self> {
-        let always = |treatment| always(trials, treatment);
+        let patience = trials.budget.mul_f64(SHARE_OF_ONE_RUN);
+        let is_endless = |attempts: &[Attempt], now| {
+            attempts.first().is_some_and(|first| now > first.arrived + patience)
+        };
+        let always = |treatment| trials.run(Script::always(treatment), is_endless);
         let of_status =
             async |code| Ok::<_, Error>((code, always(Treatment::Fail(Failure::of(code))).await?));
-        let after_headers = async {
-            if streams { always(Treatment::BreakAfterHeaders).await.map(Some) } else { Ok(None) }
-        };
-        let (mut statuses, closed, broken_after_token, broken_after_headers) = tokio::try_join!(
+        let in_streams = [Treatment::BreakAfterHeaders, Treatment::ErrorAfterHeaders];
+        let after_headers = try_join_all(in_streams.into_iter().filter(|_| streams).map(always));
+        let (mut statuses, closed, broken_after_token, failed_after_headers) = tokio::try_join!(
             biased;
             try_join_all(STATUSES.map(of_status)),
             always(Treatment::Close),
@@ -44,25 +47,27 @@ impl Failures {
         if statuses[0].1.attempts.len() != statuses[1].1.attempts.len() {
             statuses.extend(try_join_all(FURTHER_STATUSES.map(of_status)).await?);
         }
-        Ok(Self { statuses, closed, broken_after_token, broken_after_headers, repeats: Vec::new() })
+        Ok(Self { statuses, closed, broken_after_token, failed_after_headers, repeats: Vec::new() })
     }
 
     /// Repeats the longest run as often as the jitter in its pauses calls for.
     pub async fn sample_pauses(&mut self, trials: &Trials) -> Result<()> {
         let longest = self.retried_statuses().max_by_key(|(_, trial)| trial.attempts.len());
-        let Some((code, Trial { attempts, .. })) = longest else { return Ok(()) };
+        let Some((code, Trial { attempts, exit: Some(_), .. })) = longest else { return Ok(()) };
         let pauses: Vec<_> = self.all().flat_map(|trial| waits::of_call(&trial.attempts)).collect();
         let calls = waits::further_calls(&pauses, attempts.len());
-        let repeat = |_| always(trials, Treatment::Fail(Failure::of(*code)));
+        // The command is not left to end by itself, as an interpreter's exit takes a core too.
+        let is_enough = |so_far: &[Attempt], _| so_far.len() == attempts.len();
+        let repeat = |_| trials.run(Script::always(Treatment::Fail(Failure::of(*code))), is_enough);
         self.repeats = try_join_all((0..calls).map(repeat)).await?;
-        // A run that the budget cut short says nothing about the attempts.
-        self.repeats.retain(|trial| trial.exit.is_some());
+        // A run that the budget cut short must not pass for a failure that was left undecided.
+        self.repeats.retain(|trial| trial.attempts.len() > 1);
         Ok(())
     }
 
     pub fn all(&self) -> impl Iterator<Item = &Trial> {
         let others =
-            [&self.closed, &self.broken_after_token].into_iter().chain(&self.broken_after_headers);
+            [&self.closed, &self.broken_after_token].into_iter().chain(&self.failed_after_headers);
         self.statuses.iter().map(|(_, trial)| trial).chain(others).chain(&self.repeats)
     }
 
@@ -90,7 +95,7 @@ impl Failures {
         codes.sort_unstable();
         // An SDK does not retry a stream that broke, but does retry any other answer that did.
         let is_broken_retried = holds(&self.broken_after_token)
-            || (self.broken_after_headers.is_some() && holds(&self.closed));
+            || (!self.failed_after_headers.is_empty() && holds(&self.closed));
         let kinds = [
             (holds(silence), Trigger::Timeout),
             (holds(&self.closed), Trigger::Connection),
@@ -109,20 +114,22 @@ impl Failures {
 
     /// Tells how far a stream may come, and `is_retried` still hold.
     pub fn streams(&self, is_retried: &dyn Fn(&[Attempt]) -> bool) -> Streams {
-        match &self.broken_after_headers {
-            Some(trial) if !is_retried(&self.broken_after_token.attempts) => {
-                match is_retried(&trial.attempts) {
-                    true => Streams::UntilFirstToken,
-                    false => Streams::UntilHeaders,
-                }
-            }
-            _ => Streams::Always,
+        let after_headers = &self.failed_after_headers;
+        if after_headers.is_empty() || is_retried(&self.broken_after_token.attempts) {
+            Streams::Always
+        } else if after_headers.iter().any(|trial| is_retried(&trial.attempts)) {
+            Streams::UntilFirstToken
+        } else {
+            Streams::UntilHeaders
         }
     }
 
     pub fn note_gaps(&self, learned: &mut Learned) {
-        if self.broken_after_headers.is_none() {
+        if self.failed_after_headers.is_empty() {
             learned.note_unseen("streams", "the command's call is not streamed");
+        } else if learned.layer.streams != Streams::Always && self.closed.attempts.len() > 1 {
+            let words = "the call is streamed, so any other answer that breaks counts as retried";
+            learned.note_unseen("retry_on", words);
         }
         if self.all().any(Trial::is_undecided) {
             learned.note_unseen(
@@ -137,12 +144,4 @@ impl Failures {
             );
         }
     }
-}
-
-async fn always(trials: &Trials, treatment: Treatment) -> Result<Trial> {
-    let patience = trials.budget.mul_f64(SHARE_OF_ONE_RUN);
-    let is_endless = |attempts: &[Attempt], now| {
-        attempts.first().is_some_and(|first| now > first.arrived + patience)
-    };
-    trials.run(Script::always(treatment), is_endless).await
 }

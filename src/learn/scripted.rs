@@ -29,6 +29,7 @@ const LARGEST_BODY: usize = 32 << 20;
 const MOST_CONNECTIONS: usize = 256;
 /// A slow answer sends something this often, which no idle timeout notices.
 const TRICKLE_GAP: Duration = Duration::from_millis(100);
+pub const PRELUDE: Duration = Duration::from_secs(1);
 /// A reply is broken this long after its last bytes, so that a proxy has passed them on.
 const BREAK_DELAY: Duration = Duration::from_millis(100);
 /// The model SDKs count their own retries in this header.
@@ -43,9 +44,13 @@ pub enum Treatment {
     Close,
     Silence,
     SilenceAfterHeaders,
+    /// The answer goes on slowly for `PRELUDE`, and then falls silent.
+    SilenceAfterTokens,
     /// The answer goes on slowly, and never ends.
     Trickle,
     BreakAfterHeaders,
+    /// A stream has an error event in place of its first token.
+    ErrorAfterHeaders,
     BreakAfterToken,
 }
 
@@ -191,7 +196,7 @@ async fn treat(
     mut writer: AnswerWriter,
     open: OpenAttempt,
 ) -> io::Result<Response<Body>> {
-    let content_type = writer.content_type();
+    let (content_type, began) = (writer.content_type(), Instant::now());
     let body = match treatment {
         Treatment::Close => return Err(io::ErrorKind::ConnectionAborted.into()),
         Treatment::Silence => return std::future::pending().await,
@@ -208,6 +213,7 @@ async fn treat(
             }
             return Ok(response);
         }
+        Treatment::ErrorAfterHeaders => Body::from(writer.failure(500, "a scripted failure", true)),
         Treatment::Answer => {
             let (streamed, [prefill, decode]) = (writer.streams(), [Duration::ZERO; 2]);
             let usage = Usage {
@@ -226,6 +232,9 @@ async fn treat(
             move |(mut writer, open, is_first)| async move {
                 match (treatment, is_first) {
                     (Treatment::SilenceAfterHeaders, _) => std::future::pending().await,
+                    (Treatment::SilenceAfterTokens, _) if began.elapsed() >= PRELUDE => {
+                        std::future::pending().await
+                    }
                     (Treatment::BreakAfterHeaders, _) | (Treatment::BreakAfterToken, false) => {
                         sleep(BREAK_DELAY).await;
                         return Err(io::Error::from(io::ErrorKind::ConnectionAborted));

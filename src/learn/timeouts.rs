@@ -6,7 +6,7 @@
 use std::cell::Cell;
 use std::time::Duration;
 
-use super::scripted::{Failure, Script, Treatment};
+use super::scripted::{Failure, PRELUDE, Script, Treatment};
 use super::trial::{Trial, Trials};
 use super::{Attempt, Learned, waits};
 use crate::config::{Backoff, OnTimeout};
@@ -22,6 +22,9 @@ const SAME_LIMIT: f64 = 0.85;
 pub struct Silences {
     pub before_headers: Trial,
     after_headers: Trial,
+    /// A client that has work to do after the headers starts its idle timeout late. This run gives it
+    /// time for that, and is made only if such a delay could explain the other two.
+    after_tokens: Option<Trial>,
     trickle: Trial,
 }
 
@@ -49,7 +52,18 @@ pub async fn provoke(trials: &Trials) -> Result<Silences> {
         watch(trials, Treatment::SilenceAfterHeaders, &has_timed_out),
         watch(trials, Treatment::Trickle, &has_timed_out),
     )?;
-    Ok(Silences { before_headers, after_headers, trickle })
+    let [before_s, after_s, whole_s] =
+        [&before_headers, &after_headers, &trickle].map(|trial| patience_s(&trial.attempts, None));
+    let prelude_s = PRELUDE.as_secs_f64();
+    let may_be_late = before_s.zip(after_s).is_some_and(|(before_s, after_s)| {
+        (after_s - prelude_s..after_s * SAME_LIMIT).contains(&before_s)
+            && whole_s.is_none_or(|whole_s| after_s + prelude_s < whole_s)
+    });
+    let after_tokens = match may_be_late {
+        true => Some(watch(trials, Treatment::SilenceAfterTokens, &has_timed_out).await?),
+        false => None,
+    };
+    Ok(Silences { before_headers, after_headers, after_tokens, trickle })
 }
 
 /// `is_enough` also sees the attempts of a command that has ended, which may have timed out as it did.
@@ -113,16 +127,22 @@ impl Silences {
 
     pub fn set_timeouts(&self, learned: &mut Learned, limit_spans_attempts: bool) {
         let trials = [&self.trickle, &self.after_headers, &self.before_headers];
-        let mut shortest_s = f64::INFINITY;
-        let mut limits = [None; 3];
-        for ((trial, key), limit) in
-            trials.into_iter().zip(["timeout", "idle_timeout", "header_timeout"]).zip(&mut limits)
-        {
-            match (patience_s(&trial.attempts, learned.layer.backoff), trial.attempts.first()) {
-                (Some(seconds), _) if seconds < shortest_s * SAME_LIMIT => {
-                    (*limit, shortest_s) = (Some(waits::rounded(seconds)), seconds)
-                }
-                (Some(_), _) => {}
+        let patience_s = |trial: &Trial| patience_s(&trial.attempts, learned.layer.backoff);
+        let mut times_s = trials.map(patience_s);
+        if let Some(with_prelude_s) = self.after_tokens.as_ref().and_then(patience_s) {
+            times_s[1] = Some(with_prelude_s - PRELUDE.as_secs_f64());
+        }
+        let mut limits_s = [None::<f64>; 3];
+        for (place, key) in ["timeout", "idle_timeout", "header_timeout"].into_iter().enumerate() {
+            let trial = trials[place];
+            match (times_s[place], trial.attempts.first()) {
+                (Some(seconds), _) => match limits_s.iter_mut().flatten().last() {
+                    // A client's own delays only add, so the shorter time is the better measure.
+                    Some(known_s) if seconds >= *known_s * SAME_LIMIT => {
+                        *known_s = known_s.min(seconds)
+                    }
+                    _ => limits_s[place] = Some(seconds),
+                },
                 (None, Some(first)) => {
                     let watched = units::time(trial.watched_until.saturating_sub(first.arrived));
                     learned.note_unseen(
@@ -138,7 +158,8 @@ impl Silences {
             }
         }
         let layer = &mut learned.layer;
-        [layer.timeout, layer.idle_timeout, layer.header_timeout] = limits;
+        [layer.timeout, layer.idle_timeout, layer.header_timeout] =
+            limits_s.map(|limit| limit.map(waits::rounded));
         if limit_spans_attempts {
             layer.total_timeout = layer.timeout.take();
         }

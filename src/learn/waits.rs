@@ -8,13 +8,18 @@ use crate::config::{Backoff, Jitter};
 
 /// A client spends about this long on an error and its next request, whatever its backoff.
 const NOISE_S: f64 = 0.03;
+/// Its first failure can take this long, as it loads the code that handles one.
+const FIRST_NOISE_S: f64 = 0.1;
+/// A pause can seem shorter than it was only if a hang-up is noticed late.
+const EARLY_NOISE_S: f64 = 0.005;
 /// Less than this share of a wait is noise, and not jitter.
 const LEAST_JITTER: f64 = 0.1;
-/// With this many waits, the highest and the lowest are left out, as a busy machine delays some.
+/// With this many waits, the highest is left out, as a busy machine delays some.
 const ENOUGH_TO_TRIM: usize = 8;
-/// A further setting must explain the waits by this much better, as a log-likelihood. Chance does so
-/// for a cap about once in 30 fits.
-const COST_OF_A_SETTING: f64 = 3.5;
+/// A further setting must explain the waits by this much better, as a log-likelihood.
+const COST_OF_A_SETTING: f64 = 1.5;
+/// A cap costs more, because the last few waits of a random backoff are often all short by chance.
+const COST_OF_A_CAP: f64 = 3.5;
 /// This many waits place the end of a fully random range within 5%, 19 times in 20.
 const WAITS_FOR_FULL_JITTER: f64 = 60.0;
 const MOST_FURTHER_CALLS: usize = 24;
@@ -91,7 +96,14 @@ pub fn further_calls(waits: &[Wait], attempts: usize) -> usize {
         _ => 1.0,
     };
     let spread = share + backoff.extra.unwrap_or_default().div_duration_f64(backoff.base);
-    let lacking = ((WAITS_FOR_FULL_JITTER * spread) as usize).saturating_sub(waits.len());
+    // So few waits can take one wide jitter for another, or a narrow one for noise.
+    let wanted = WAITS_FOR_FULL_JITTER
+        * match spread {
+            0.0 => 0.0,
+            ..=0.3 => 0.5,
+            _ => spread.max(1.0),
+        };
+    let lacking = (wanted as usize).saturating_sub(waits.len());
     lacking.div_ceil(attempts - 1).min(MOST_FURTHER_CALLS)
 }
 
@@ -111,19 +123,17 @@ fn candidates(waits: &[Wait], capped_from: Option<u32>) -> Vec<Backoff> {
         extra: None,
         cumulative: false,
     };
-    let (Some([low, top]), cap) = (ends(&bases), ends(&capped)) else { return Vec::new() };
-    // A client's own delay weighs least in its longest waits.
-    let longest = doubling.iter().map(|wait| wait.0).max();
-    let latest: Vec<_> =
-        doubling.iter().filter(|wait| Some(wait.0) == longest).map(halved).collect();
-    let steady = shaped(median(latest).or(median(capped.clone())).unwrap_or(top), median(capped));
-    let (highest, lowest) =
-        (shaped(top, cap.map(|[_, top]| top)), shaped(low, cap.map(|[low, _]| low)));
-    let shortest =
-        ends(&Vec::from_iter(waits.iter().map(|wait| wait.1))).map_or(0.0, |[least, _]| least);
+    // A client's own delay only adds to a wait, and weighs most in the first. So all waits show where
+    // the range starts, and the later ones where it ends.
+    let later: Vec<_> = doubling.iter().filter(|wait| wait.0 > 0).map(halved).collect();
+    let later = if later.is_empty() { &bases } else { &later };
+    let (Some(low), Some(top)) = (lower_end(&bases), upper_end(later)) else { return Vec::new() };
+    let steady = shaped(lower_quartile(later).unwrap_or(top), lower_quartile(&capped));
+    let (highest, lowest) = (shaped(top, upper_end(&capped)), shaped(low, lower_end(&capped)));
+    let shortest = waits.iter().map(|wait| wait.1).fold(f64::INFINITY, f64::min);
     let beyond =
         |&(retries, seconds): &Wait| seconds - lowest.wait(retries, None, 0.0).as_secs_f64();
-    let extra = ends(&Vec::from_iter(waits.iter().map(beyond))).map_or(0.0, |[_, most]| most);
+    let extra = upper_end(&Vec::from_iter(waits.iter().map(beyond))).unwrap_or(0.0);
     let share = ((1.0 - low / top) * 100.0).round() / 100.0;
     let full = Backoff { jitter: Jitter::Full, ..highest };
     let all = [
@@ -136,20 +146,34 @@ fn candidates(waits: &[Wait], capped_from: Option<u32>) -> Vec<Backoff> {
     all.into_iter().flatten().collect()
 }
 
-/// Estimates the ends of the uniform range that the values were drawn from.
-fn ends(values: &[f64]) -> Option<[f64; 2]> {
+fn sorted(values: &[f64]) -> Vec<f64> {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    let trimmed = usize::from(sorted.len() >= ENOUGH_TO_TRIM);
-    let (low, high) = (*sorted.get(trimmed)?, sorted[sorted.len() - 1 - trimmed]);
-    // The values lie evenly apart on average, and so there is a gap beyond each of them too.
-    let gap = (high - low) / (sorted.len() - 2 * trimmed - 1).max(1) as f64;
-    let margin = if trimmed == 1 { 2.0 * gap } else { 0.0 };
-    // A trimmed value that lies nearer than the margin shows where the range really ends.
-    Some([
-        (low - margin).max(sorted[0] - gap * trimmed as f64).max(0.0),
-        (high + margin).min(sorted[sorted.len() - 1] + gap * trimmed as f64),
-    ])
+    sorted
+}
+
+fn lower_quartile(values: &[f64]) -> Option<f64> {
+    sorted(values).get(values.len() / 4).copied()
+}
+
+/// Estimates where the uniform range starts that the values were drawn from. They lie evenly apart
+/// on average, so there is one such gap below the lowest too.
+fn lower_end(values: &[f64]) -> Option<f64> {
+    let (sorted, middle) = (sorted(values), values.len() / 2);
+    let gap = (sorted.get(middle)? - sorted[0]) / middle.max(1) as f64;
+    Some((sorted[0] - gap).max(0.0))
+}
+
+/// Estimates where that range ends.
+fn upper_end(values: &[f64]) -> Option<f64> {
+    let sorted = sorted(values);
+    match sorted[..] {
+        [lowest, .., second, highest] if sorted.len() >= ENOUGH_TO_TRIM => {
+            let gap = (second - lowest) / (sorted.len() - 2) as f64;
+            Some((second + 2.0 * gap).min(highest + gap))
+        }
+        _ => sorted.last().copied(),
+    }
 }
 
 /// Returns minus the log-likelihood of the waits. A narrow range that holds them all is best.
@@ -158,18 +182,16 @@ fn misfit(backoff: &Backoff, waits: &[Wait]) -> f64 {
         let [low, high] =
             [0.0, 1.0].map(|chance| backoff.wait(retries, None, chance).as_secs_f64());
         let high = high + backoff.extra.unwrap_or_default().as_secs_f64();
-        let noise = NOISE_S + 0.01 * high;
-        let outside = (low - seconds).max(seconds - high).max(0.0) / noise;
-        (high - low + 2.0 * noise).ln() + 2.0 * (outside * outside).ln_1p()
+        let late = if retries == 0 { FIRST_NOISE_S } else { NOISE_S } + 0.01 * high;
+        let early = EARLY_NOISE_S + 0.01 * low;
+        let outside = ((low - seconds) / early).max((seconds - high) / late).max(0.0);
+        (high - low + early + late).ln() + 2.0 * (outside * outside).ln_1p()
     };
-    let settings = [
-        backoff.cap.is_some(),
-        backoff.floor.is_some(),
-        backoff.extra.is_some(),
-        backoff.jitter != Jitter::None,
-    ];
+    let settings =
+        [backoff.floor.is_some(), backoff.extra.is_some(), backoff.jitter != Jitter::None];
     waits.iter().map(of_wait).sum::<f64>()
         + COST_OF_A_SETTING * settings.iter().filter(|&&is_set| is_set).count() as f64
+        + backoff.cap.map_or(0.0, |_| COST_OF_A_CAP)
 }
 
 /// Rounds to two digits, because no time here is measured better.
@@ -184,14 +206,14 @@ mod tests {
     use crate::config::{Preset, RetryRule};
     use crate::terms::{Purpose, Random};
 
-    /// Draws the waits of seven calls and of the further ones that those call for. The client takes a
-    /// few milliseconds of its own.
+    /// Draws the waits of seven calls and of the further ones that those call for. The client takes up
+    /// to 20 ms of its own, and up to 100 ms before its first retry.
     fn drawn(backoff: Backoff, attempts: u32, seed: u64) -> Vec<Wait> {
         let mut random = Random::new(seed, Purpose::Jitter, [0, 0]);
         let mut wait = |retries| {
             let pause = backoff.wait(retries, None, random.unit())
                 + backoff.extra.unwrap_or_default().mul_f64(random.unit());
-            (retries, pause.as_secs_f64() + 0.015 * random.unit())
+            (retries, pause.as_secs_f64() + if retries == 0 { 0.1 } else { 0.02 } * random.unit())
         };
         let mut waits: Vec<_> = (0..7).flat_map(|_| 0..attempts - 1).map(&mut wait).collect();
         let further = further_calls(&waits, attempts as usize);
@@ -207,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn the_base_of_each_preset_is_found_within_a_tenth_for_nine_seeds_in_ten() {
+    fn the_base_of_each_preset_is_found_within_a_tenth_for_nineteen_seeds_in_twenty() {
         use Preset::{Celery, LiteLlm, PythonSdk, Tenacity, VercelAi};
         let of_presets = [PythonSdk, VercelAi, Tenacity, Celery, LiteLlm];
         let mut layers = of_presets.map(|preset| preset.layers().remove(0)).to_vec();
@@ -224,8 +246,7 @@ mod tests {
                 ratios.iter().all(|ratio| (0.9..=1.1).contains(ratio))
             };
             let found = (0..200).filter(is_found).count();
-            assert!(found >= 180, "{truth:?}: {found} of 200");
-            println!("{truth:?} {found}");
+            assert!(found >= 190, "{truth:?}: {found} of 200");
         }
     }
 

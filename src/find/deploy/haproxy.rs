@@ -21,12 +21,10 @@ pub fn translate(layer: &RetryRule) -> Translation {
     lines.extend((layer.attempts > 1).then(|| {
         comment("#", "A request that has been sent is retried only if it fits in tune.bufsize, by default 16 KiB.")
     }));
-    let behaviour = RetryRule {
-        idle_timeout,
-        connect_timeout,
-        retry_on,
-        ..with_attempts(Preset::HaProxy, layer)
-    };
+    let stock = with_attempts(Preset::HaProxy, layer);
+    // HAProxy pauses only after a connection that could not be made.
+    let backoff = stock.backoff.filter(|_| retry_on == [Trigger::Connection]);
+    let behaviour = RetryRule { backoff, idle_timeout, connect_timeout, retry_on, ..stock };
     Translation::new("HAProxy", lines, behaviour)
 }
 

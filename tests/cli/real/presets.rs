@@ -56,7 +56,7 @@ fn assert_learns(layers: &str, command: &str, unseen: &[&str]) {
     assert_eq!(found.len(), wanted.len(), "{file}");
     for (found, wanted) in found.iter().zip(&wanted) {
         let assert_near = |what: &str, found: Option<f64>, wanted: Option<f64>| {
-            let is_near = found.zip(wanted).is_some_and(|(a, b)| (a - b).abs() <= 0.1 * b);
+            let is_near = found.zip(wanted).is_some_and(|(a, b)| (0.9 * b..=1.1 * b).contains(&a));
             assert!(
                 is_near || found == wanted || unseen.contains(&what),
                 "{what}: {found:?}, not {wanted:?}\n{file}"
@@ -69,7 +69,8 @@ fn assert_learns(layers: &str, command: &str, unseen: &[&str]) {
                 seconds(&wanted[key]).filter(|&limit| limit < 100.0),
             );
         }
-        let [base, preset_base] = [found, wanted].map(|layer| seconds(&layer["backoff"]["base"]));
+        let [base, preset_base] =
+            [found, wanted].map(|layer| seconds(&layer["backoff"]["base"]).or(Some(0.0)));
         assert_near("base", base, preset_base);
         assert_near("waits", Some(mean_waits_s(found)), Some(mean_waits_s(wanted)));
         let [longest, preset_longest] =
@@ -113,7 +114,7 @@ fn ollama_for_python() {
 fn nginx() {
     let settings = "proxy_read_timeout 2s; proxy_buffering off; proxy_http_version 1.1; proxy_next_upstream error timeout non_idempotent;";
     let layer = format!(
-        "{{ preset = 'nginx', {IDLE}, attempts = 2, retry_on = ['timeout', 'connection'] }}"
+        "{{ preset = 'nginx', {IDLE}, attempts = 2, retry_on = ['timeout', 'connection', 'broken_stream'] }}"
     );
     assert_learns(
         &layer,
@@ -126,6 +127,7 @@ fn nginx() {
 mod opt_in {
     use super::*;
     use crate::gateway::Gateway;
+    use crate::harness::free_port;
 
     fn node(arguments: &str) -> String {
         format!(
@@ -204,7 +206,8 @@ mod opt_in {
     #[ignore]
     fn vercel_ai() {
         assert_learns(
-            "{ preset = 'vercel-ai', total_timeout = '20s' }",
+            // Its own timeout ends the call. Those that it retries are fetch's, and take five minutes.
+            "{ preset = 'vercel-ai', total_timeout = '20s', retry_on = ['connection', 'broken_stream', 408, 409, 429, '5xx'] }",
             &node("vercel --stream --timeout 20"),
             &[],
         );
@@ -214,9 +217,15 @@ mod opt_in {
     #[ignore]
     fn haproxy() {
         let settings = "timeout server 2s;timeout connect 5s;retry-on conn-failure empty-response response-timeout 503";
-        let layer =
-            format!("{{ preset = 'haproxy', {IDLE}, retry_on = ['timeout', 'connection', 503] }}");
-        assert_learns(&layer, &through_proxy("haproxy", "haproxy", settings), &[]);
+        let retry_on = "retry_on = ['timeout', 'connection', 'broken_stream', 503]";
+        let layer = format!("{{ preset = 'haproxy', {IDLE}, {retry_on}, backoff.base = '0s' }}");
+        let command = through_proxy("haproxy", "haproxy", settings);
+        assert_learns(&layer, &command, &[]);
+
+        // Only a refused connection, which `learn` does not try, gets the preset's pauses of 1 s.
+        let (dead, began) = (format!("http://127.0.0.1:{}", free_port()), Instant::now());
+        assert!(Sandbox::new().shell(&command.replace("{url}", &dead)).contains("503"));
+        assert_eq!(began.elapsed().as_secs(), 3);
     }
 
     #[test]
