@@ -176,32 +176,35 @@ def outage(rig: Rig) -> None:
     server, capacity = rig.fit("calm", command)
     scale = math.ceil(OUTAGE_CALLS_IN_A_TIMEOUT / capacity / 120 * 1000) / 1000
     print(f"The time scale is {scale}.", flush=True)
-    rows = []
-    # A restart is over soon, and refused calls leave no backlog, so it needs less time after it.
-    for kind, fault_s, steady_s, policies in [
-        ("stall", 360, 1500, ["stacked", "one-owner"]),
-        ("restart", 60, 900, ["stacked"]),
-    ]:
+
+    def measure(kind: str, fault_s: int, steady_s: int, policy: str) -> Path:
         settings = (
-            f"{command}time_scale = {scale}\ndrain = '120s'\nrepeats.warm = {TRIES}\n"
+            f"{command}policy = '{policy}'\ntime_scale = {scale}\ndrain = '120s'\n"
+            f"repeats.warm = {TRIES}\n"
             f"phase = [{{ name = 'steady', duration = '{steady_s}s', rate = {0.6 * capacity:.3f} }}]\n"
             f"fault = [{{ kind = '{kind}', at = '60s', duration = '{fault_s}s' }}]\n"
         )
-        for policy in policies:
-            measured = rig.out / f"{kind}-{policy}"
-            workload = rig.workload(measured.name, "storm", f"policy = '{policy}'\n{settings}")
-            run(rig.binary, "run", workload, "--out", measured)
-            both = [rig.predict(measured, server)["recovery"], summary(measured)["recovery"]]
-            print(summary(measured)["verdict"], flush=True)
-            rows.append(
-                [kind, policy, *(VERDICTS[one["recovered"]] for one in both)]
-                + ["" if one["after_s"] is None else f"{one['after_s']:.1f} s" for one in both]
-                + [f"{both[1]['downtime_s']:.1f} s"]
-            )
-    head = ["Fault", "Policy", "Predicted", "Measured", "Back after, predicted", "Measured", "Out"]
-    print(table(head, rows))
-    if not all(ours == real != VERDICTS[None] for _, _, ours, real, *_ in rows):
-        sys.exit("the predictions missed their target")
+        measured = rig.out / f"{kind}-{policy}"
+        run(rig.binary, "run", rig.workload(measured.name, "storm", settings), "--out", measured)
+        print(f"{measured.name}: {summary(measured)['verdict']}", flush=True)
+        return measured
+
+    rows = []
+    for policy in ["stacked", "one-owner"]:
+        measured = measure("stall", 360, 1500, policy)
+        both = [rig.predict(measured, server), summary(measured)]
+        rows.append(
+            [policy, *(VERDICTS[one["recovery"]["recovered"]] for one in both)]
+            + [f"{timely_pct(one['warm']):.1f}%" for one in both]
+            + [f"{one['warm']['amplification']:.2f}" for one in both]
+        )
+    head = ["Policy", "Predicted", "Measured", "Timely, predicted", "Measured"]
+    print(table([*head, "Executions a call, predicted", "Measured"], rows))
+    # The restart is not predicted, because a calm run with no cold repeat shows no load time.
+    restart = summary(measure("restart", 60, 900, "stacked"))["recovery"]["recovered"]
+    is_right = [row[1:3] for row in rows] == [[VERDICTS[False]] * 2, [VERDICTS[True]] * 2]
+    if not is_right or restart is None:
+        sys.exit("the outages missed their target")
 
 
 def searches(rig: Rig) -> None:

@@ -1,6 +1,7 @@
 //! Finds a client's backoff from the pauses between its attempts, and notices a loop within a loop.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::Attempt;
@@ -12,17 +13,22 @@ const NOISE_S: f64 = 0.03;
 const FIRST_NOISE_S: f64 = 0.1;
 /// A pause can seem shorter than it was only if a hang-up is noticed late.
 const EARLY_NOISE_S: f64 = 0.005;
-/// Less than this share of a wait is noise, and not jitter.
-const LEAST_JITTER: f64 = 0.1;
-/// With this many waits, the highest is left out, as a busy machine delays some.
+/// A smaller share of a wait is noise, and a larger one is full jitter that noise has narrowed.
+const PARTIAL_JITTER: RangeInclusive<f64> = 0.1..=0.8;
+/// With this many waits, one that a busy machine has delayed can be told from the rest.
 const ENOUGH_TO_TRIM: usize = 8;
 /// A further setting must explain the waits by this much better, as a log-likelihood.
 const COST_OF_A_SETTING: f64 = 1.5;
 /// A cap costs more, because the last few waits of a random backoff are often all short by chance.
 const COST_OF_A_CAP: f64 = 3.5;
-/// This many waits place the end of a fully random range within 5%, 19 times in 20.
-const WAITS_FOR_FULL_JITTER: f64 = 60.0;
-const MOST_FURTHER_CALLS: usize = 24;
+/// This many waits place the end of a fully random range within 10%, 49 times in 50.
+const WAITS_FOR_WIDE_JITTER: usize = 80;
+/// A jitter of up to this share of the base is narrow, and takes fewer.
+const NARROW_JITTER: f64 = 0.3;
+const WAITS_FOR_NARROW_JITTER: usize = 30;
+const MOST_FURTHER_CALLS: usize = 32;
+/// The highest value was delayed if it lies this many usual gaps above the next one.
+const GAPS_TO_AN_OUTLIER: f64 = 5.0;
 
 /// A pause in seconds, with the number of retries that its layer had made before it.
 pub type Wait = (u32, f64);
@@ -96,15 +102,12 @@ pub fn further_calls(waits: &[Wait], attempts: usize) -> usize {
         _ => 1.0,
     };
     let spread = share + backoff.extra.unwrap_or_default().div_duration_f64(backoff.base);
-    // So few waits can take one wide jitter for another, or a narrow one for noise.
-    let wanted = WAITS_FOR_FULL_JITTER
-        * match spread {
-            0.0 => 0.0,
-            ..=0.3 => 0.5,
-            _ => spread.max(1.0),
-        };
-    let lacking = (wanted as usize).saturating_sub(waits.len());
-    lacking.div_ceil(attempts - 1).min(MOST_FURTHER_CALLS)
+    let wanted = match spread {
+        0.0 => 0,
+        ..=NARROW_JITTER => WAITS_FOR_NARROW_JITTER,
+        _ => WAITS_FOR_WIDE_JITTER,
+    };
+    wanted.saturating_sub(waits.len()).div_ceil(attempts - 1).min(MOST_FURTHER_CALLS)
 }
 
 /// Proposes a backoff of each shape, whose waits stop doubling from the retry `capped_from` on.
@@ -133,14 +136,19 @@ fn candidates(waits: &[Wait], capped_from: Option<u32>) -> Vec<Backoff> {
     let shortest = waits.iter().map(|wait| wait.1).fold(f64::INFINITY, f64::min);
     let beyond =
         |&(retries, seconds): &Wait| seconds - lowest.wait(retries, None, 0.0).as_secs_f64();
-    let extra = upper_end(&Vec::from_iter(waits.iter().map(beyond))).unwrap_or(0.0);
+    let has_later = waits.iter().any(|wait| wait.0 > 0);
+    let extras: Vec<_> = waits.iter().filter(|wait| wait.0 > 0 || !has_later).map(beyond).collect();
+    let extra = upper_end(&extras).unwrap_or(0.0);
     let share = ((1.0 - low / top) * 100.0).round() / 100.0;
     let full = Backoff { jitter: Jitter::Full, ..highest };
     let all = [
         Some(steady),
-        (share >= LEAST_JITTER).then_some(Backoff { jitter: Jitter::Share(share), ..highest }),
+        PARTIAL_JITTER
+            .contains(&share)
+            .then_some(Backoff { jitter: Jitter::Share(share), ..highest }),
         Some(full),
-        Some(Backoff { floor: Some(rounded(shortest.min(top))), ..full }),
+        (shortest > FIRST_NOISE_S)
+            .then_some(Backoff { floor: Some(rounded(shortest.min(top))), ..full }),
         (extra > 2.0 * NOISE_S).then_some(Backoff { extra: Some(rounded(extra)), ..lowest }),
     ];
     all.into_iter().flatten().collect()
@@ -170,7 +178,8 @@ fn upper_end(values: &[f64]) -> Option<f64> {
     match sorted[..] {
         [lowest, .., second, highest] if sorted.len() >= ENOUGH_TO_TRIM => {
             let gap = (second - lowest) / (sorted.len() - 2) as f64;
-            Some((second + 2.0 * gap).min(highest + gap))
+            let is_outlier = highest - second > GAPS_TO_AN_OUTLIER * gap;
+            Some(if is_outlier { second + 2.0 * gap } else { highest + gap })
         }
         _ => sorted.last().copied(),
     }

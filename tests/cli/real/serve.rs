@@ -38,9 +38,9 @@ fn the_openai_and_ollama_packages_read_its_answers() {
 
 #[test]
 fn the_sdks_own_retries_make_a_stall_last_and_the_gateway_cures_that() {
-    let (_turn, sandbox) = (take_turn(), Sandbox::new());
-    let example = format!("{REPOSITORY}/examples/stall");
+    let (_turn, example) = (take_turn(), format!("{REPOSITORY}/examples/stall"));
     let timely_at_the_end = |has_cure: bool| {
+        let sandbox = Sandbox::new();
         let flags = format!("--simulate '{example}/server.toml' --faults '{example}/stall.toml'");
         let server = Gateway::start_as(&sandbox, "serve", &flags);
         let cure =
@@ -59,5 +59,9 @@ fn the_sdks_own_retries_make_a_stall_last_and_the_gateway_cures_that() {
         assert!(first[0] > 0.8 * first[1], "the server did not keep up before the stall:\n{rows}");
         last[0] / last[1]
     };
-    assert_eq!([false, true].map(timely_at_the_end), [0.0, 1.0]);
+    let shares = std::thread::scope(|scope| {
+        let halves = [false, true].map(|has_cure| scope.spawn(move || timely_at_the_end(has_cure)));
+        halves.map(|half| half.join().unwrap())
+    });
+    assert_eq!(shares, [0.0, 1.0]);
 }
