@@ -140,13 +140,13 @@ impl Panel {
                 readings,
             }
         };
-        let mut faults: Vec<_> = arms
-            .iter()
-            .flat_map(|arm| &arm.summary.faults)
-            .map(|fault| fault.kind.noun())
-            .collect();
-        faults.sort_unstable();
-        faults.dedup();
+        // The legend names the faults in the order of their bands.
+        let mut faults = Vec::new();
+        for noun in arms.iter().flat_map(|arm| &arm.summary.faults).map(|fault| fault.kind.noun()) {
+            if !faults.contains(&noun) {
+                faults.push(noun);
+            }
+        }
         html! { figure {
             figcaption {
                 b { (self.title) (mark(any_simulated(arms))) }
