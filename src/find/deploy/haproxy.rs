@@ -16,6 +16,8 @@ pub fn translate(layer: &RetryRule) -> Translation {
         "retry-on {}",
         if conditions.is_empty() { "none".to_owned() } else { conditions.join(" ") }
     ));
+    // Without this, HAProxy does not retry a request whose body came a moment after its headers.
+    lines.extend((layer.attempts > 1).then(|| "option http-buffer-request".to_owned()));
     lines.extend(idle_timeout.map(|time| format!("timeout server {}ms", millis(time))));
     lines.extend(connect_timeout.map(|time| format!("timeout connect {}ms", millis(time))));
     lines.extend((layer.attempts > 1).then(|| {

@@ -216,7 +216,8 @@ mod opt_in {
     #[test]
     #[ignore]
     fn haproxy() {
-        let settings = "timeout server 2s;timeout connect 5s;retry-on conn-failure empty-response response-timeout 503";
+        let settings = "timeout server 2s;timeout connect 5s;option http-buffer-request;\
+                        retry-on conn-failure empty-response response-timeout 503";
         let retry_on = "retry_on = ['timeout', 'connection', 'broken_stream', 503]";
         let layer = format!("{{ preset = 'haproxy', {IDLE}, {retry_on}, backoff.base = '0s' }}");
         let command = through_proxy("haproxy", "haproxy", settings);
