@@ -111,31 +111,46 @@ need_linters() {
   once python-linters make_venv ruff==0.17.8 mypy==2.5.0 py-rattler==0.30.0 check-jsonschema==0.40.0
 }
 
-# fetch_model NAME REVISION FOLDER
+# fetch_model HASHES NAME REVISION FOLDER: fetches the files that ci/HASHES lists.
 fetch_model() {
-  local file
+  local file hashes=$repo/ci/$1
+  shift
   need_system_tools
-  mkdir -p "$3"
   while read -r _ file; do
     # The --retry option of curl is not enough, because it gives up on a dropped connection.
     retry curl --fail --silent --show-error --location --connect-timeout 30 --speed-time 60 \
-      --max-time 1800 --output "$3/$file" \
+      --max-time 1800 --create-dirs --output "$3/$file" \
       "${HF_ENDPOINT:-https://huggingface.co}/$1/resolve/$2/$file"
-  done <"$repo/ci/model.sha256"
-  (cd "$3" && sha256sum --check --quiet "$repo/ci/model.sha256")
+  done <"$hashes"
+  (cd "$3" && sha256sum --check --quiet "$hashes")
 }
 
 need_safetensors() {
-  once safetensors fetch_model HuggingFaceTB/SmolLM2-135M-Instruct 12fd25f77366fa6b3b4b768ec3050bf629380bac
+  once safetensors fetch_model model.sha256 HuggingFaceTB/SmolLM2-135M-Instruct 12fd25f77366fa6b3b4b768ec3050bf629380bac
+}
+
+need_embedder() {
+  once embedder fetch_model embedder.sha256 sentence-transformers/all-MiniLM-L6-v2 1110a243fdf4706b3f48f1d95db1a4f5529b4d41
 }
 
 free_port() {
   python3 -c 'import socket; s = socket.socket(); s.bind(("127.0.0.1", 0)); print(s.getsockname()[1])'
 }
 
-# quantise LEVEL... FOLDER: has Ollama convert the safetensors into FOLDER/store. Each result is
-# also linked as FOLDER/smol-LEVEL.gguf, so that llama.cpp serves the same weights.
-quantise() (
+# flat_embedder FOLDER: `ollama create` leaves subfolders out, so this copy has the pooling settings
+# in its config.json.
+flat_embedder() {
+  cp -rl "$cache/embedder" "$1"
+  rm "$1/config.json" "$1/modules.json"
+  sed 's/1_Pooling/./' "$cache/embedder/modules.json" >"$1/modules.json"
+  sed '1s/{/{"pooling_mode_mean_tokens": true,/' "$cache/embedder/config.json" >"$1/config.json"
+  rm -r "$1/1_Pooling"
+  echo "$1"
+}
+
+# convert NAME:LEVEL... FOLDER: has Ollama convert safetensors into FOLDER/store. NAME is smol or
+# minilm. Each result is also linked as FOLDER/NAME-LEVEL.gguf, so that llama.cpp serves the same weights.
+convert() (
   folder=${!#} ollama=$cache/ollama/bin/ollama
   mkdir -p "$folder/store"
   OLLAMA_HOST=127.0.0.1:$(free_port)
@@ -150,19 +165,24 @@ quantise() (
     ((SECONDS < deadline)) || die "Ollama did not answer in two minutes: see $folder/ollama.log"
     sleep 0.2
   done
-  echo "FROM $cache/safetensors" >"$folder/Modelfile"
-  for level in "${@:1:$#-1}"; do
-    timeout 600 "$ollama" create "smol:$level" -f "$folder/Modelfile" -q "$level" >>"$folder/create.log" 2>&1 ||
+  for model in "${@:1:$#-1}"; do
+    case $model in
+      smol:*) source=$cache/safetensors level=(-q "${model#*:}") ;;
+      *) source=$(flat_embedder "$folder/minilm") level=() ;;
+    esac
+    echo "FROM $source" >"$folder/Modelfile"
+    timeout 600 "$ollama" create "$model" -f "$folder/Modelfile" "${level[@]}" >>"$folder/create.log" 2>&1 ||
       die "Ollama could not convert the model: see $folder/create.log"
-    weights=$(timeout 60 "$ollama" show "smol:$level" --modelfile | sed -n 's/^FROM //p')
-    ln "$weights" "$folder/smol-$level.gguf"
+    weights=$(timeout 60 "$ollama" show "$model" --modelfile | sed -n 's/^FROM //p')
+    ln "$weights" "$folder/${model/:/-}.gguf"
   done
 )
 
 need_gguf() {
   need_ollama
   need_safetensors
-  once gguf quantise q8_0 q4_K_M
+  need_embedder
+  once gguf convert smol:q8_0 smol:q4_K_M minilm:f16
 }
 
 # install_vllm VERSION FOLDER
@@ -179,6 +199,9 @@ install_vllm() {
 
 need_vllm() {
   need_safetensors
+  need_embedder
+  once reranker fetch_model reranker.sha256 cross-encoder/ms-marco-MiniLM-L6-v2 233902d25c440f23af6f7d6e94d2946bac0bee0a
+  once vision fetch_model vision.sha256 HuggingFaceTB/SmolVLM-256M-Instruct d039ab0d4b9311b617e8ffec1d06c8464364aeb3
   once vllm install_vllm 0.32.0
 }
 
@@ -197,6 +220,10 @@ unpack_deb() (
 
 need_nginx() {
   once nginx unpack_deb nginx
+}
+
+need_promtool() {
+  once prometheus unpack_deb prometheus
 }
 
 # npm_install PACKAGE... FOLDER

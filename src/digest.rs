@@ -30,3 +30,8 @@ fn in_hex(bytes: &[u8]) -> String {
     }
     hex
 }
+
+/// Returns the first 60 bits of the hash.
+pub fn as_number(text: &str) -> u64 {
+    u64::from_str_radix(&of(text)[..15], 16).unwrap_or_default()
+}

@@ -73,6 +73,23 @@ impl Times {
         }
     }
 
+    /// Adds the gaps of one answer. A run has as many of them as tokens, so this has a fast path.
+    pub fn add_all(&mut self, times_us: &[u32]) {
+        let Some(histogram) = &mut self.histogram else {
+            return times_us.iter().for_each(|&micros| self.add_many(micros.into(), 1));
+        };
+        for micros in times_us.iter().copied().map(u64::from) {
+            (self.sum_us, self.max_us) =
+                (self.sum_us + u128::from(micros), self.max_us.max(micros));
+            histogram.record(micros).expect("the histogram grows");
+        }
+    }
+
+    /// Returns the time of this rank, from 1. A rank beyond the recorded times is unanswered.
+    pub fn at_rank(&self, rank: u64) -> Latency {
+        Ranking::of(self, 0).at(rank)
+    }
+
     /// Notes that one of the unanswered calls was still open, after `micros`, at an interruption.
     pub fn add_interrupted(&mut self, micros: u64) {
         self.interrupted_us.push(micros);

@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::clients::Clients;
 use super::demand::DemandTally;
 use super::drift::{Drift, Executions, Overload};
+use super::energy::Counters;
 use super::faults::FaultLog;
 use super::generator::Efforts;
 use super::oddities::Oddities;
@@ -14,6 +15,7 @@ use super::samples::{GpuTally, raise, together};
 use super::series::{Series, Step};
 use super::spans::RepeatSpans;
 use super::storm::{Delivered, VIA};
+use super::swaps::SwapLog;
 use super::tallies::{Slice, Tallies};
 use super::tested::Tested;
 use crate::error::Result;
@@ -33,6 +35,7 @@ pub struct Evidence<'a> {
     pub first_load_us: Option<u64>,
     pub death: Option<(Repeat, u64, String)>,
     pub faults: FaultLog,
+    pub swaps: SwapLog,
     pub unavailable: BTreeMap<String, String>,
     pub warnings: Vec<Warning>,
     pub end: (RunEnd, Option<String>),
@@ -62,7 +65,8 @@ pub struct Evidence<'a> {
     pub triggers: Option<Triggers>,
     /// Holds the planned time of each warm call after the surge, and whether it was timely.
     pub after_surge: BTreeMap<Repeat, Vec<(u64, bool)>>,
-    latest_totals: BTreeMap<Repeat, Totals>,
+    latest_totals: BTreeMap<(Repeat, Option<usize>), Totals>,
+    energy: Counters,
 }
 
 impl<'a> Evidence<'a> {
@@ -73,7 +77,6 @@ impl<'a> Evidence<'a> {
         slices: &[Slice],
         mut inspect: impl FnMut(&mut CallRecord, (usize, usize)),
     ) -> Result<Self> {
-        let phases = &run.schedule.phases;
         let mut evidence = Self {
             run,
             tallies: Tallies::new(run, slices),
@@ -84,6 +87,7 @@ impl<'a> Evidence<'a> {
             first_load_us: None,
             death: None,
             faults: FaultLog::default(),
+            swaps: SwapLog::default(),
             unavailable: BTreeMap::new(),
             warnings: wholeness.warning().into_iter().collect(),
             wholeness,
@@ -109,6 +113,7 @@ impl<'a> Evidence<'a> {
                 .filter(|_| run.workload.has_deadline() && run.header.has_own_load()),
             after_surge: BTreeMap::new(),
             latest_totals: BTreeMap::new(),
+            energy: Counters::default(),
         };
         run.events(|event| evidence.add_event(event))?;
         evidence.series = evidence.empty_series();
@@ -122,7 +127,7 @@ impl<'a> Evidence<'a> {
         run.executions(|execution| evidence.add_execution(&execution))?;
         run.samples(|sample| evidence.add_sample(sample))?;
         for (&repeat, timeline) in &evidence.timelines {
-            evidence.tallies.add_spans(repeat, timeline, phases);
+            evidence.tallies.add_spans(repeat, timeline, run);
         }
         if run.workload.server.via.is_some() {
             evidence.look_behind_proxy()?;
@@ -271,6 +276,9 @@ impl<'a> Evidence<'a> {
                 self.timeline(repeat, record.from_us)?;
                 self.faults.add(repeat, record);
             }
+            RunEvent::ModelLoads { repeat, replica, loads } => {
+                self.swaps.add(repeat, replica, loads)
+            }
             RunEvent::Joined { repeat, unplaced_retries } => {
                 self.joined.insert(repeat, unplaced_retries);
             }
@@ -317,6 +325,15 @@ impl<'a> Evidence<'a> {
                 tally.add_interrupted(call);
             }
         });
+        self.tallies.each_of_destination(
+            repeat,
+            call.context.replica,
+            call.context.model.as_deref(),
+            |tally| {
+                tally.add(call, figures.as_ref(), is_timely);
+                tally.quality.add(call, &grade);
+            },
+        );
         if figures.is_some() {
             let (is_timely, is_correct) = (is_timely == Some(true), grade.passed() == Some(true));
             self.timeline(repeat, call.ended_us)?.add_done(
@@ -363,7 +380,11 @@ impl<'a> Evidence<'a> {
             self.capped.insert(phase);
         }
         let max_tokens = call.context.max_tokens.unwrap_or(workload.classes[class].max_tokens);
-        self.oddities.add(call, self.run, max_tokens);
+        self.oddities.add(
+            call,
+            self.run,
+            Some(max_tokens).filter(|_| workload.classes[class].api.generates_tokens()),
+        );
         Ok(())
     }
 
@@ -397,6 +418,13 @@ impl<'a> Evidence<'a> {
         let is_waste = self.delivered.is_waste(execution);
         let groups = (Some(phase), Some(class));
         self.tallies.each(repeat, groups, |tally| tally.storm.add_execution(execution, is_waste));
+        self.tallies.each_of_destination(
+            repeat,
+            execution.replica,
+            execution.model.as_deref(),
+            |tally| tally.storm.add_execution(execution, is_waste),
+        );
+        self.swaps.add_execution(execution);
         if let Some(step) = self.step(repeat, execution.observed.sent_us) {
             step.storm.add_execution(execution, is_waste);
         }
@@ -406,7 +434,10 @@ impl<'a> Evidence<'a> {
         Ok(())
     }
 
-    fn add_sample(&mut self, Sample { repeat, at_us, reading }: Sample) -> Result<(), String> {
+    fn add_sample(
+        &mut self,
+        Sample { repeat, at_us, replica, reading }: Sample,
+    ) -> Result<(), String> {
         let phase = (Some(self.timeline(repeat, at_us)?.phase_at(at_us)), None);
         match reading {
             Reading::Gpus(readings) => {
@@ -414,14 +445,22 @@ impl<'a> Evidence<'a> {
                 if let Some(step) = self.existing_step(repeat, at_us) {
                     raise(&mut step.peak_gpu_memory_mib, together(&readings).memory_mib);
                 }
-                self.tallies.each(repeat, phase, |tally| tally.sampled.add_gpus(&readings));
+                let joules = self.energy.growth(repeat, &readings);
+                self.tallies.each(repeat, phase, |tally| {
+                    tally.sampled.add_gpus(&readings);
+                    tally.sampled.joules.add(joules);
+                });
             }
             Reading::Server(reading) => {
                 if let Some(step) = self.step(repeat, at_us) {
                     raise(&mut step.peak_server_queue, reading.waiting);
                 }
-                let previous =
-                    reading.totals.and_then(|totals| self.latest_totals.insert(repeat, totals));
+                let previous = reading
+                    .totals
+                    .and_then(|totals| self.latest_totals.insert((repeat, replica), totals));
+                self.tallies.each_of_destination(repeat, replica, None, |tally| {
+                    tally.sampled.add_server(&reading, previous)
+                });
                 self.tallies
                     .each(repeat, phase, |tally| tally.sampled.add_server(&reading, previous));
             }

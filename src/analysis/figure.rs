@@ -3,6 +3,7 @@
 use serde::Serialize;
 
 use super::Stats;
+use super::energy::Energy;
 use super::worst::{self, Setting, Way};
 use crate::record::Figures;
 use crate::terms::Outcome;
@@ -70,7 +71,17 @@ pub struct Share {
     good: Way,
 }
 
-static CLOCKS: [Clock; 11] = {
+/// The gaps between chunks. Unlike any other time, it has many values for each call.
+pub const GAPS: &str = "itl";
+
+/// No limit names this time. `prompt_tokens_per_s_per_user` is taken from it.
+static PROMPT_PACE: Clock = Clock {
+    name: "prompt_pace",
+    pick: |call| call.prompt_pace_us,
+    source: "prompt_tokens_per_s_per_user",
+};
+
+static CLOCKS: [Clock; 13] = {
     const fn clock(
         name: &'static str,
         source: &'static str,
@@ -85,6 +96,8 @@ static CLOCKS: [Clock; 11] = {
         clock("prefill", "prefill_ms", |call| call.prefill_us),
         clock("decode", "decode_ms", |call| call.decode_us),
         clock("tpot", "tpot_ms", |call| call.tpot_us),
+        clock(GAPS, "itl_ms", |call| call.longest_gap_us),
+        clock("longest_gap", "itl_ms", |call| call.longest_gap_us),
         // A reply that held only reasoning has no first answer. `u64::MAX` marks it as unanswered.
         clock("first_answer", "ttft_ms", |call| {
             call.ttft_us.map(|_| call.first_answer_us.unwrap_or(u64::MAX))
@@ -96,7 +109,7 @@ static CLOCKS: [Clock; 11] = {
     ]
 };
 
-static AMOUNTS: [Amount; 10] = {
+static AMOUNTS: [Amount; 20] = {
     use Way::{Down, Up};
     const fn number(
         name: &'static str,
@@ -141,10 +154,69 @@ static AMOUNTS: [Amount; 10] = {
             "output_tokens",
             None,
             |stats| {
-                let mean = stats.output_tokens? as f64 / stats.completed as f64;
+                let mean = stats.output_tokens? as f64 / stats.gaps.tokens.generated() as f64;
                 (stats.completed > 0).then_some(mean)
             },
             worst::answer_tokens,
+        ),
+        number(
+            "reasoning_tokens",
+            "reasoning_tokens",
+            None,
+            |stats| Some(stats.rates.reasoning_tokens? as f64),
+            |stats, setting| worst::tokens(stats, stats.gaps.tokens.reasoning, setting),
+        ),
+        number(
+            "output_tokens_per_s",
+            "output_tokens",
+            Some(Up),
+            |stats| stats.rates.output_tokens_per_s,
+            |stats, _| worst::tokens_per_s(stats, stats.gaps.tokens.output),
+        ),
+        number(
+            "prompt_tokens_per_s",
+            "prompt_tokens",
+            Some(Up),
+            |stats| stats.rates.prompt_tokens_per_s,
+            |stats, _| worst::tokens_per_s(stats, stats.gaps.tokens.prompt),
+        ),
+        // These two are taken from the ranks of a time: see `Figure::pace`.
+        number("output_tokens_per_s_per_user", "tpot_ms", Some(Up), |_| None, |_, _| None),
+        number("prompt_tokens_per_s_per_user", PROMPT_PACE.source, Some(Up), |_| None, |_, _| None),
+        number(
+            "cost_per_million_output_tokens",
+            "cost",
+            Some(Down),
+            |stats| stats.rates.cost_per_million_output_tokens,
+            |stats, setting| worst::cost(stats, stats.gaps.tokens.output, setting),
+        ),
+        number(
+            "cost_per_million_prompt_tokens",
+            "cost",
+            Some(Down),
+            |stats| stats.rates.cost_per_million_prompt_tokens,
+            |stats, setting| worst::cost(stats, stats.gaps.tokens.prompt, setting),
+        ),
+        number(
+            "energy_j",
+            "gpu_energy",
+            Some(Down),
+            |stats| stats.energy_j,
+            |stats, _| worst::energy(stats, stats.energy_j),
+        ),
+        number(
+            "joules_per_output_token",
+            "gpu_energy",
+            Some(Down),
+            |stats| Energy::of(&[stats]).joules_per_output_token,
+            |stats, _| worst::energy(stats, Energy::of(&[stats]).joules_per_output_token),
+        ),
+        number(
+            "wasted_energy_j",
+            "gpu_energy",
+            Some(Down),
+            |stats| Energy::of(&[stats]).wasted_energy_j,
+            |stats, _| worst::energy(stats, Energy::of(&[stats]).wasted_energy_j),
         ),
         number(
             "amplification",
@@ -250,6 +322,10 @@ impl PartialEq for Figure {
 impl Figure {
     /// Parses a figure's name, such as `ttft.p95` or `failed`.
     pub fn named(name: &str) -> Option<Self> {
+        // The summary has the figures of energy under `gpu`.
+        if let Some(own) = name.strip_prefix("gpu.") {
+            return Self::all().find(|figure| figure.is_of_energy() && figure.name() == own);
+        }
         if let Some((clock, statistic)) = name.split_once('.') {
             let clock = CLOCKS.iter().find(|known| known.name == clock)?;
             return Some(Self::Time(clock, Statistic::named(statistic)?));
@@ -300,9 +376,36 @@ impl Figure {
         matches!(self, Self::Time(..) | Self::Amount(_) | Self::Share(_))
     }
 
-    /// Returns whether the figure is sampled from the server or the GPU, and so has no class.
+    /// Returns whether the figure is of the whole server or GPU, and so has no class.
     pub fn is_sampled(self) -> bool {
         matches!(self.name(), "server_queue" | "kv_use" | "gpu_memory")
+            || self.is_of_energy()
+            || self.needs_price()
+    }
+
+    /// A phase's calls use energy in later phases too, so such a figure has no phase either.
+    pub fn is_of_energy(self) -> bool {
+        matches!(self, Self::Amount(amount) if amount.source == "gpu_energy")
+    }
+
+    pub fn needs_price(self) -> bool {
+        matches!(self, Self::Amount(amount) if amount.source == "cost")
+    }
+
+    pub fn needs_gaps(self) -> bool {
+        matches!(self, Self::Time(clock, _) if clock.source == "itl_ms")
+    }
+
+    /// If the figure is a speed for each user, returns the median time that it is the inverse of, and
+    /// the tokens that this time is for.
+    pub(super) fn pace(self) -> Option<(Self, f64)> {
+        match self.name() {
+            "output_tokens_per_s_per_user" => Some((Self::named("tpot.p50")?, 1.0)),
+            "prompt_tokens_per_s_per_user" => {
+                Some((Self::Time(&PROMPT_PACE, Statistic::Percentile(50_000)), 1000.0))
+            }
+            _ => None,
+        }
     }
 
     pub fn needs_deadline(self) -> bool {
@@ -316,11 +419,12 @@ impl Figure {
     /// Returns whether refusing calls makes the figure worse.
     pub fn counts_lost_calls(self) -> bool {
         let shares = ["failed", "completed", "timely", "refused", "recovered", "recovery_time"];
-        shares.contains(&self.name()) || self.is_per_hour()
+        shares.contains(&self.name()) || self.is_throughput() || self.needs_price()
     }
 
-    pub fn is_per_hour(self) -> bool {
-        self.name().ends_with("_per_hour")
+    /// Below capacity, such a figure only echoes the load that is offered.
+    pub fn is_throughput(self) -> bool {
+        self.name().ends_with("_per_hour") || self.name().ends_with("_per_s")
     }
 
     /// Returns how many calls each repeat needs for `FEWEST_BEYOND` to lie beyond the percentile.
@@ -336,7 +440,12 @@ impl Figure {
 
 impl Clock {
     pub fn needs_stream(&self) -> bool {
-        matches!(self.name, "ttft" | "first_answer")
+        matches!(self.name, "ttft" | "first_answer" | GAPS | "longest_gap" | "prompt_pace")
+    }
+
+    /// Embeddings and rerank have no such time, so their calls do not count for it.
+    pub fn needs_output(&self) -> bool {
+        self.needs_stream() || matches!(self.name, "queue_wait" | "prefill" | "decode" | "tpot")
     }
 }
 
@@ -355,13 +464,19 @@ impl Statistic {
     /// Computes the statistic of `values`, which must not be empty. A percentile is the value of
     /// rank ceil(q n), with no interpolation.
     pub fn of(self, values: &mut [f64]) -> f64 {
-        let count = values.len() as u64;
-        let rank = match self {
-            Self::Mean => return values.iter().sum::<f64>() / count as f64,
-            Self::Max => count,
-            Self::Percentile(parts) => (count * parts).div_ceil(PARTS),
-        };
-        *values.select_nth_unstable_by(rank as usize - 1, f64::total_cmp).1
+        match self.rank(values.len() as u64) {
+            Some(rank) => *values.select_nth_unstable_by(rank as usize - 1, f64::total_cmp).1,
+            None => values.iter().sum::<f64>() / values.len() as f64,
+        }
+    }
+
+    /// Returns the statistic's rank among `count` values, from 1. The mean has none.
+    pub fn rank(self, count: u64) -> Option<u64> {
+        match self {
+            Self::Mean => None,
+            Self::Max => Some(count),
+            Self::Percentile(parts) => Some(count.saturating_mul(parts).div_ceil(PARTS)),
+        }
     }
 }
 

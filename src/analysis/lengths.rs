@@ -14,6 +14,7 @@ const SHORTER: f64 = 0.9;
 const FEWEST_ANSWERS: usize = 30;
 /// The lengths at these percentiles are compared, since cutting the longest hardly moves the mean.
 const TAILS: [usize; 3] = [90, 95, 98];
+const MOST_ADDED_GAPS: usize = 1 << 16;
 
 /// Holds the length of each answer that is not blank. The fields are narrow, as there may be
 /// millions.
@@ -158,6 +159,9 @@ impl<'a> Shorter<'a> {
             return worst::lose(call);
         }
         let saved_us = (to.saturating_sub(from) as f64 * (before - after) / steps).ceil();
+        // The missing chunks might each have taken as long as the slowest.
+        let slowest = answer.gaps_us.iter().max().copied().into_iter().cycle();
+        answer.gaps_us.extend(slowest.take(((before - after) as usize).min(MOST_ADDED_GAPS)));
         let ends = [&mut answer.ended_us, &mut call.ended_us];
         for time in ends.into_iter().chain(&mut answer.server_decode_us) {
             *time = time.saturating_add(saved_us as u64);

@@ -80,6 +80,10 @@ impl<'a> Measured<'a> {
             wholeness = discounted.into_wholeness();
         }
         let shorter = shorter.map(|shorter| shorter.words);
+        let of_energy = readings.iter_mut().filter(|(measure, _)| measure.figure.is_of_energy());
+        for (_, reading) in of_energy.filter(|_| shorter.is_some()) {
+            reading.worst = Err("shorter answers take less energy".to_owned());
+        }
         Ok(Self { run, summary, shorter, eased_storm, readings, lengths })
     }
 
@@ -108,7 +112,7 @@ impl<'a> Sweep<'a> {
         let mut rankings = Rankings::new(measures);
         let evidence = Evidence::gather(run, wholeness, &slices, |call, (phase, class)| {
             inspect(call, class);
-            rankings.add(call, (phase, class), run.workload.classes[class].streams);
+            rankings.add(call, (phase, class), &run.workload.classes[class]);
         })?;
         Ok(Self { evidence, rankings })
     }
@@ -166,9 +170,11 @@ impl<'a> Sweep<'a> {
         // A limit that asks for a bad figure has no worst case to fear.
         let at_worst =
             at_worst && measure.figure.good_way().is_none_or(|way| way == measure.wanted);
-        let setting = Setting { wanted: measure.wanted, max_tokens: summary.max_tokens };
+        let price_per_hour = self.evidence.run.workload.price_per_hour;
+        let setting =
+            Setting { wanted: measure.wanted, max_tokens: summary.max_tokens, price_per_hour };
         match measure.figure {
-            Figure::Amount(amount) => {
+            Figure::Amount(amount) if measure.figure.pace().is_none() => {
                 let value =
                     if at_worst { (amount.worst)(stats, setting) } else { (amount.pick)(stats) };
                 Some(Point::exact(value?, stats.calls))

@@ -4,6 +4,7 @@ mod clients;
 mod demand;
 mod distribution;
 mod drift;
+mod energy;
 mod evidence;
 mod faults;
 mod figure;
@@ -25,8 +26,10 @@ mod sources;
 mod spans;
 mod stats;
 mod storm;
+mod swaps;
 mod tallies;
 mod tested;
+mod tokens;
 mod verdict;
 mod warnings;
 mod worst;
@@ -38,6 +41,7 @@ use serde::{Serialize, Serializer};
 
 pub use clients::Client;
 pub use distribution::{Curve, Distribution, Latency};
+pub use energy::Energy;
 pub use faults::FaultSummary;
 pub use figure::{Figure, Unit};
 pub use generator::{Generator, TOLERATED_DELAY_MS};
@@ -50,6 +54,7 @@ pub use recovery::{Aftermath, Milestones, Recovery, doubts as recovery_doubts};
 pub use samples::GpuFigures;
 pub use series::Step;
 pub use stats::Stats;
+pub use swaps::Swaps;
 pub use tallies::Slice;
 pub use tested::Tested;
 pub use verdict::sentence;
@@ -58,6 +63,7 @@ pub use worst::Way;
 use crate::error::Result;
 use crate::record::{self, Capacity, ColdMethod, Imported, PredictedRange, Run, RunEnd, Wholeness};
 use crate::schedule::surge;
+use crate::secrets::masked_url;
 use crate::terms::{CacheState, ServerKind, Warning, WarningCode, Work};
 use crate::units::millis;
 use demand::PeakDemand;
@@ -90,6 +96,17 @@ pub struct Summary {
     #[serde(serialize_with = "in_order")]
     #[schemars(with = "BTreeMap<String, Stats>")]
     pub classes: Vec<(String, Stats)>,
+    /// By URL. Empty for one server. A call counts where its last attempt went, and an execution where
+    /// it was sent.
+    #[serde(serialize_with = "in_order")]
+    #[schemars(with = "BTreeMap<String, Stats>")]
+    pub replicas: Vec<(String, Stats)>,
+    /// Empty for one model.
+    #[serde(serialize_with = "in_order")]
+    #[schemars(with = "BTreeMap<String, Stats>")]
+    pub models: Vec<(String, Stats)>,
+    /// Null unless a server that can tell its loaded models was asked for several.
+    pub swaps: Option<Swaps>,
     /// Empty unless there are conversations. Turn 20 stands for all later ones too.
     pub turns: Vec<Turn>,
     /// Of a fan-out.
@@ -157,6 +174,14 @@ impl Summary {
         let classes = workload.classes.iter().zip(&tallies.classes).filter_map(|(class, tally)| {
             Some((class.name.clone()?, tally.stats(class.deadline.is_some(), class.streams)))
         });
+        let urls = workload.urls();
+        // A server or a model that got only streamed calls has a TTFT, whatever the others got.
+        let of_part = |tally: &stats::Tally| tally.stats(workload.has_deadline(), true);
+        let replicas = tallies
+            .replicas
+            .iter()
+            .map(|(&place, tally)| (masked_url(urls[place]), of_part(tally)));
+        let models = tallies.models.iter().map(|(name, tally)| (name.clone(), of_part(tally)));
         let names = workload.phases.iter().map(|phase| phase.name.clone());
         let max_tokens = evidence.oddities.max_tokens.filter(|_| run.header.has_own_load());
         let mut summary = Self {
@@ -173,6 +198,9 @@ impl Summary {
             repeats: tallies.repeats.values().map(stats).collect(),
             phases: names.zip(tallies.phases.iter().map(stats)).collect(),
             classes: classes.collect(),
+            replicas: replicas.collect(),
+            models: models.collect(),
+            swaps: evidence.swaps.summary(),
             turns: evidence.parts.turns(are_streamed),
             tasks: evidence.parts.tasks(),
             marked: evidence.parts.marked(are_streamed),
@@ -192,6 +220,9 @@ impl Summary {
             sources: BTreeMap::new(),
             warnings: Vec::new(),
         };
+        let energy =
+            Energy::of(&summary.states().into_iter().map(|(_, stats)| stats).collect::<Vec<_>>());
+        summary.gpu.iter_mut().for_each(|gpu| gpu.energy = energy);
         summary.sources = sources::of(&summary, evidence);
         summary.warnings = warnings::of(&summary, evidence);
         summary.verdict = verdict::of(&summary, evidence);

@@ -39,10 +39,13 @@ pub struct Oddities {
 }
 
 impl Oddities {
-    pub fn add(&mut self, call: &CallRecord, run: &Run, max_tokens: u64) {
+    /// `max_tokens` is `None` if the call's API generates no tokens.
+    pub fn add(&mut self, call: &CallRecord, run: &Run, max_tokens: Option<u64>) {
         self.prompts_used.insert(call.prompt);
-        let (least, most) = self.max_tokens.unwrap_or((max_tokens, max_tokens));
-        self.max_tokens = Some((least.min(max_tokens), most.max(max_tokens)));
+        if let Some(own) = max_tokens {
+            let (least, most) = self.max_tokens.unwrap_or((own, own));
+            self.max_tokens = Some((least.min(own), most.max(own)));
+        }
         if call.outcome == Outcome::Unfinished {
             let age = call.age_us();
             let (youngest, oldest) = self.unfinished_ages_us.unwrap_or((age, age));
@@ -64,7 +67,7 @@ impl Oddities {
         }
         self.with_hidden_reasoning += u64::from(answer.hidden_tokens() > 0);
         self.shorter_than_asked +=
-            u64::from(answer.output_tokens.is_some_and(|tokens| tokens < max_tokens));
+            u64::from(answer.output_tokens.is_some_and(|tokens| Some(tokens) < max_tokens));
         if let Some(found) = answer.prompt_tokens.and_then(|counted| truncation(call, run, counted))
         {
             self.truncated += 1;
@@ -80,7 +83,11 @@ fn truncation(call: &CallRecord, run: &Run, counted: u64) -> Option<(u64, u64, T
     if counted < least {
         return Some((least, counted, Truncation::UnderLeast));
     }
-    let context = pin.value("runtime.context_length")?.as_u64()?;
+    // The pin's context length is that of the first model, and holds for each text of a batch.
+    let is_one_prompt = call.answer()?.results.is_none_or(|results| results == 1);
+    let is_pinned = call.context.model.is_none() || call.context.model == pin.text("model.name");
+    let context =
+        pin.value("runtime.context_length").filter(|_| is_one_prompt && is_pinned)?.as_u64()?;
     if counted == context {
         return Some((least, counted, Truncation::FillsContext));
     }

@@ -2,8 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::figure::{Clock, Figure, Statistic};
+use super::distribution::Times;
+use super::figure::{Clock, Figure, GAPS, Statistic};
 use super::{Among, Measure, Point, Slice};
+use crate::config::Class;
 use crate::record::{CallRecord, Figures};
 use crate::terms::{Outcome, Repeat};
 use crate::units::millis;
@@ -24,28 +26,38 @@ struct Ranks {
     lacking: usize,
     /// Counts the answers of one token, which have no time per token.
     too_short: usize,
+    /// The gaps between chunks are too many to list, so they are ranked to three digits.
+    gaps: Times,
+    /// The unanswered calls, and then the calls whose gaps are left out or unknown, could have had this
+    /// many gaps.
+    missing_gaps: [u64; 2],
 }
 
 impl Rankings {
     pub fn new(measures: &[Measure]) -> Self {
         let entries = measures.iter().filter_map(|measure| {
-            let Figure::Time(clock, _) = measure.figure else { return None };
+            let figure = measure.figure.pace().map_or(measure.figure, |(time, _)| time);
+            let Figure::Time(clock, _) = figure else { return None };
             Some(((measure.slice, measure.among, clock.name), (clock, ByRepeat::new())))
         });
         Self(entries.collect())
     }
 
-    pub fn add(&mut self, call: &CallRecord, (phase, class): (usize, usize), streams: bool) {
+    pub fn add(&mut self, call: &CallRecord, (phase, class): (usize, usize), own: &Class) {
         let (repeat, figures) = (call.place.repeat, call.figures());
         for (&(slice, among, _), (clock, repeats)) in &mut self.0 {
             if !slice.holds(repeat.state, (Some(phase), Some(class)))
-                || (clock.needs_stream() && !streams)
+                || (clock.needs_stream() && !own.streams)
+                || (clock.needs_output() && !own.api.generates_tokens())
                 || (among == Among::NotRefused && call.outcome == Outcome::Refused)
             {
                 continue;
             }
             let ranks = repeats.entry(repeat).or_default();
             match among {
+                _ if clock.name == GAPS => {
+                    ranks.add_gaps(call, among, call.context.max_tokens.unwrap_or(own.max_tokens))
+                }
                 Among::Completed if figures.is_none() => ranks.left_out += 1,
                 _ => ranks.add(call, figures.as_ref(), clock),
             }
@@ -53,9 +65,17 @@ impl Rankings {
     }
 
     pub fn point(&self, measure: Measure, repeat: Repeat, at_worst: bool) -> Option<Point> {
+        if let Some((figure, tokens)) = measure.figure.pace() {
+            let time = self.point(Measure { figure, ..measure }, repeat, at_worst)?;
+            return (time.value > 0.0).then(|| Point::exact(tokens * 1e3 / time.value, time.base));
+        }
         let Figure::Time(clock, statistic) = measure.figure else { return None };
         let ranks = self.0.get(&(measure.slice, measure.among, clock.name))?.1.get(&repeat)?;
-        if at_worst { ranks.worst(statistic) } else { ranks.seen(clock, statistic) }
+        match at_worst {
+            _ if clock.name == GAPS => ranks.of_gaps(statistic, at_worst),
+            true => ranks.worst(statistic),
+            false => ranks.seen(clock, statistic),
+        }
     }
 }
 
@@ -72,14 +92,39 @@ impl Ranks {
             None | Some(Some(u64::MAX)) => self.unanswered_ms.push(millis(least_us(call, clock))),
             Some(Some(micros)) => self.answered_ms.push(millis(micros)),
             Some(None) if clock.name == "tpot" && has_one_token(call) => self.too_short += 1,
+            Some(None) if clock.name == "longest_gap" && has_one_token(call) => self.too_short += 1,
             Some(None) => self.lacking += 1,
         }
+    }
+
+    fn add_gaps(&mut self, call: &CallRecord, among: Among, max_tokens: u64) {
+        match call.answer() {
+            None => self.missing_gaps[usize::from(among == Among::Completed)] += max_tokens,
+            Some(answer) if answer.gaps_us.is_empty() && !has_one_token(call) => {
+                self.missing_gaps[1] += max_tokens
+            }
+            Some(answer) => self.gaps.add_all(&answer.gaps_us),
+        }
+    }
+
+    /// Each gap that is missing counts as endless.
+    fn of_gaps(&self, statistic: Statistic, at_worst: bool) -> Option<Point> {
+        let [unanswered, unknown] = self.missing_gaps;
+        let endless = unanswered + if at_worst { unknown } else { 0 };
+        let with = |endless| match statistic.rank(self.gaps.count() + endless) {
+            Some(0) => None,
+            Some(rank) => Some(self.gaps.at_rank(rank)),
+            None => self.gaps.with_unanswered(endless).map(|all| all.mean),
+        };
+        let value = with(endless)?.ms().unwrap_or(f64::INFINITY);
+        let at_least = if value.is_finite() { value } else { 0.0 };
+        Some(Point { value, at_least, base: self.gaps.count() + endless })
     }
 
     fn seen(&self, clock: &Clock, statistic: Statistic) -> Option<Point> {
         // The report's time per token is of the answers that have one. For any other figure,
         // missing times could hide the slow calls.
-        let may_lack = clock.name == "tpot" && !self.answered_ms.is_empty();
+        let may_lack = matches!(clock.name, "tpot" | "longest_gap") && !self.answered_ms.is_empty();
         if self.lacking + self.too_short > 0 && !may_lack {
             return None;
         }

@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::Serialize;
 
+use super::energy::{Energy, Joules};
 use crate::record::{GpuInfo, GpuReading, ServerReading, Total, Totals};
 
 /// Summarises the samples that were taken while one group of calls ran.
@@ -13,6 +14,7 @@ pub struct Sampled {
     pub peak_queue: Option<f64>,
     pub peak_kv_use_pct: Option<f64>,
     pub peak_gpu_memory_mib: Option<f64>,
+    pub joules: Joules,
     growth: Totals,
 }
 
@@ -30,6 +32,8 @@ pub struct GpuSummary {
     /// These figures cover all GPUs together.
     #[serde(flatten)]
     pub total: GpuFigures,
+    #[serde(flatten)]
+    pub energy: Energy,
     pub samples: u64,
     pub devices: Vec<GpuDevice>,
 }
@@ -103,6 +107,7 @@ pub fn together(readings: &[GpuReading]) -> GpuReading {
         utilisation_pct: sum(|gpu| gpu.utilisation_pct)
             .map(|sum| sum / readings.len().max(1) as f64),
         power_w: sum(|gpu| gpu.power_w),
+        energy_j: None,
     }
 }
 
@@ -143,7 +148,7 @@ impl GpuTally {
         };
         let devices = infos.iter().filter_map(device).collect();
         let (total, samples) = (self.total.figures(), self.samples);
-        (samples > 0).then_some(GpuSummary { total, samples, devices })
+        (samples > 0).then_some(GpuSummary { total, energy: Energy::default(), samples, devices })
     }
 }
 

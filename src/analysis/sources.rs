@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use super::Summary;
 use super::evidence::Evidence;
+use super::stats::NO_OUTPUT;
 
 const MEASURED: &str = "measured";
 const SERVER: &str = "server";
 const DERIVED: &str = "derived";
+/// These figures of answers have a meaning for embeddings and rerank too.
+const OF_ANY_API: [&str; 4] = ["e2e_ms", "prompt_tokens", "cached_tokens", "cost"];
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, String> {
     let (_, stats) = summary.headline();
     let kind = evidence.run.header.pin.server_kind().unwrap_or_default();
-    let [untimed, uncached] = match kind.reporting_flags() {
-        Some(flags) => flags.map(|flag| format!("start {} with {flag}", kind.title())),
-        None => ["the server does not report its prefill time", "the server does not report it"]
-            .map(str::to_owned),
-    };
+    let [untimed, uncached] = kind
+        .reporting_flags()
+        .map(|flag| flag.map(|flag| format!("start {} with {flag}", kind.title())));
+    let untimed = untimed.unwrap_or("the server does not report its prefill time".to_owned());
+    let uncached = uncached.unwrap_or("the server does not report it".to_owned());
     let uncounted = "the server did not count the tokens of every answer";
 
     let unstreamed = "the answers were not streamed";
@@ -26,7 +29,33 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
     };
     let decode = if stats.ttft_ms.is_some() { MEASURED } else { SERVER };
 
+    let no_gaps = match stats.ttft_ms {
+        None => unstreamed,
+        Some(_) if evidence.run.header.simulation.is_some() => {
+            "a simulation times every token only if a limit names `itl` or `longest_gap`"
+        }
+        Some(_) => "no answer had two chunks, or an older release made the run",
+    };
+    let (rates, price) = (&stats.rates, evidence.run.workload.price_per_hour);
+    let has_cost =
+        rates.cost_per_million_output_tokens.or(rates.cost_per_million_prompt_tokens).is_some();
+    let no_cost = price.map_or("the workload has no `price_per_hour`", |_| uncounted);
+    let no_prompt_rate = if stats.ttft_ms.is_some() { uncounted } else { unstreamed };
     let of_answers = [
+        ("itl_ms", stats.itl_ms.is_some(), MEASURED, no_gaps),
+        (
+            "reasoning_tokens",
+            rates.reasoning_tokens.is_some(),
+            SERVER,
+            "the server does not count them apart from the output",
+        ),
+        (
+            "prompt_tokens_per_s_per_user",
+            rates.prompt_tokens_per_s_per_user.is_some(),
+            DERIVED,
+            no_prompt_rate,
+        ),
+        ("cost", has_cost, DERIVED, no_cost),
         ("e2e_ms", stats.e2e_ms.is_some(), MEASURED, ""),
         ("ttft_ms", stats.ttft_ms.is_some(), MEASURED, unstreamed),
         ("queue_wait_ms", stats.queue_wait_ms.is_some(), DERIVED, &untimed),
@@ -39,6 +68,9 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
     ]
     .map(|(figure, is_known, source, why)| match stats.completed {
         0 => (figure, false, source, "no call completed"),
+        _ if stats.no_output_why.is_some() && !OF_ANY_API.contains(&figure) => {
+            (figure, false, source, NO_OUTPUT)
+        }
         _ => (figure, is_known, source, why),
     });
 
@@ -77,6 +109,18 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
         of_gpu("gpu_server_memory", gpu.and_then(|gpu| gpu.peak_server_memory_mib)),
         of_gpu("gpu_utilisation", gpu.and_then(|gpu| gpu.mean_utilisation_pct)),
         of_gpu("gpu_power", gpu.and_then(|gpu| gpu.mean_power_w)),
+        (
+            "gpu_energy",
+            stats.energy_j.is_some(),
+            MEASURED,
+            if summary.simulated { "a simulated GPU uses none" } else { no_gpu("gpu_energy") },
+        ),
+        (
+            "swaps",
+            summary.swaps.is_some(),
+            MEASURED,
+            why("swaps").unwrap_or("no server was asked for several models"),
+        ),
     ];
     let describe = |(figure, is_known, source, why): (&'static str, bool, &str, &str)| {
         let source = if summary.simulated { "simulated" } else { source };

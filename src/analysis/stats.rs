@@ -10,12 +10,14 @@ use super::distribution::{Curve, Distribution, Times};
 use super::quality::{Answers, Quality, QualityTally};
 use super::samples::{Sampled, ServerMeans};
 use super::storm::Storm;
+use super::tokens::{TokenRates, Tokens};
 use crate::record::{AttemptRecord, CallRecord, Figures};
 use crate::terms::Outcome;
 use crate::units::seconds;
 
 /// Error messages that quote numbers all differ, so past this many they count as "other errors".
 const MOST_ERROR_KINDS: usize = 50;
+pub const NO_OUTPUT: &str = "embeddings and rerank give one whole reply, with no output tokens";
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Stats {
@@ -32,6 +34,8 @@ pub struct Stats {
     pub output_tokens: Option<u64>,
     pub prompt_tokens: Option<u64>,
     pub cached_tokens: Option<u64>,
+    #[serde(flatten)]
+    pub rates: TokenRates,
     /// What `completed_per_hour` divides by.
     pub span_s: f64,
     pub completed_per_hour: Option<f64>,
@@ -56,6 +60,10 @@ pub struct Stats {
     pub prefill_ms: Option<Distribution>,
     pub decode_ms: Option<Distribution>,
     pub tpot_ms: Option<Distribution>,
+    /// The gaps between an answer's chunks of output.
+    pub itl_ms: Option<Distribution>,
+    /// Each answer's longest such gap.
+    pub longest_gap_ms: Option<Distribution>,
     pub e2e_ms: Option<Distribution>,
     pub send_lag_ms: Option<Distribution>,
     pub ttft_all_ms: Option<Distribution>,
@@ -65,6 +73,11 @@ pub struct Stats {
     pub peak_server_queue: Option<f64>,
     pub peak_kv_use_pct: Option<f64>,
     pub peak_gpu_memory_mib: Option<f64>,
+    /// What the GPUs used meanwhile. Null for a class, a model or a replica.
+    pub energy_j: Option<f64>,
+    /// Says why the figures of output are null, if these calls' API generates no tokens.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub no_output_why: Option<&'static str>,
     /// Holds the percentile curves of TTFT and of end-to-end time, with unanswered calls included.
     #[serde(skip)]
     pub curves: [Curve; 2],
@@ -81,10 +94,8 @@ pub struct Gaps {
     pub never_sent: u64,
     /// The gateway refused the attempt that decided these calls.
     pub shed: u64,
-    /// These answers came with no count of their tokens.
-    pub uncounted: u64,
-    /// The other answers had this many tokens.
-    pub counted_tokens: u64,
+    /// These sums also count the answers that came with no count of their tokens.
+    pub tokens: Tokens,
     /// The per-hour figures divide by a time that lost calls, of any class, may have shortened.
     pub span_may_be_cut_short: bool,
 }
@@ -115,9 +126,7 @@ pub struct Tally {
     with_deadline: u64,
     timely: u64,
     pub storm: Storm,
-    output_tokens: TokenSum,
-    prompt_tokens: TokenSum,
-    cached_tokens: TokenSum,
+
     errors: BTreeMap<String, u64>,
     ttft: Times,
     /// Holds the TTFT of each call that the user interrupted in the midst of its answer.
@@ -130,6 +139,9 @@ pub struct Tally {
     prefill: Times,
     decode: Times,
     tpot: Times,
+    itl: Times,
+    longest_gap: Times,
+    prompt_pace: Times,
     e2e: Times,
     send_lag: Times,
     /// The sums are in the order of `Breakdown`'s fields.
@@ -145,15 +157,11 @@ pub struct Spans {
     pub measured_us: [f64; 3],
     /// Those times end with the last call, and some call was lost that might have ended later.
     pub may_be_cut_short: bool,
+    /// Only a group that had the servers to itself bears their price.
+    pub price_per_hour: Option<f64>,
     pub paced_calls: u64,
     pub paced_us: u64,
     pub sending_us: u64,
-}
-
-#[derive(Default)]
-struct TokenSum {
-    sum: u64,
-    has_gaps: bool,
 }
 
 impl Stats {
@@ -183,10 +191,7 @@ impl Tally {
             return;
         };
         self.gaps.blank += u64::from(call.is_blank());
-        self.gaps.uncounted += u64::from(answer.output_tokens.is_none());
-        self.output_tokens.add(answer.output_tokens);
-        self.prompt_tokens.add(answer.prompt_tokens);
-        self.cached_tokens.add(answer.cached_tokens);
+        self.gaps.tokens.add(answer);
     }
 
     /// Notes that the user's interruption, and not the server, left a call unanswered.
@@ -210,6 +215,9 @@ impl Tally {
         self.prefill.add(figures.prefill_us);
         self.decode.add(figures.decode_us);
         self.tpot.add(figures.tpot_us);
+        call.answer().into_iter().for_each(|answer| self.itl.add_all(&answer.gaps_us));
+        self.longest_gap.add(figures.longest_gap_us);
+        self.prompt_pace.add(figures.prompt_pace_us);
         self.e2e.add(Some(figures.e2e_us));
         let parts = [
             figures.client_wait_us,
@@ -251,6 +259,8 @@ impl Tally {
         errors.sort_by_key(|error| std::cmp::Reverse(error.calls));
         let has_ttft = streamed && self.ttft.count() == completed;
         let quality = self.quality.checked();
+        let (tokens, median) = (self.gaps.tokens, |times: &Times| times.distribution()?.p50.ms());
+        let paces_ms = [&self.tpot, &self.prompt_pace].map(median);
         let executions = self.storm.executions.filter(|_| calls > 0);
         Stats {
             calls,
@@ -259,9 +269,10 @@ impl Tally {
             timely,
             storm: self.storm.clone(),
             amplification: executions.map(|all| all as f64 / calls as f64),
-            output_tokens: self.output_tokens.total(),
-            prompt_tokens: self.prompt_tokens.total(),
-            cached_tokens: self.cached_tokens.total(),
+            output_tokens: tokens.output_total(),
+            prompt_tokens: tokens.prompt.total(),
+            cached_tokens: tokens.cached.total(),
+            rates: tokens.rates(completed_us / 1e6, paces_ms, self.spans.price_per_hour),
             span_s: completed_us / 1e6,
             completed_per_hour: per_hour(completed, completed_us),
             timely_per_hour: timely.and_then(|timely| per_hour(timely, timely_us)),
@@ -283,6 +294,8 @@ impl Tally {
             prefill_ms: self.prefill.distribution(),
             decode_ms: self.decode.distribution(),
             tpot_ms: self.tpot.distribution(),
+            itl_ms: self.itl.distribution(),
+            longest_gap_ms: self.longest_gap.distribution(),
             e2e_ms: self.e2e.distribution(),
             send_lag_ms: self.send_lag.distribution(),
             ttft_all_ms: ttft_all.with_unanswered(without_ttft).filter(|_| has_ttft),
@@ -292,15 +305,13 @@ impl Tally {
             peak_server_queue: self.sampled.peak_queue,
             peak_kv_use_pct: self.sampled.peak_kv_use_pct,
             peak_gpu_memory_mib: self.sampled.peak_gpu_memory_mib,
+            energy_j: self.sampled.joules.total(),
+            no_output_why: tokens.are_all_tokenless().then_some(NO_OUTPUT),
             curves: [
                 if has_ttft && is_timed { ttft_all.curve(without_ttft) } else { Curve::new() },
                 if is_timed { self.e2e.curve(calls - completed) } else { Curve::new() },
             ],
-            gaps: Gaps {
-                counted_tokens: self.output_tokens.sum,
-                span_may_be_cut_short: self.spans.may_be_cut_short,
-                ..self.gaps
-            },
+            gaps: Gaps { span_may_be_cut_short: self.spans.may_be_cut_short, ..self.gaps },
         }
     }
 
@@ -327,19 +338,9 @@ impl Spans {
             *sum += span;
         }
         self.may_be_cut_short |= other.may_be_cut_short;
+        self.price_per_hour = other.price_per_hour;
         self.paced_calls += other.paced_calls;
         self.paced_us = self.paced_us.saturating_add(other.paced_us);
         self.sending_us = self.sending_us.saturating_add(other.sending_us);
-    }
-}
-
-impl TokenSum {
-    fn add(&mut self, tokens: Option<u64>) {
-        self.sum = self.sum.saturating_add(tokens.unwrap_or(0));
-        self.has_gaps |= tokens.is_none();
-    }
-
-    fn total(&self) -> Option<u64> {
-        (!self.has_gaps).then_some(self.sum)
     }
 }

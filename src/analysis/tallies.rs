@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use super::clients::name_within;
 use super::spans::RepeatSpans;
 use super::stats::{Spans, Tally};
 use crate::record::Run;
-use crate::schedule::PlannedPhase;
+
 use crate::terms::{CacheState, Repeat};
 
 /// Selects the cold or the warm calls, optionally of one phase or class.
@@ -24,6 +25,10 @@ pub struct Tallies {
     pub repeats: BTreeMap<Repeat, Tally>,
     pub phases: Vec<Tally>,
     pub classes: Vec<Tally>,
+    /// These two cover warm repeats too. A call counts where its deciding attempt went.
+    pub replicas: BTreeMap<usize, Tally>,
+    pub models: BTreeMap<String, Tally>,
+    servers: usize,
     /// Holds a tally per repeat for each slice that a gate or a comparison asked for. These
     /// keep no times, as a gate ranks the exact ones.
     pub slices: BTreeMap<Slice, BTreeMap<Repeat, Tally>>,
@@ -52,6 +57,7 @@ impl Tallies {
             phases: run.schedule.phases.iter().map(|_| Tally::default()).collect(),
             classes: run.workload.classes.iter().map(|_| Tally::default()).collect(),
             slices: slices.iter().map(|&slice| (slice, BTreeMap::new())).collect(),
+            servers: run.workload.urls().len(),
             ..Self::default()
         }
     }
@@ -83,16 +89,39 @@ impl Tallies {
         class.into_iter().for_each(|class| add(&mut self.classes[class]));
     }
 
+    /// Applies `add` to the tallies of a record's server and model, where there are several.
+    pub fn each_of_destination(
+        &mut self,
+        repeat: Repeat,
+        replica: Option<usize>,
+        model: Option<&str>,
+        mut add: impl FnMut(&mut Tally),
+    ) {
+        if repeat.state == CacheState::Cold {
+            return;
+        }
+        if let Some(replica) = replica.filter(|&replica| self.servers > 1 && replica < self.servers)
+        {
+            add(self.replicas.entry(replica).or_default());
+        }
+        if let Some(model) = model {
+            add(self.models.entry(name_within(&self.models, model).to_owned()).or_default());
+        }
+    }
+
     pub fn all(&mut self) -> impl Iterator<Item = &mut Tally> {
         let sliced = self.slices.values_mut().flat_map(BTreeMap::values_mut);
         let groups =
             self.phases.iter_mut().chain(&mut self.classes).chain(self.repeats.values_mut());
-        [&mut self.cold, &mut self.warm].into_iter().chain(groups).chain(sliced)
+        let destinations = self.replicas.values_mut().chain(self.models.values_mut());
+        [&mut self.cold, &mut self.warm].into_iter().chain(groups).chain(sliced).chain(destinations)
     }
 
-    pub fn add_spans(&mut self, repeat: Repeat, timeline: &RepeatSpans, plans: &[PlannedPhase]) {
-        let whole = timeline.spans(plans, None);
-        let of_phase = |phase: usize| timeline.phase_spans(phase, &plans[phase]);
+    pub fn add_spans(&mut self, repeat: Repeat, timeline: &RepeatSpans, run: &Run) {
+        let (plans, price_per_hour) = (&run.schedule.phases, run.workload.price_per_hour);
+        let whole = Spans { price_per_hour, ..timeline.spans(plans, None) };
+        let of_phase =
+            |phase: usize| Spans { price_per_hour, ..timeline.phase_spans(phase, &plans[phase]) };
         // A class has no arrival schedule of its own, so it gets no offered or sent rate.
         let of_class = |spans: Spans| Spans { paced_calls: 0, paced_us: 0, sending_us: 0, ..spans };
         self.each(repeat, (None, None), |tally| tally.spans.add(whole));
@@ -104,6 +133,9 @@ impl Tallies {
             }
         }
         if repeat.state == CacheState::Warm {
+            for tally in self.replicas.values_mut().chain(self.models.values_mut()) {
+                tally.spans.add(Spans { price_per_hour: None, ..of_class(whole) });
+            }
             for (class, tally) in self.classes.iter_mut().enumerate() {
                 tally.spans.add(of_class(timeline.spans(plans, Some(class))));
             }

@@ -192,7 +192,8 @@ fn prompt_truncated(_: &Summary, evidence: &Evidence) -> Option<String> {
 
 fn short_output(summary: &Summary, evidence: &Evidence) -> Option<String> {
     let ((_, stats), sampling) = (summary.headline(), &evidence.run.workload.sampling);
-    let mean = stats.output_tokens.filter(|_| stats.completed > 0)? as f64 / stats.completed as f64;
+    let mean = stats.output_tokens.filter(|_| stats.completed > 0)? as f64
+        / stats.gaps.tokens.generated() as f64;
     let least_allowed = evidence.oddities.max_tokens?.0;
     let cause = match sampling.ignore_eos {
         true if evidence.oddities.shorter_than_asked > 0 => "the server did not keep to ignore_eos",
@@ -288,7 +289,8 @@ fn unknown_output(_: &Summary, evidence: &Evidence) -> Option<String> {
 }
 
 fn no_usage(summary: &Summary, _: &Evidence) -> Option<String> {
-    summary.headline().1.output_tokens.is_none().then(|| {
+    let (_, stats) = summary.headline();
+    stats.no_output_why.map_or(stats.output_tokens, |_| stats.prompt_tokens).is_none().then(|| {
         "the server did not report usage for every answer, so token counts are unknown; chunks \
          are not tokens, and are not counted in their place"
             .to_owned()

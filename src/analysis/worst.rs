@@ -5,6 +5,7 @@
 //! pick the bad ones.
 
 use super::Stats;
+use super::tokens::{TokenSum, cost_per_million};
 use crate::record::CallRecord;
 use crate::terms::Outcome;
 
@@ -21,6 +22,7 @@ pub struct Setting {
     pub wanted: Way,
     /// No answer can have more tokens than this.
     pub max_tokens: Option<u64>,
+    pub price_per_hour: Option<f64>,
 }
 
 /// Makes a completed call count as one that failed.
@@ -38,17 +40,37 @@ pub fn rate(stats: &Stats, seen: Option<f64>) -> Option<f64> {
 }
 
 pub fn output_tokens(stats: &Stats, setting: Setting) -> Option<f64> {
+    tokens(stats, stats.gaps.tokens.output, setting)
+}
+
+pub fn tokens(stats: &Stats, sum: TokenSum, setting: Setting) -> Option<f64> {
     let unknown = match setting.wanted {
         Way::Up => 0,
-        Way::Down => stats.calls - stats.completed + stats.gaps.uncounted,
+        Way::Down => stats.calls - stats.completed + sum.uncounted,
     };
     let most = if unknown > 0 { unknown as f64 * setting.max_tokens? as f64 } else { 0.0 };
-    (stats.completed > stats.gaps.uncounted).then_some(stats.gaps.counted_tokens as f64 + most)
+    (stats.gaps.tokens.generated() > sum.uncounted).then_some(sum.counted as f64 + most)
 }
 
 pub fn answer_tokens(stats: &Stats, setting: Setting) -> Option<f64> {
-    let left_out = if setting.wanted == Way::Up { stats.gaps.never_sent } else { 0 };
+    let never_sent = if setting.wanted == Way::Up { stats.gaps.never_sent } else { 0 };
+    let left_out = never_sent + stats.gaps.tokens.tokenless;
     Some(output_tokens(stats, setting)? / (stats.calls - left_out) as f64)
+}
+
+/// Losing the short answers would raise the mean of the others, so the mean is over all calls.
+pub fn tokens_per_s(stats: &Stats, sum: TokenSum) -> Option<f64> {
+    let calls_per_s = rate(stats, stats.completed_per_hour)? / 3600.0;
+    (sum.counted > 0).then(|| sum.counted as f64 / stats.calls as f64 * calls_per_s)
+}
+
+pub fn cost(stats: &Stats, sum: TokenSum, setting: Setting) -> Option<f64> {
+    cost_per_million(setting.price_per_hour, tokens_per_s(stats, sum))
+}
+
+/// Nothing shows how much energy a lost call would have taken.
+pub fn energy(stats: &Stats, seen: Option<f64>) -> Option<f64> {
+    seen.filter(|_| stats.answered() == stats.calls)
 }
 
 /// A call that the gateway refused would have taken an execution.

@@ -12,5 +12,8 @@ pub const PROTOCOL: Protocol = Protocol {
         body["messages"] = prompt.messages.into();
         merge(body, prompt.tools.into());
     },
+    own_sampling: None,
+    passes_cache_switch: true,
+    read_outline: None,
     read_payload: Some(read_chat_payload),
 };

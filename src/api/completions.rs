@@ -9,5 +9,8 @@ pub const PROTOCOL: Protocol = Protocol {
     limit_fields: &["max_completion_tokens", "max_tokens", "n_predict"],
     standard_limit: Some("max_tokens"),
     write_prompt: |prompt, body| body["prompt"] = prompt.text().into(),
+    own_sampling: None,
+    passes_cache_switch: true,
+    read_outline: None,
     read_payload: Some(read_chat_payload),
 };

@@ -17,8 +17,10 @@ pub use request::{Dialect, Freshness, Requests};
 pub use request_size::RequestSize;
 pub use stream::{ObserverSettings, ReplyObserver};
 
+use crate::config::Sampling;
+use crate::record::Observed;
 use crate::terms::{Api, Prompt};
-use stream::ReadPayload;
+use stream::{ReadOutline, ReadPayload};
 
 /// Everything that stormgauge knows about one API.
 pub struct Protocol {
@@ -32,9 +34,15 @@ pub struct Protocol {
     /// The limit field that every server knows.
     standard_limit: Option<&'static str>,
     write_prompt: fn(Prompt, &mut Value),
+    /// Gives the sampling fields of an API that does not take the server's fields for chat.
+    own_sampling: Option<fn(&Sampling) -> Value>,
+    /// Whether the field that keeps a request out of the prompt cache reaches the server's engine.
+    passes_cache_switch: bool,
     /// Reads one JSON payload of a reply, and copies its counts and timings. Without a reader, only
     /// the first byte and the end of a reply are observed.
     read_payload: Option<ReadPayload>,
+    /// Reads the outline of a reply that is too large to parse whole.
+    read_outline: Option<ReadOutline>,
 }
 
 impl Api {
@@ -61,8 +69,24 @@ impl Api {
         known.find(|(_, route)| route.split('/').skip(1).eq(steps()))
     }
 
-    pub fn generates_tokens(self) -> bool {
-        !self.protocol().limit_fields.is_empty()
+    /// Returns the server's count of the prompt's tokens in a whole, unstreamed reply.
+    pub fn prompt_tokens_in(self, reply: &Value) -> Option<u64> {
+        let (protocol, mut observed) = (self.protocol(), Observed::default());
+        protocol.read_payload.into_iter().for_each(|read| _ = read(reply, &mut observed));
+        protocol.read_outline.into_iter().for_each(|read| _ = read(reply, &mut observed));
+        observed.prompt_tokens
+    }
+
+    /// Returns a sentence for each sampling value that this API has no field for.
+    pub fn doubtful_sampling(self, sampling: &Sampling) -> Vec<String> {
+        let own = self.protocol().own_sampling.filter(|_| self.generates_tokens());
+        let names = own.into_iter().flat_map(|_| beyond_the_standard(sampling));
+        let name = self.name();
+        names
+            .map(|(field, _)| {
+                format!("the endpoint `{name}` has no `{field}`, so the server may ignore it")
+            })
+            .collect()
     }
 
     pub fn is_decoded(self) -> bool {
@@ -78,6 +102,39 @@ impl Api {
         (protocol.write_prompt)(Prompt::from_user("Hi"), &mut body);
         (protocol.routes[0], body)
     }
+}
+
+/// Returns the values that the user changed, of those which neither Responses nor Messages defines.
+/// They are sent under their names in chat, as some servers take them so.
+fn beyond_the_standard(sampling: &Sampling) -> impl Iterator<Item = (&'static str, Value)> {
+    let fields = [
+        ("min_p", sampling.min_p != 0.0, json!(sampling.min_p)),
+        (
+            "repetition_penalty",
+            sampling.repetition_penalty != 1.0,
+            json!(sampling.repetition_penalty),
+        ),
+        ("presence_penalty", sampling.presence_penalty != 0.0, json!(sampling.presence_penalty)),
+        ("frequency_penalty", sampling.frequency_penalty != 0.0, json!(sampling.frequency_penalty)),
+        ("seed", sampling.seed.is_some(), json!(sampling.seed)),
+        ("ignore_eos", sampling.ignore_eos, json!(true)),
+    ];
+    let is_sent = |&(name, is_set, _): &(&str, bool, Value)| is_set && !sampling.omits(name);
+    fields.into_iter().filter(is_sent).map(|(name, _, value)| (name, value))
+}
+
+/// Returns the sampling fields that Responses and Messages share, merged with the API's `own`.
+fn agent_sampling(sampling: &Sampling, own: Value) -> Value {
+    let mut fields: Value = beyond_the_standard(sampling).collect();
+    let shared = json!({
+        "temperature": sampling.temperature,
+        // Anthropic's newer models refuse a request that has both this and a temperature.
+        "top_p": Some(sampling.top_p).filter(|&share| share < 1.0),
+        "top_k": Some(sampling.top_k).filter(|&tokens| tokens > 0),
+    });
+    merge(&mut fields, shared);
+    merge(&mut fields, own);
+    fields
 }
 
 /// Merges `fields` into `target`, object by object. A null field is skipped, as if it were unset.

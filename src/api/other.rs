@@ -14,5 +14,8 @@ pub const PROTOCOL: Protocol = Protocol {
     ],
     standard_limit: None,
     write_prompt: |_, _| {},
+    own_sampling: None,
+    passes_cache_switch: true,
+    read_outline: None,
     read_payload: None,
 };

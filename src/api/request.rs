@@ -31,11 +31,17 @@ pub enum Freshness {
     Apart { shared_messages: usize, mark: String },
 }
 
+impl Dialect {
+    fn cache_switch_for(&self, api: Api) -> Option<fn(&mut Value, &str)> {
+        self.cache_switch.filter(|_| api.protocol().passes_cache_switch)
+    }
+}
+
 impl Freshness {
     /// Whether a tag lengthens the prompt, because the server has no switch that does the same.
-    pub fn tags(&self, dialect: &Dialect) -> bool {
+    pub fn tags(&self, api: Api, dialect: &Dialect) -> bool {
         let can_switch =
-            dialect.cache_switch.is_some() && *self == Self::Fresh { shared_messages: 0 };
+            dialect.cache_switch_for(api).is_some() && *self == Self::Fresh { shared_messages: 0 };
         *self != Self::AsIs && !can_switch
     }
 }
@@ -49,9 +55,14 @@ pub struct Requests {
 
 impl Requests {
     pub fn new(api: Api, dialect: &'static Dialect, model: &str, sampling: &Sampling) -> Self {
-        let mut common = (dialect.sampling_fields)(sampling);
+        let protocol = api.protocol();
+        let mut common = protocol.own_sampling.unwrap_or(dialect.sampling_fields)(sampling);
         leave_out(&mut common, sampling);
-        merge(&mut common, json!({ "model": model, "stream": sampling.stream }));
+        if let Some(limit) = protocol.own_sampling.and(protocol.standard_limit) {
+            common[limit] = sampling.max_tokens.into();
+        }
+        let stream = api.generates_tokens().then_some(sampling.stream);
+        merge(&mut common, json!({ "model": model, "stream": stream }));
         merge(&mut common, sampling.extra.clone().into());
         let route = (dialect.native_route)(api).unwrap_or(api.protocol().routes[0]);
         Self { route, api, dialect, common }
@@ -72,21 +83,27 @@ impl Requests {
         max_tokens: u64,
     ) -> Value {
         let mut body = self.common.clone();
-        match body.get_mut(NEWER_LIMIT) {
-            Some(limit) => *limit = max_tokens.into(),
-            None => (self.dialect.set_max_tokens)(&mut body, max_tokens),
+        let protocol = self.api.protocol();
+        match (protocol.own_sampling, body.get_mut(NEWER_LIMIT)) {
+            (Some(_), _) => protocol
+                .standard_limit
+                .into_iter()
+                .for_each(|limit| body[limit] = max_tokens.into()),
+            (None, Some(limit)) => *limit = max_tokens.into(),
+            (None, None) => (self.dialect.set_max_tokens)(&mut body, max_tokens),
         }
-        match (freshness, self.dialect.cache_switch) {
+        // The texts of a batch are computed apart, so each needs the tag.
+        let tagged = if self.api == Api::Embeddings { usize::MAX } else { 1 };
+        let mut tag_from = |first: usize, identity: &str| {
+            prompt.messages.iter_mut().skip(first).take(tagged).for_each(|one| tag(one, identity))
+        };
+        match (freshness, self.dialect.cache_switch_for(self.api)) {
             (Freshness::AsIs, _) => {}
             (Freshness::Fresh { shared_messages: 0 }, Some(switch)) => {
                 switch(&mut body, request_id)
             }
-            (Freshness::Fresh { shared_messages }, _) => {
-                tag(prompt.messages.get_mut(*shared_messages), request_id)
-            }
-            (Freshness::Apart { shared_messages, mark }, _) => {
-                tag(prompt.messages.get_mut(*shared_messages), mark)
-            }
+            (Freshness::Fresh { shared_messages }, _) => tag_from(*shared_messages, request_id),
+            (Freshness::Apart { shared_messages, mark }, _) => tag_from(*shared_messages, mark),
         }
         self.with_prompt(body, prompt)
     }
@@ -110,10 +127,8 @@ fn leave_out(fields: &mut Value, sampling: &Sampling) {
 
 /// Puts a tag that is derived from `identity` at the start of a message. The tag has nine digits,
 /// because tokenizers split any nine digits into the same number of tokens.
-fn tag(message: Option<&mut Value>, identity: &str) {
-    let Some(message) = message else { return };
-    let hash = u64::from_str_radix(&digest::of(identity)[..15], 16).unwrap_or_default();
-    let tag = format!("[{:09}] ", hash % 1_000_000_000);
+fn tag(message: &mut Value, identity: &str) {
+    let tag = format!("[{:09}] ", digest::as_number(identity) % 1_000_000_000);
     match &mut message["content"] {
         Value::String(text) => text.insert_str(0, &tag),
         Value::Array(parts) => parts.insert(0, json!({ "type": "text", "text": tag })),

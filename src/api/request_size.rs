@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::fmt;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::de::{DeserializeSeed, IgnoredAny, MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
@@ -18,12 +19,17 @@ const UPLOAD_BYTES_PER_TOKEN: usize = 1000;
 /// A field with one of these in its name holds no text for the model.
 const NOT_TEXT: [&str; 6] = ["model", "image", "audio", "video", "file", "b64"];
 
+/// A prompt that has no messages is routed by this much of its start.
+const OPENING_BYTES: usize = 1024;
+
 pub struct RequestSize {
     /// The request's `stream` field, if it has one.
     pub stream: Option<bool>,
     /// The prompt's size, estimated in the same way as in a run. Images are left out.
     pub prompt_tokens: u64,
     pub max_tokens: Option<u64>,
+    /// This is a hash of the prompt's opening, which all turns of a conversation share.
+    pub prefix: u64,
 }
 
 /// Borrows the named fields of an object, because a JSON tree of a large body would take many times
@@ -76,12 +82,39 @@ impl RequestSize {
             _ => prompt_fields.iter().filter_map(|&name| Some(tokens_in(name, field(name)?))).sum(),
         };
         let max_tokens = limits.filter_map(read::<f64>).find(|&most| most >= 1.0);
+        let mut opening = DefaultHasher::new();
+        prompt_fields
+            .iter()
+            .filter_map(|&name| field(name))
+            .for_each(|raw| opening_of(raw).hash(&mut opening));
         Self {
             stream: read(field("stream")),
+            prefix: opening.finish(),
             prompt_tokens: prompt_tokens as u64,
             max_tokens: max_tokens.map(|most| most.min(1e9) as u64),
         }
     }
+}
+
+/// Returns a list of messages up to the end of the user's first, or else the start of the text.
+fn opening_of(field: &RawValue) -> &[u8] {
+    #[derive(Deserialize)]
+    struct Speaker<'a> {
+        role: Cow<'a, str>,
+    }
+    let text = field.get();
+    let mut end = 1;
+    // The list is read one message at a time, because it can have millions.
+    while let Some(rest) = text.get(end..).filter(|_| text.starts_with('[')) {
+        let mut messages = serde_json::Deserializer::from_str(rest).into_iter::<Speaker>();
+        let Some(Ok(message)) = messages.next() else { break };
+        end += messages.byte_offset();
+        if message.role == "user" {
+            return &text.as_bytes()[..end];
+        }
+        end += text[end..].find(',').map_or(1, |comma| comma + 1);
+    }
+    &text.as_bytes()[..text.len().min(OPENING_BYTES)]
 }
 
 fn pick<'a>(json: &'a [u8], names: &[&'static str]) -> Option<BTreeMap<String, Raw<'a>>> {

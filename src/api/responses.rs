@@ -1,19 +1,72 @@
 //! OpenAI's Responses API.
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
-use super::Protocol;
 use super::stream::{Payload, is_tool_call, tool_name};
+use super::{Protocol, agent_sampling, merge};
 use crate::record::Observed;
+use crate::terms::{Prompt, message};
 
 pub const PROTOCOL: Protocol = Protocol {
     routes: &["/v1/responses", "/responses"],
     prompt_fields: &["input", "instructions", "tools"],
     limit_fields: &["max_output_tokens"],
     standard_limit: Some("max_output_tokens"),
-    write_prompt: |prompt, body| body["input"] = prompt.messages.into(),
+    write_prompt,
+    own_sampling: Some(|sampling| {
+        // A server that stored each response would grow through the run.
+        let stop = Some(&sampling.stop).filter(|stop| !stop.is_empty());
+        agent_sampling(sampling, json!({ "store": false, "stop": stop }))
+    }),
+    passes_cache_switch: true,
     read_payload: Some(read_payload),
+    read_outline: None,
 };
+
+/// Converts a prompt from the shapes of chat.
+fn write_prompt(prompt: Prompt, body: &mut Value) {
+    body["input"] = prompt.messages.iter().flat_map(items).collect();
+    // A tool, and the choice of one, have the fields of their `function` at the top.
+    let flat = |tool: &Value| {
+        let Some(function) = tool.get("function") else { return tool.clone() };
+        let mut own = json!({ "type": "function" });
+        merge(&mut own, function.clone());
+        own
+    };
+    for (name, value) in &prompt.tools {
+        body[name] =
+            value.as_array().map_or_else(|| flat(value), |tools| tools.iter().map(flat).collect());
+    }
+}
+
+fn items(said: &Value) -> Vec<Value> {
+    let role = said["role"].as_str().unwrap_or_default();
+    if matches!(role, "tool" | "function") {
+        return vec![
+            json!({ "type": "function_call_output", "call_id": said["tool_call_id"], "output": Prompt::text_of(said) }),
+        ];
+    }
+    let part = |part: &Value| match part["image_url"]["url"].as_str() {
+        Some(url) => json!({ "type": "input_image", "image_url": url, "detail": "auto" }),
+        None if part["type"] == "text" => json!({ "type": "input_text", "text": part["text"] }),
+        None => part.clone(),
+    };
+    let content = match said["content"].as_array() {
+        Some(parts) if role != "assistant" => parts.iter().map(part).collect(),
+        _ => Value::from(Prompt::text_of(said)),
+    };
+    let calls = said["tool_calls"].as_array().into_iter().flatten().map(|call| {
+        let (name, arguments) = (&call["function"]["name"], &call["function"]["arguments"]);
+        let arguments = arguments.as_str().map_or_else(|| arguments.to_string(), str::to_owned);
+        json!({ "type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments })
+    });
+    let text = (content != "" || said["tool_calls"].is_null()).then(|| {
+        let mut item = message(role, content);
+        item["type"] = "message".into();
+        item
+    });
+    text.into_iter().chain(calls).collect()
+}
 
 /// Reads an event of a stream, or the whole response that an unstreamed request gets.
 fn read_payload<'a>(json: &'a Value, observed: &mut Observed) -> Payload<'a> {

@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
+use super::compatible::Product;
 use super::{Backend, Server, address, router};
 use crate::config::Workload;
 use crate::error::Error;
@@ -108,12 +109,16 @@ impl Server {
             }
             is_router = router::says_router(&reply);
         }
+        let product =
+            if found.is_generic() { Product::recognise(&endpoint, &listed).await } else { None };
         let chosen = choose_model(&endpoint, workload, kind, &listed).await;
         match (chosen, &listed[..]) {
-            (Ok((model, listing)), _) => Ok(Self { endpoint, kind, model, listing, is_router }),
+            (Ok((model, listing)), _) => {
+                Ok(Self { endpoint, kind, model, listing, is_router, product })
+            }
             (Err(error), [only]) => {
                 let (model, listing) = (id(only).to_owned(), only.clone());
-                let serving = Self { endpoint, kind, model, listing, is_router };
+                let serving = Self { endpoint, kind, model, listing, is_router, product };
                 Err(Unready::OtherModel { error, serving: Some(serving.into()) })
             }
             (Err(error), []) => Err(error.into()),
@@ -152,11 +157,20 @@ fn choose_kind(
 ) -> Result<ServerKind, Error> {
     match workload.server.kind {
         // A server would accept another kind's names for sampling values, and silently ignore them.
-        Some(wanted) if wanted != found && !wanted.is_generic() && !found.is_generic() => {
+        Some(wanted)
+            if wanted != found
+                && !wanted.is_generic()
+                && !found.is_generic()
+                && !found.was_generic() =>
+        {
             let words = format!("{} is {}, not {}", endpoint.shown, found.title(), wanted.title());
             Err(Error::failed(words)
                 .at(workload.origin("server.kind"))
                 .help(r#"correct the address, or set kind = "auto""#))
+        }
+        // The stored pin must go on holding, and so the same requests must be sent.
+        None if workload.server.is_pinned_as_generic && found.was_generic() => {
+            Ok(ServerKind::OpenAi)
         }
         wanted => Ok(wanted.unwrap_or(found)),
     }

@@ -1,15 +1,18 @@
 //! What differs between model servers, in a file for each.
 
 mod address;
+mod compatible;
 mod detect;
 pub mod gguf;
 mod hash_cache;
 mod hub;
 mod llamacpp;
+mod loaded;
 mod ollama;
 mod openai;
 mod refused_fields;
 mod router;
+mod sglang;
 mod vllm;
 pub mod weights;
 
@@ -20,6 +23,7 @@ use reqwest::header::{CONNECTION, HeaderMap, HeaderValue, SERVER};
 use serde_json::{Value, json};
 
 pub use detect::{Unready, wait_until_ready};
+pub use loaded::LoadedModel;
 
 use crate::api::{Dialect, Requests, merge};
 use crate::config::{Sampling, Workload};
@@ -40,6 +44,8 @@ pub struct Server {
     listing: Value,
     /// Whether the server is llama.cpp's router, which runs a server of its own for each model.
     pub is_router: bool,
+    /// The server counts as a plain OpenAI one, but has some routes of its own.
+    product: Option<compatible::Product>,
 }
 
 /// Everything that differs between servers. No field has a default, so a new server must set them
@@ -96,9 +102,18 @@ impl ServerKind {
             Self::Vllm => &vllm::BACKEND,
             Self::LlamaCpp => &llamacpp::BACKEND,
             Self::Ollama => &ollama::BACKEND,
+            Self::Sglang => &sglang::BACKEND,
             Self::OpenAi => &openai::BACKEND,
         }
     }
+}
+
+/// Lists the names of every known server's metrics.
+pub fn metric_names() -> impl Iterator<Item = &'static MetricNames> {
+    let named = |backend: &'static Backend| {
+        if let Metrics::Named(names) = &backend.metrics { Some(names) } else { None }
+    };
+    all().filter_map(named).chain([&compatible::TGI_METRICS])
 }
 
 pub fn all() -> impl Iterator<Item = &'static Backend> {
@@ -112,6 +127,13 @@ pub fn closes_connections(reply: &HeaderMap) -> bool {
 }
 
 impl Server {
+    /// Tells whether the server holds several models, and loads each when it is first asked for.
+    pub fn loads_on_demand(&self) -> bool {
+        self.kind.loads_on_demand()
+            || self.is_router
+            || self.product.is_some_and(compatible::Product::loads_on_demand)
+    }
+
     /// Returns a side route for a GET request. On a router, it must name the model.
     pub fn route_for_model(&self, route: &str) -> String {
         if !self.is_router {

@@ -53,6 +53,7 @@ pub const BACKEND: Backend = Backend {
         native_route: |api| match api {
             Api::Chat => Some(CHAT),
             Api::Completions => Some(GENERATE),
+            Api::Embeddings => Some("/api/embed"),
             _ => None,
         },
         make_native: |api, body| match api {

@@ -4,11 +4,13 @@ use std::time::Duration;
 
 use serde_json::Value;
 
-use super::{Backend, Metrics, Server, chat_fields, ollama, refused_fields, standard_dialect};
+use super::{
+    Backend, Metrics, Server, chat_fields, compatible, ollama, refused_fields, standard_dialect,
+};
 use crate::config::{Sampling, Workload};
 use crate::http::SIDE_TIMEOUT;
 use crate::pin::{Field, Found, Source, probes};
-use crate::record::ColdMethod;
+
 use crate::terms::{Api, Prompt};
 
 pub const BACKEND: Backend = Backend {
@@ -25,7 +27,7 @@ pub const BACKEND: Backend = Backend {
     metrics: Metrics::Unknown,
     scrape_gap: Duration::from_secs(1),
     describe: |server, workload| Box::pin(describe(server, workload)),
-    make_cold: |_| Box::pin(async { Ok(ColdMethod::CacheBypassed) }),
+    make_cold: |server| Box::pin(compatible::make_cold(server)),
     lose_cache: |_, _| {
         Box::pin(async { Err("the standard API has no route that empties it".to_owned()) })
     },
@@ -59,11 +61,14 @@ fn ignored(sampling: &Sampling) -> Vec<String> {
 /// The standard API has no route to tokenise or render a prompt, so the pin holds the token counts
 /// of two probes.
 async fn describe(server: &Server, workload: &Workload) -> Found {
+    // The first release pinned a workload of plain completions by chat too.
+    let api =
+        Some(workload.prompts.endpoint).filter(|&api| api != Api::Completions).unwrap_or(Api::Chat);
     let ask = async |prompt: &Prompt, omitted: &[&str]| {
-        let requests = server.probes(Api::Chat, &workload.sampling.without(omitted));
+        let requests = server.probes(api, &workload.sampling.without(omitted));
         server.endpoint.post(requests.route, &requests.body(prompt), SIDE_TIMEOUT).await
     };
-    let read = |reply| server.endpoint.json(Api::Chat.protocol().routes[0], reply);
+    let read = |reply| server.endpoint.json(api.protocol().routes[0], reply);
     let [first, _] = probes::conversations();
     let (mut short, mut refused) = (ask(&first, &[]).await, Vec::new());
     // A server that lacks chat answers 404, and may be strict on the workload's own route.
@@ -78,8 +83,17 @@ async fn describe(server: &Server, workload: &Workload) -> Found {
         Ok(_) => read(ask(&Prompt::from_user(probes::TEXT), &refused).await),
         Err(why) => Err(why.clone()),
     };
-    let count = |reply| {
-        Field::reported(reply, "/usage/prompt_tokens").map(|n| format!("{n} tokens").into())
+    let count = |reply: &Result<Value, String>| {
+        let counted = reply
+            .as_ref()
+            .ok()
+            .filter(|_| api != Api::Chat)
+            .and_then(|reply| api.prompt_tokens_in(reply));
+        let field = counted.map_or_else(
+            || Field::reported(reply, "/usage/prompt_tokens"),
+            |n| Field::known(Source::Reported, n),
+        );
+        field.map(|n| format!("{n} tokens").into())
     };
 
     let mut found = Found::default();
@@ -91,5 +105,6 @@ async fn describe(server: &Server, workload: &Workload) -> Found {
     found.pin.set("runtime.build", Field::reported(&short, "/system_fingerprint"));
     let listing = Ok(server.listing.clone());
     found.pin.set("runtime.context_length", Field::reported(&listing, "/max_model_len"));
+    compatible::describe(server, &mut found.pin).await;
     found
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use serde_json::{Value, json};
 
-use super::Server;
+use super::{Server, compatible};
 use crate::http::Reply;
 use crate::record::ColdMethod;
 
@@ -17,11 +17,11 @@ pub fn says_router(props: &Reply) -> bool {
 }
 
 impl Server {
-    /// Has a router load the model, which needs no inference, and returns how long that took. Any
-    /// other server is left alone.
+    /// Has a router or llama-swap load the model, which needs no inference, and returns how long that
+    /// took. Any other server is left alone.
     pub async fn load_model(&self, patience: Duration) -> Result<Option<Duration>, String> {
         if !self.is_router {
-            return Ok(None);
+            return compatible::load_model(self, patience).await;
         }
         let started = Instant::now();
         if state(self).await? == "unloaded" {

@@ -48,7 +48,7 @@ pub const BACKEND: Backend = Backend {
     lose_cache: |server, _| Box::pin(empty_prompt_cache(server, "reset_running_requests=true")),
 };
 
-fn sampling_fields(sampling: &Sampling) -> Value {
+pub(super) fn sampling_fields(sampling: &Sampling) -> Value {
     let own = json!({
         // Older releases refuse 0 as "off"; all take -1.
         "top_k": if sampling.top_k == 0 { json!(-1) } else { json!(sampling.top_k) },

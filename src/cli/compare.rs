@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 
-use super::report::Format;
 use crate::compare::Comparison;
 use crate::error::{Exit, Result};
 use crate::record::Run;
@@ -18,6 +17,16 @@ pub struct Args {
     candidates: Vec<PathBuf>,
     #[arg(long, value_enum, default_value_t = Format::Table)]
     format: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Markdown,
+    Html,
+    /// A row for each figure
+    Csv,
 }
 
 const AFTER_HELP: &str = "\

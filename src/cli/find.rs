@@ -1,19 +1,20 @@
 //! `stormgauge find`
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use clap::{Subcommand, value_parser};
 
 use super::fit::Format;
-use super::flags::{TargetFlags, set};
+use super::flags::{LoadFlags, PromptFlags, TargetFlags, set, time};
 use super::run::dated_folder;
 use super::{report, sending_load};
 use crate::config::{MOST_REPEATS, Policy, load_tree};
 use crate::error::{Error, Exit, Result};
 use crate::find::capacity::{self, Sweep};
 use crate::find::policy::{self, Aim};
-use crate::find::{Found, MOST_SEEDS, SearchContext, tipping};
+use crate::find::{Found, MOST_SEEDS, SearchContext, depth, tipping};
 use crate::input::{Node, Origin};
 use crate::record::REPORT;
 use crate::sim::ServerProfile;
@@ -35,6 +36,16 @@ enum Search {
     Capacity {
         #[command(flatten)]
         steps: StepFlags,
+        #[command(flatten)]
+        common: Common,
+        #[command(flatten)]
+        prompts: PromptFlags,
+    },
+    /// Prefill and decode speed, TTFT and memory against the length of the prompt, up to the longest that meets the limits
+    #[command(after_help = DEPTH_HELP)]
+    Depth {
+        #[command(flatten)]
+        lengths: DepthFlags,
         #[command(flatten)]
         common: Common,
     },
@@ -60,7 +71,12 @@ enum Search {
 
 #[derive(clap::Args)]
 struct Common {
-    workload: PathBuf,
+    /// A workload file. `capacity` and `depth` can do without one
+    #[arg(required_unless_present_any = ["url", "simulate"])]
+    workload: Option<PathBuf>,
+    /// A call is timely if it completes within this time
+    #[arg(long, value_name = "TIME")]
+    deadline: Option<String>,
     /// A policy file, or a built-in name such as backoff, stacked or one-owner
     #[arg(long, value_name = "POLICY")]
     policy: Option<PathBuf>,
@@ -113,6 +129,25 @@ struct StepFlags {
     /// The length of a step's repeat, unless its limits need more calls
     #[arg(long, value_name = "TIME", default_value = "30s")]
     duration: String,
+    /// Also answer in users, who each wait this long after an answer before their next call
+    #[arg(long, value_name = "TIME")]
+    think_time: Option<String>,
+}
+
+#[derive(clap::Args)]
+struct DepthFlags {
+    /// An absolute limit, in place of all the workload's; repeat it for several
+    #[arg(long, value_name = "EXPR")]
+    limit: Vec<String>,
+    /// Try prompts of these many tokens in place of searching, such as 512,4096,32768
+    #[arg(long, value_name = "N", value_delimiter = ',', value_parser = value_parser!(u64).range(1..=1_000_000))]
+    isl: Vec<u64>,
+    /// Calls in flight
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=10_000))]
+    concurrency: u64,
+    /// Calls in each repeat for each call in flight, unless the limits need more
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u64).range(1..=100))]
+    rounds: u64,
 }
 
 const AFTER_HELP: &str = "\
@@ -124,11 +159,20 @@ Examples:
 const CAPACITY_HELP: &str = "\
 Examples:
   stormgauge find capacity workloads/chat.toml --limit 'ttft.p95 < 2s'
+  stormgauge find capacity --url http://127.0.0.1:8080 --isl 1000 --osl 200 --deadline 20s --think-time 30s
   stormgauge find capacity workloads/chat.toml --concurrency 1,2,4,8,16
   stormgauge find capacity workloads/chat.toml --simulate server.toml --confirm
 
 Exit codes:
   0 found   1 no load passes, or the real server did not agree   3 undecided";
+
+const DEPTH_HELP: &str = "\
+Examples:
+  stormgauge find depth --url http://127.0.0.1:8080 --osl 64
+  stormgauge find depth workloads/chat.toml --limit 'ttft.max < 10s'
+
+Exit codes:
+  0 found   1 not even the shortest prompts pass   3 undecided";
 
 const TIPPING_HELP: &str = "\
 Examples:
@@ -148,15 +192,32 @@ Exit codes:
 
 pub fn execute(Args { search }: &Args) -> Result<Exit> {
     match search {
-        Search::Capacity { steps, common } => {
+        Search::Capacity { steps, common, prompts } => {
             let settings = steps.settings()?;
-            common.search("capacity", async |context| capacity::find(context, settings).await)
+            common.search("capacity", Some(prompts), async |context| {
+                capacity::find(context, settings).await
+            })
         }
-        Search::TippingPoint { seeds, common } => common
-            .search("tipping-point", async |context| tipping::find(context, seeds.seeds).await),
-        Search::Policy { aim, seeds, common } => {
-            common.search("policy", async |context| policy::find(context, *aim, seeds.seeds).await)
+        Search::Depth { common, .. } if common.confirm => {
+            Err(Error::input("a depth is not confirmed")
+                .at("--confirm")
+                .help("search on the real server, without --simulate"))
         }
+        Search::Depth { lengths, common } => common
+            .search("depth", None, async |context| depth::find(context, lengths.settings()).await),
+        Search::TippingPoint { common, .. } | Search::Policy { common, .. }
+            if common.workload.is_none() =>
+        {
+            Err(Error::input("this search needs a workload with a surge or a fault")
+                .help("name one, such as workloads/storm.toml"))
+        }
+        Search::TippingPoint { seeds, common } => {
+            common.search("tipping-point", None, async |context| {
+                tipping::find(context, seeds.seeds).await
+            })
+        }
+        Search::Policy { aim, seeds, common } => common
+            .search("policy", None, async |context| policy::find(context, *aim, seeds.seeds).await),
     }
 }
 
@@ -164,9 +225,12 @@ impl Common {
     fn search(
         &self,
         subject: &str,
+        prompts: Option<&PromptFlags>,
         find: impl AsyncFnOnce(SearchContext) -> Result<Found>,
     ) -> Result<Exit> {
-        let (name, tree) = (files::stem(&self.workload), self.tree()?);
+        let (name, mut tree) =
+            (self.workload.as_deref().map_or("run".to_owned(), files::stem), self.tree()?);
+        prompts.into_iter().for_each(|flags| flags.apply(&mut tree));
         let policy = self.policy.as_deref().map(Policy::load).transpose()?;
         let profile = self.simulate.as_deref().map(ServerProfile::load).transpose()?;
         let out = self.out.clone().unwrap_or_else(|| dated_folder(&format!("{name}-{subject}")));
@@ -197,7 +261,11 @@ impl Common {
     }
 
     fn tree(&self) -> Result<Node> {
-        let mut tree = load_tree(&self.workload)?;
+        let mut tree = self
+            .workload
+            .as_deref()
+            .map_or_else(|| Ok(LoadFlags::default().workload()), load_tree)?;
+        set(&mut tree, "deadline", "--deadline", time(&self.deadline));
         self.target.apply(&mut tree)?;
         set(&mut tree, "time_scale", "--time-scale", self.time_scale.map(number));
         set(&mut tree, "quick", "--quick", self.quick.then_some(true.into()));
@@ -241,7 +309,28 @@ impl StepFlags {
             _ => None,
         };
         let duration = Node::from_flag("--duration", &self.duration).duration()?;
-        Ok(capacity::Settings { sweep, limits: self.limit.clone(), duration })
+        let think_time = self
+            .think_time
+            .as_ref()
+            .map(|text| Node::from_flag("--think-time", text).duration_or_zero());
+        Ok(capacity::Settings {
+            sweep,
+            limits: self.limit.clone(),
+            duration,
+            think_time: think_time.transpose()?,
+        })
+    }
+}
+
+impl DepthFlags {
+    fn settings(&self) -> depth::Settings {
+        let lengths = BTreeSet::from_iter(self.isl.iter().copied()).into_iter().collect();
+        depth::Settings {
+            lengths,
+            limits: self.limit.clone(),
+            concurrency: self.concurrency,
+            rounds: self.rounds,
+        }
     }
 }
 

@@ -12,7 +12,7 @@ pub struct ServerFlags {
     /// The model to ask for [default: the only one served]
     #[arg(long, short, value_name = "NAME")]
     pub model: Option<String>,
-    /// vllm, llamacpp, ollama or openai [default: detected]
+    /// vllm, llamacpp, ollama, sglang or openai [default: detected]
     #[arg(long)]
     pub kind: Option<String>,
     /// The environment variable that holds the API key
@@ -35,6 +35,12 @@ pub struct TargetFlags {
     /// The server's address
     #[arg(long, short, visible_alias = "base-url")]
     pub url: Option<String>,
+    /// A further server of the same model; repeat it for several
+    #[arg(long, value_name = "URL")]
+    replica: Vec<String>,
+    /// What the servers cost for an hour, for the cost of a million tokens
+    #[arg(long, value_name = "PRICE")]
+    price_per_hour: Option<String>,
     /// Your own proxy, which the load goes through; pins and metrics still come from --url
     #[arg(long, value_name = "URL")]
     via: Option<String>,
@@ -61,17 +67,31 @@ pub struct TargetFlags {
 }
 
 #[derive(Args)]
-#[command(next_help_heading = "Traffic")]
-pub struct TrafficFlags {
+#[command(next_help_heading = "Prompts")]
+pub struct PromptFlags {
     /// JSON Lines, JSON, CSV or text, plain or gzipped [default: the built-in set]
     #[arg(long, value_name = "FILE", visible_aliases = ["dataset-path", "input-file"])]
     prompts: Option<String>,
     /// The field or column that holds the prompts [default: recognised by its name]
     #[arg(long, value_name = "NAME")]
     column: Option<String>,
-    /// chat, or completions for plain text with no chat template [default: chat]
+    /// Made-up prompts of this many tokens, in place of a file
+    #[arg(long, value_name = "N", visible_alias = "input-tokens", conflicts_with_all = ["prompts", "column"])]
+    isl: Option<String>,
+    /// chat, completions, responses, messages, embeddings or rerank [default: chat]
     #[arg(long, value_name = "API")]
     endpoint: Option<String>,
+    /// For embeddings, the prompts in one call; for rerank, the prompts that are its documents
+    #[arg(long, value_name = "N")]
+    batch: Option<String>,
+    /// The fields of a record to obey: any of model, max_tokens and images
+    #[arg(long, value_name = "FIELDS", value_delimiter = ',')]
+    own_fields: Vec<String>,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Traffic")]
+pub struct TrafficFlags {
     /// fresh defeats the prompt cache; cached lets it hit [default: fresh]
     #[arg(long, value_name = "HOW")]
     reuse: Option<String>,
@@ -98,7 +118,7 @@ pub struct TrafficFlags {
     warm: Option<String>,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Load, without a workload file")]
 #[group(conflicts_with_all = ["workloads", "like"])]
 pub struct LoadFlags {
@@ -184,6 +204,13 @@ impl ServerFlags {
 impl TargetFlags {
     pub fn apply(&self, tree: &mut Node) -> Result<()> {
         set(tree, "server.url", "--url", text(&self.url));
+        set(
+            tree,
+            "server.replicas",
+            "--replica",
+            (!self.replica.is_empty()).then(|| self.replica.clone().into()),
+        );
+        set(tree, "price_per_hour", "--price-per-hour", number(&self.price_per_hour));
         set(tree, "server.via", "--via", text(&self.via));
         set(tree, "server.recording", "--recording", text(&self.recording));
         set(tree, "pin", "--pin", text(&self.pin));
@@ -195,17 +222,31 @@ impl TargetFlags {
     }
 }
 
-impl TrafficFlags {
+impl PromptFlags {
     pub fn apply(&self, tree: &mut Node) {
-        if self.prompts.is_some() {
-            tree.take("prompts.synthetic");
-            tree.take("prompts.column");
+        if self.prompts.is_some() || self.isl.is_some() {
+            ["synthetic", "column", "file"]
+                .into_iter()
+                .for_each(|key| drop(tree.take(&format!("prompts.{key}"))));
         }
-        set(tree, "time_scale", "--time-scale", number(&self.time_scale));
-        set(tree, "quick", "--quick", self.quick.then_some(true.into()));
         set(tree, "prompts.file", "--prompts", text(&self.prompts));
         set(tree, "prompts.column", "--column", text(&self.column));
+        set(tree, "prompts.synthetic.tokens", "--isl", number(&self.isl));
         set(tree, "prompts.endpoint", "--endpoint", text(&self.endpoint));
+        set(tree, "prompts.batch", "--batch", number(&self.batch));
+        set(
+            tree,
+            "prompts.own_fields",
+            "--own-fields",
+            (!self.own_fields.is_empty()).then(|| self.own_fields.clone().into()),
+        );
+    }
+}
+
+impl TrafficFlags {
+    pub fn apply(&self, tree: &mut Node) {
+        set(tree, "time_scale", "--time-scale", number(&self.time_scale));
+        set(tree, "quick", "--quick", self.quick.then_some(true.into()));
         set(tree, "prompts.reuse", "--reuse", text(&self.reuse));
         set(tree, "deadline", "--deadline", time(&self.deadline));
         set(tree, "drain", "--drain", time(&self.drain));

@@ -170,8 +170,11 @@ impl Args {
                 .at("--upstream")
                 .help("name each server once"));
         }
+        // A recording names each upstream in its report.
+        workload.server.replicas =
+            upstreams.iter().skip(1).map(|one| one.endpoint.url.clone()).collect();
         Ok(Settings {
-            listen: read_address(&self.listen)?,
+            listen: read_address(&self.listen, "--listen")?,
             upstreams,
             routing: RoutingRule {
                 slow_start: time("--slow-start", &self.pool.slow_start)?,
@@ -276,11 +279,11 @@ fn unscaled(path: &Path) -> Result<Workload> {
     Workload::read(tree)
 }
 
-fn read_address(text: &str) -> Result<SocketAddr> {
+pub(super) fn read_address(text: &str, flag: &str) -> Result<SocketAddr> {
     let port = text.strip_prefix("localhost:").unwrap_or(text).trim_start_matches(':').parse();
     port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()).map_err(|_| {
         Error::input("this is no address to listen on")
-            .at("--listen")
+            .at(flag)
             .help("write it like 8100, 127.0.0.1:8100 or [::1]:8100")
     })
 }

@@ -58,8 +58,9 @@ pub async fn execute(args: Args) -> Result<()> {
 
     // A server that loads models on demand may gain more, so the workload names the model. Any
     // other server has one model, which the pin records.
-    let loads_on_demand = server.kind.loads_on_demand() || server.is_router;
-    let model = workload.server.model.as_ref().or(loads_on_demand.then_some(&server.model));
+
+    let model =
+        workload.server.model.as_ref().or(server.loads_on_demand().then_some(&server.model));
     let folder = files::folder_of(&workload_path);
     fs::create_dir_all(folder).map_err(|cause| Error::unwritable(folder, &cause))?;
     let text = STARTER

@@ -4,10 +4,12 @@ use std::path::{Path, PathBuf};
 
 use super::flags::TargetFlags;
 use crate::backend::Server;
-use crate::config::{Workload, load_tree};
+use crate::config::{OwnField, Workload, load_tree};
 use crate::error::{Error, Result};
 use crate::pin::Pin;
+use crate::prompts::PromptSet;
 use crate::runner::Host;
+use crate::runner::destinations::{self, OtherModel};
 use crate::{console, render};
 
 #[derive(clap::Args)]
@@ -26,7 +28,7 @@ Examples:
 pub async fn execute(args: Args) -> Result<()> {
     let mut tree = load_tree(&args.workload)?;
     args.target.apply(&mut tree)?;
-    let workload = Workload::read(tree)?;
+    let workload = with_prompt_models(Workload::read(tree)?)?;
     let path = workload.pin.as_deref().ok_or_else(|| {
         Error::input("this workload names no pin")
             .at(workload.origin("pin"))
@@ -36,13 +38,22 @@ pub async fn execute(args: Args) -> Result<()> {
     let earlier = path.exists().then(|| Pin::load(path)).transpose()?;
 
     let mut host = Host::default();
-    let server = host.connect(&workload).await?;
-    let pin = host.take_pin(&server, &workload).await;
+    let all = destinations::connect(&mut host, &workload, OtherModel::Refuse).await?;
+    destinations::odd_replica(&all, &workload).into_iter().for_each(console::warning);
+    let pin = destinations::whole_pin(&all);
     for change in earlier.iter().flat_map(|earlier| earlier.differences(&pin)) {
         let (name, pinned, found) = (change.name, change.pinned, change.found);
         console::progress(format_args!("Changed {name}: {pinned} -> {found}"));
     }
-    save(&pin, path, &server, &workload)
+    save(&pin, path, &all[0].server, &workload)
+}
+
+/// Reads the prompts only if they name models, which must be pinned too.
+pub fn with_prompt_models(mut workload: Workload) -> Result<Workload> {
+    if workload.prompts.own_fields.contains(&OwnField::Model) {
+        PromptSet::survey(&workload)?.settle(&mut workload);
+    }
+    Ok(workload)
 }
 
 pub fn save(pin: &Pin, path: &Path, server: &Server, workload: &Workload) -> Result<()> {

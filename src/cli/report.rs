@@ -18,13 +18,17 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-pub enum Format {
+enum Format {
     Table,
     Json,
     Markdown,
     Html,
-    /// A row for each call of a run, or for each figure of a comparison
+    /// A row for each call
     Csv,
+    /// The counters and histograms that `run --metrics` serves
+    Prometheus,
+    /// OpenTelemetry traces in OTLP's JSON: a span for each call, attempt and execution
+    Otlp,
 }
 
 const AFTER_HELP: &str = "\
@@ -35,6 +39,13 @@ Examples:
 pub fn execute(args: &Args) -> Result<()> {
     let run = Run::open(&args.run)?;
     let summary = Summary::of(&run)?;
+    // The records of these formats cannot say that others are missing.
+    let with_caveats = |write: &dyn Fn() -> Result<()>| {
+        let codes = [WarningCode::Incomplete, WarningCode::ChangedSinceSigning];
+        let warnings = codes.into_iter().filter_map(|code| summary.warning(code));
+        warnings.for_each(|warning| console::progress(warning.for_terminal()));
+        write()
+    };
     match args.format {
         Format::Table => print_table(&run, &summary),
         Format::Json => console::result(&render::json(&summary)),
@@ -44,13 +55,11 @@ pub fn execute(args: &Args) -> Result<()> {
             console::result(&render::markdown(&blocks))
         }
         Format::Html => console::result(&render::html::report(&run, &summary)?),
-        Format::Csv => {
-            // The rows cannot say that others are missing.
-            let codes = [WarningCode::Incomplete, WarningCode::ChangedSinceSigning];
-            let warnings = codes.into_iter().filter_map(|code| summary.warning(code));
-            warnings.for_each(|warning| console::progress(warning.for_terminal()));
-            console::stream(|out| render::csv::calls(&run, out))
+        Format::Csv => with_caveats(&|| console::stream(|out| render::csv::calls(&run, out))),
+        Format::Prometheus => {
+            with_caveats(&|| console::result(&render::prometheus::metrics(&run)?))
         }
+        Format::Otlp => with_caveats(&|| console::stream(|out| render::otlp::traces(&run, out))),
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use chrono::Utc;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::flags::{ServerFlags, set};
 use super::online;
@@ -18,6 +18,7 @@ use crate::input::{Node, Origin};
 use crate::pin::{Field, Pin, Source};
 use crate::plan::Job;
 use crate::record::Run;
+use crate::runner::destinations::{self, OtherModel};
 use crate::runner::{Host, pinning};
 use crate::{archive, console, files, render};
 
@@ -150,6 +151,15 @@ impl Args {
                 let mut stored = run.header.workload.clone();
                 stored["server"] = json!({ "model": run.header.pin.text("model.name"), "api_key_env": run.workload.server.api_key_env });
                 stored["declared"].take();
+                // Only the server at `url` is asked, so the classes that have their own are left out.
+                if let Value::Array(classes) = &mut stored["class"] {
+                    classes.iter_mut().filter(|class| class["url"].is_string()).for_each(|class| {
+                        ["url", "model", "endpoint", "batch", "images"]
+                            .into_iter()
+                            .for_each(|key| _ = class[key].take())
+                    });
+                }
+                stored["fault"].take();
                 Node::from_json("", &stored, &Origin::flag("--url"))
             }
         };
@@ -157,8 +167,19 @@ impl Args {
         tree.take("server.command");
         set(&mut tree, "server.url", "--url", Some(url.into()));
         self.server.apply(&mut tree)?;
-        let workload = Workload::read(tree)?;
-        let key = json!([workload.server.resolved(), workload.sampling]).to_string();
+        let mut workload = Workload::read(tree)?;
+        if self.workload.is_some() {
+            workload = super::pin::with_prompt_models(workload)?;
+        }
+        workload.server.is_pinned_as_generic = run.header.pin.is_generic();
+        let destinations: Vec<_> = workload.destinations().into_keys().collect();
+        let key = json!([
+            workload.server.resolved(),
+            workload.sampling,
+            format!("{destinations:?}"),
+            run.header.pin.is_generic()
+        ])
+        .to_string();
         let mut pin = match known.get(&key) {
             Some(pin) => pin.clone(),
             None => online(async |interrupt| interrupt.or(take_pin(&workload)).await)?,
@@ -173,9 +194,8 @@ impl Args {
 
 async fn take_pin(workload: &Workload) -> Result<Pin> {
     let mut host = Host::default();
-    let server = match host.connect(workload).await {
-        Ok(server) => server,
-        Err(Unready::OtherModel { serving: Some(server), .. }) => *server,
+    let all = match destinations::connect(&mut host, workload, OtherModel::PinIt).await {
+        Ok(all) => all,
         Err(Unready::OtherModel { error, .. }) if error.exit == Exit::Failed => {
             let mut pin = Pin::unknown("the server no longer has the model");
             pin.set("model.name", Field::known(Source::Reported, "no longer served"));
@@ -183,5 +203,5 @@ async fn take_pin(workload: &Workload) -> Result<Pin> {
         }
         Err(other) => return Err(other.into()),
     };
-    Ok(host.take_pin(&server, workload).await)
+    Ok(destinations::whole_pin(&all))
 }

@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use chrono::Utc;
 
-use super::flags::{LoadFlags, TargetFlags, TrafficFlags, set};
+use super::flags::{LoadFlags, PromptFlags, TargetFlags, TrafficFlags, set};
+use super::gateway::read_address;
 use super::shard::{ShardFlags, own_folder};
 use super::{check, report, sending_load};
 use crate::analysis::Summary;
@@ -35,11 +36,16 @@ pub struct Args {
     /// Go on although the server or the settings differ from the pin
     #[arg(long)]
     allow_drift: bool,
+    /// Serve live Prometheus metrics: a port on loopback, or an address and a port
+    #[arg(long, value_name = "ADDR")]
+    metrics: Option<String>,
     /// Use a simulated server, in virtual time: a file of its settings, or vllm, llamacpp or ollama
     #[arg(long, value_name = "FILE")]
     simulate: Option<PathBuf>,
     #[command(flatten)]
     target: TargetFlags,
+    #[command(flatten)]
+    prompts: PromptFlags,
     #[command(flatten)]
     traffic: TrafficFlags,
     #[command(flatten)]
@@ -58,6 +64,8 @@ Examples:
 
 pub fn execute(args: &Args) -> Result<()> {
     let sharding = args.shard.read()?;
+    let metrics =
+        args.metrics.as_deref().map(|text| read_address(text, "--metrics")).transpose()?;
     let earlier = args.like.as_deref().map(Run::open).transpose()?;
     let simulation = args.simulate.as_deref().map(ServerProfile::load).transpose()?;
     if earlier.as_ref().is_some_and(|earlier| earlier.header.simulation.is_some())
@@ -105,7 +113,7 @@ pub fn execute(args: &Args) -> Result<()> {
         console::progress(format_args!("Plan: {}", check::outline(job, policies.len())));
     }
     let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
-    let plan = Plan { jobs, arms, allow_drift: args.allow_drift, simulation, sharding };
+    let plan = Plan { jobs, arms, allow_drift: args.allow_drift, simulation, sharding, metrics };
     carry_out(plan, |run, summary, is_saved| {
         report::print_table(run, summary)?;
         if is_saved {
@@ -166,6 +174,7 @@ impl Args {
 
     fn job(&self, name: String, mut tree: Node, earlier: Option<&Run>) -> Result<Job> {
         self.target.apply(&mut tree)?;
+        self.prompts.apply(&mut tree);
         self.traffic.apply(&mut tree);
         if self.simulate.is_some() && tree.find("server.url").is_none() {
             set(&mut tree, "server.url", "--simulate", Some("http://simulated.invalid".into()));
@@ -219,7 +228,7 @@ fn refuse_masked(workload: &Workload, earlier: &Run) -> Result<()> {
     let judge = workload.quality.judge.iter().flat_map(|judge| &judge.command);
     let mut settings =
         server.headers.values().chain(&server.command).chain(server.env.values()).chain(judge);
-    let mut urls = [&server.url].into_iter().chain(&server.via);
+    let mut urls = workload.urls().into_iter().chain(&server.via);
     if settings.any(|text| text.contains(MASK)) || urls.any(|url| url.as_str().contains(MASK)) {
         return refuse("name the workload file too, or give them again with --url and --header");
     }

@@ -16,18 +16,24 @@ use crate::record::{self, Run};
 use crate::terms::Warning;
 
 /// Each row holds a figure's name as limits spell it, its label, and the calls that it covers.
-const ROWS: [(&str, &str, Among); 23] = [
+const ROWS: [(&str, &str, Among); 33] = [
     ("recovered", "recovered", Among::All),
     ("timely", "timely", Among::All),
     ("failed", "failed", Among::All),
     ("timely_per_hour", "timely per hour", Among::All),
     ("completed_per_hour", "completed per hour", Among::All),
+    ("output_tokens_per_s", "output tokens a second", Among::All),
+    ("prompt_tokens_per_s", "prompt tokens a second", Among::All),
+    ("output_tokens_per_s_per_user", "output tokens a second, each user", Among::Completed),
+    ("prompt_tokens_per_s_per_user", "prompt tokens a second, each user", Among::Completed),
     ("amplification", "executions a call", Among::All),
     ("wasted", "executions wasted", Among::All),
     ("ttft.p50", "p50 TTFT", Among::All),
     ("ttft.p95", "p95 TTFT", Among::All),
     ("e2e.p50", "p50 end to end", Among::All),
     ("e2e.p95", "p95 end to end", Among::All),
+    ("itl.p99", "p99 gap between chunks, if completed", Among::Completed),
+    ("longest_gap.p95", "p95 longest gap, if completed", Among::Completed),
     ("ttft.mean", "mean TTFT, if completed", Among::Completed),
     ("e2e.mean", "mean end to end, if completed", Among::Completed),
     ("queue_wait.mean", "mean queue wait, if completed", Among::Completed),
@@ -36,10 +42,14 @@ const ROWS: [(&str, &str, Among); 23] = [
     ("quality", "answers that passed", Among::All),
     ("correct_per_hour", "correct per hour", Among::All),
     ("answer_tokens", "tokens an answer", Among::All),
+    ("reasoning_tokens", "reasoning tokens", Among::All),
     ("cut_off", "answers cut off", Among::All),
     ("looping", "answers looping", Among::All),
     ("empty", "answers empty", Among::All),
     ("gpu_memory", "peak GPU memory", Among::All),
+    ("joules_per_output_token", "joules an output token", Among::All),
+    ("wasted_energy_j", "joules wasted, estimated", Among::All),
+    ("cost_per_million_output_tokens", "cost of a million output tokens", Among::All),
 ];
 
 #[derive(Serialize)]

@@ -21,9 +21,23 @@ const HEADLINES: [&str; 12] = [
     "amplification",
     "cut_off",
 ];
-/// No caller sees these figures. They can explain a verdict, but never decide it.
-const EXPLANATIONS: [&str; 6] =
-    ["queue_wait.mean", "prefill.mean", "decode.mean", "wasted", "gpu_memory", "answer_tokens"];
+/// No caller sees these figures, or they repeat a headline. They can explain a verdict, but never decide it.
+const EXPLANATIONS: [&str; 14] = [
+    "queue_wait.mean",
+    "prefill.mean",
+    "decode.mean",
+    "wasted",
+    "gpu_memory",
+    "answer_tokens",
+    "reasoning_tokens",
+    "output_tokens_per_s",
+    "prompt_tokens_per_s",
+    "output_tokens_per_s_per_user",
+    "prompt_tokens_per_s_per_user",
+    "joules_per_output_token",
+    "wasted_energy_j",
+    "cost_per_million_output_tokens",
+];
 const MOST_NAMED: usize = 2;
 /// A time counts as improved if it is under this share of the baseline's.
 const FASTER: f64 = 0.95;
@@ -94,8 +108,8 @@ fn deciding_rows(candidate: &Candidate) -> (Vec<&Row>, Vec<&Row>) {
     let others = candidate.figures.iter().filter(|row| {
         ![&HEADLINES[..], &EXPLANATIONS].iter().any(|names| names.contains(&row.figure.as_str()))
     });
-    // A mean covers only completed calls, so it is never claimed as a gain.
-    let gains = others.clone().filter(|row| !is_settled && !row.figure.ends_with(".mean"));
+    // These cover only completed calls, so they are never claimed as a gain.
+    let gains = others.clone().filter(|row| !is_settled && !row.label.ends_with("if completed"));
     let gains = headlines(candidate).chain(gains);
     // Phases and classes always count, so that no regression hides behind the headline figures.
     let risks = others.filter(|row| !is_settled || row.figure.ends_with('}'));

@@ -7,11 +7,13 @@ use std::time::Duration;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::input::shape::*;
-use crate::input::{Node, as_percent, as_written, scale_time, settings, written};
+use crate::input::{Node, Origin, as_percent, as_written, scale_time, settings, written};
 
 const MOST_FAULTS: usize = 100;
+/// A workload may have this many further servers beside its `url`.
+pub const MOST_REPLICAS: u64 = 63;
 const DEFAULT_STATUS: u16 = 500;
 
 settings! {
@@ -38,9 +40,9 @@ settings! {
         /// The share of its usual speed that the server keeps during slow
         #[serde(serialize_with = "as_percent", skip_serializing_if = "Option::is_none")]
         pub speed: Option<f64> = percent(1.0..=100.0);
-        /// The server that the fault strikes; 0 is `url`
+        /// The server that the fault strikes: 0 is `url`, and 1 its first replica. Default: all
         #[serde(skip_serializing_if = "Option::is_none")]
-        pub replica: Option<u64> = whole(0..=0).help("there is only one server, so remove `replica`");
+        pub replica: Option<u64> = whole(0..=MOST_REPLICAS);
     }
     check Self::refuse_keys_of_other_kinds;
 }
@@ -112,7 +114,10 @@ impl Display for FaultKind {
 impl Fault {
     /// Reads a file of `[[fault]]` tables.
     pub fn load_all(path: &Path) -> Result<Vec<Self>> {
-        Ok(FaultFile::read(&Node::load(path)?)?.fault)
+        let node = Node::load(path)?;
+        let faults = FaultFile::read(&node)?.fault;
+        require_replicas(&faults, 1, &node.section("fault").origin)?;
+        Ok(faults)
     }
 
     fn refuse_keys_of_other_kinds(&self, node: &Node) -> Result<()> {
@@ -132,6 +137,10 @@ impl Fault {
             node.require("duration", r#"duration = "30s""#)?.duration()?;
         }
         Ok(())
+    }
+
+    pub fn strikes(&self, replica: usize) -> bool {
+        self.replica.is_none_or(|own| own == replica as u64)
     }
 
     pub fn end(&self) -> Duration {
@@ -162,6 +171,7 @@ impl Fault {
     pub fn covers(&self, other: &Self) -> bool {
         let reply = |fault: &Self| (fault.kind, fault.error_status(), fault.retry_after);
         reply(self) == reply(other)
+            && self.replica.is_none_or(|_| other.replica.is_some())
             && self.duration >= other.duration
             && self.share >= other.share
             && self.pace() <= other.pace()
@@ -171,7 +181,8 @@ impl Fault {
 /// Describes the fault, as in "slow at 1m for 30s, at 50% of the usual speed".
 impl Display for Fault {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} at {}", self.kind, written(self.at))?;
+        let whose = self.replica.map(|replica| format!(" of replica {replica}"));
+        write!(out, "{}{} at {}", self.kind, whose.unwrap_or_default(), written(self.at))?;
         if !self.duration.is_zero() {
             write!(out, " for {}", written(self.duration))?;
         }
@@ -193,6 +204,22 @@ impl Display for Fault {
             _ => Ok(()),
         }
     }
+}
+
+/// Fails if a fault names a server beyond the first `servers`.
+pub fn require_replicas(faults: &[Fault], servers: usize, origin: &Origin) -> Result<()> {
+    let Some(replica) =
+        faults.iter().filter_map(|fault| fault.replica).find(|&own| own >= servers as u64)
+    else {
+        return Ok(());
+    };
+    let cure = match servers {
+        1 => "there is only one server, so remove `replica`".to_owned(),
+        _ => format!("0 is `url`, and the last of its replicas is {}", servers - 1),
+    };
+    Err(Error::input(format!("a fault is for replica {replica}, which does not exist"))
+        .at(origin)
+        .help(cure))
 }
 
 /// Reads a list of faults that do not overlap, and puts them in order of time.

@@ -42,6 +42,8 @@ settings! {
         pub drop_late: bool = switch(), default false;
         /// Default fifo
         pub order: Order = choice(&[Order::Fifo, Order::NewestFirst]), default Order::Fifo;
+        /// How a replica is chosen; default least-open
+        pub route: Route = choice(&Route::ALL), default Route::LeastOpen;
         /// A refusal's Retry-After is from this to twice this
         #[serde(serialize_with = "as_written")]
         pub retry_hint: Duration = duration(), default Duration::from_secs(1);
@@ -77,6 +79,21 @@ pub enum Cancel {
 pub enum Order {
     Fifo,
     NewestFirst,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Route {
+    #[default]
+    LeastOpen,
+    RoundRobin,
+    Random,
+    /// Requests that open alike go to the same replica, whose cache then holds their prefix.
+    Prefix,
+}
+
+impl Route {
+    const ALL: [Self; 4] = [Self::LeastOpen, Self::RoundRobin, Self::Random, Self::Prefix];
 }
 
 settings! {

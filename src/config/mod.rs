@@ -9,12 +9,14 @@ mod schema_tests;
 pub mod toml_text;
 mod workload;
 
-pub use fault::{Fault, FaultKind};
-pub use gateway::{AimdRule, BreakerRule, Cancel, GatewayRule, Order, Ramp, Signal, TokenRate};
+pub use fault::{Fault, FaultKind, require_replicas};
+pub use gateway::{
+    AimdRule, BreakerRule, Cancel, GatewayRule, Order, Ramp, Route, Signal, TokenRate,
+};
 pub use policy::Policy;
 pub use retry::{AboveMax, Backoff, BudgetRule, HintRule, Jitter, OnDisconnect, OnTimeout, Preset};
 pub use retry::{RetryRule, Streams, Trigger};
-pub use workload::variable_name;
 pub use workload::{Arrivals, Class, Cue, InTokens, InWords, JudgeSettings, Length, TaskShape};
+pub use workload::{Destination, Images, OwnField, variable_name};
 pub use workload::{Lengths, Load, MOST_REPEATS, Phase, Repeats, Replay, Reuse, Sampling};
 pub use workload::{PromptSource, ServerSettings, Synthetic, TimeUnit, Trace, Workload, load_tree};

@@ -36,7 +36,9 @@ const BUILTIN: &[(&str, &str)] = builtin![
     "storm-budget",
     "storm-coalesce",
     "storm-coalesce-cancel",
-    "storm-admission"
+    "storm-admission",
+    "swap-impatient",
+    "swap-patient"
 ];
 
 const GATEWAY: &str = "gateway";

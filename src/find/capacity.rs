@@ -15,7 +15,7 @@ use crate::plan::Job;
 use crate::runner::trial;
 use crate::sim::ServerProfile;
 use crate::terms::WarningCode;
-use crate::units::figure;
+use crate::units::{counted, figure, time};
 
 /// The first step offers this share of the saturation rate. At the full rate, the queue would grow
 /// without end.
@@ -33,6 +33,8 @@ pub struct Settings {
     pub limits: Vec<String>,
     /// Each repeat of a step lasts at least this long.
     pub duration: Duration,
+    /// A user waits this long after an answer, before the next call.
+    pub think_time: Option<Duration>,
 }
 
 pub enum Sweep {
@@ -48,6 +50,9 @@ pub struct Curve {
     /// `rate` or `concurrency` is the load of the last step before the first that did not pass.
     pub rate: Option<f64>,
     pub concurrency: Option<u64>,
+    /// That load in users, if a think time was given.
+    pub users: Option<u64>,
+    pub think_time_s: Option<f64>,
     /// The load that passes on the slowest and on the fastest server that the fit allows.
     pub range: Option<[Option<f64>; 2]>,
     /// The steps are sorted by load, lightest first.
@@ -67,6 +72,7 @@ struct Search<'a> {
     /// The limits' percentiles need this many calls in each repeat.
     fewest_calls: u64,
     duration: Duration,
+    think_time: Option<Duration>,
     saturation_per_s: Option<f64>,
     /// The steps' folders have this name, and a number.
     step_name: &'static str,
@@ -92,6 +98,15 @@ pub async fn find(context: SearchContext<'_>, settings: Settings) -> Result<Foun
         (Some(_), _) => Exit::Done,
     };
     let mut words = search.words(best.as_ref(), missed.as_ref());
+    if let Some((users, think_time)) =
+        best.as_ref().and_then(|step| step.users).zip(settings.think_time)
+    {
+        words += &format!(
+            ". The load that passes is {} who each think for {} between calls",
+            counted(users, "user"),
+            time(think_time)
+        );
+    }
     if let Some(loads) = range {
         let unit = if let Some(Sweep::Concurrencies(_)) = settings.sweep {
             "in flight"
@@ -109,6 +124,8 @@ pub async fn find(context: SearchContext<'_>, settings: Settings) -> Result<Foun
         limits: limits.into_iter().map(|(text, _)| text).collect(),
         saturation_per_s,
         rate: best.as_ref().and_then(|step| step.rate),
+        users: best.as_ref().and_then(|step| step.users),
+        think_time_s: settings.think_time.map(|time| time.as_secs_f64()),
         concurrency: best.and_then(|step| step.concurrency),
         range,
         steps,
@@ -137,6 +154,7 @@ impl<'a> Search<'a> {
             limits,
             fewest_calls,
             duration: settings.duration,
+            think_time: settings.think_time,
             saturation_per_s: None,
             step_name: "step",
             steps: Vec::new(),
@@ -254,7 +272,7 @@ impl<'a> Search<'a> {
         self.left_work = run.header.simulation.is_none()
             && !run.workload.server.is_started_by_us()
             && may_leave_work(&summary);
-        let step = Step::of(&run, &summary)?;
+        let step = Step::of(&run, &summary, self.think_time)?;
         let outcome = if step.passes() { "passes".to_owned() } else { step.reasons.join("; ") };
         console::progress(format_args!("{}, {}: {outcome}", step.run, step.words()));
         Ok(step)

@@ -56,7 +56,7 @@ fn unfit(limit: &Limit) -> Option<&'static str> {
         (!figure.is_per_repeat(), "is of a whole run, and not of a steady load"),
         (slice.state == CacheState::Cold, "is of cold repeats, and a search makes none"),
         (slice.phase > Some(0), "is of a later phase, and a search keeps only the first"),
-        (figure.name().ends_with("_per_hour"), "only echoes the load that is offered"),
+        (figure.is_throughput() || figure.needs_price(), "only echoes the load that is offered"),
     ];
     reasons.into_iter().find_map(|(holds, why)| holds.then_some(why))
 }

@@ -1,9 +1,11 @@
-//! Searches: for the capacity, for the surge or the outage that tips a server over, and for a policy that holds.
+//! Searches: for the capacity, the longest prompt, the surge or the outage that tips a server over,
+//! and a policy that holds.
 
 mod candidates;
 pub mod capacity;
 mod chance;
 mod deploy;
+pub mod depth;
 mod limits;
 pub mod policy;
 mod search_context;
@@ -47,6 +49,7 @@ pub struct Found {
 #[serde(rename_all = "snake_case")]
 pub enum Answer {
     Capacity(capacity::Curve),
+    Depth(depth::Depths),
     TippingPoint(tipping::Map),
     Outage(tipping::Outages),
     Proposal(Box<policy::Proposal>),

@@ -71,7 +71,14 @@ impl SearchContext<'_> {
             (job, Arm { folder: self.out.join(&name), name, job: index, policy })
         };
         let (jobs, arms) = entries.into_iter().enumerate().map(arm).unzip();
-        let plan = Plan { jobs, arms, allow_drift: self.allow_drift, simulation, sharding: None };
+        let plan = Plan {
+            jobs,
+            arms,
+            allow_drift: self.allow_drift,
+            simulation,
+            sharding: None,
+            metrics: None,
+        };
         let finished = runner::run(plan, self.interrupt).await?;
         let runs: Vec<_> = finished.folders.iter().map(|folder| (self.conclude)(folder)).collect();
         finished.verdict?;

@@ -1,5 +1,7 @@
 //! One steady load, run and judged: a point on the curve of latency against throughput.
 
+use std::time::Duration;
+
 use serde::Serialize;
 
 use crate::analysis::{Distribution, Finding, Summary};
@@ -22,6 +24,10 @@ pub struct Step {
     pub calls: u64,
     pub completed: u64,
     pub completed_per_s: Option<f64>,
+    pub output_tokens_per_s: Option<f64>,
+    pub output_tokens_per_s_per_user: Option<f64>,
+    /// So many users make this load, if each waits for its answer and then thinks for the think time.
+    pub users: Option<u64>,
     /// Both distributions cover all calls, with the unanswered ones ranked last.
     pub ttft_all_ms: Option<Distribution>,
     pub e2e_all_ms: Option<Distribution>,
@@ -33,7 +39,7 @@ pub struct Step {
 }
 
 impl Step {
-    pub(super) fn of(run: &Run, summary: &Summary) -> Result<Self> {
+    pub(super) fn of(run: &Run, summary: &Summary, think_time: Option<Duration>) -> Result<Self> {
         let (warm, rate) = (&summary.warm, run.schedule.phases[0].rate());
         let mut limits = Limit::read_all(&run.workload.limits, &run.workload)?;
         limits.retain(|limit| !limit.is_implied);
@@ -51,13 +57,22 @@ impl Step {
         let reasons =
             missed.map(|ruling| format!("{}: {}", ruling.limit, ruling.reasons.join("; ")));
         let results = rulings.iter().map(|ruling| ruling.result);
+        let completed_per_s = warm.completed_per_hour.map(|calls| calls / 3600.0);
+        // This is Little's law. A short step can complete calls faster than it was offered them.
+        let users = |think_time: Duration| {
+            let calls_per_s = completed_per_s?.min(rate.unwrap_or(f64::MAX));
+            Some((calls_per_s * (think_time.as_secs_f64() + warm.e2e_ms?.mean.ms()? / 1e3)) as u64)
+        };
         Ok(Self {
             run: run.name(),
             rate,
             concurrency: run.workload.phases[0].concurrency.filter(|_| rate.is_none()),
             calls: warm.calls,
             completed: warm.completed,
-            completed_per_s: warm.completed_per_hour.map(|calls| calls / 3600.0),
+            completed_per_s,
+            output_tokens_per_s: warm.rates.output_tokens_per_s,
+            output_tokens_per_s_per_user: warm.rates.output_tokens_per_s_per_user,
+            users: think_time.and_then(users),
             ttft_all_ms: warm.ttft_all_ms,
             e2e_all_ms: warm.e2e_all_ms,
             saturated: saturation.is_some(),

@@ -212,6 +212,16 @@ fn check_slots(Sizes { slots, kv_tokens, .. }: Sizes, peaks: &Peaks) -> Result<O
 }
 
 fn refuse_indirect(run: &Run) -> Result<()> {
+    let has_tokenless = run.workload.classes.iter().any(|class| !class.api.generates_tokens());
+    if !run.header.recorded && (has_tokenless || run.workload.has_several_destinations()) {
+        return Err(Error::input(
+            "a fit is of one model that writes text on one server, and this run has others",
+        )
+        .at(run.folder.display())
+        .help(
+            "fit to a run of that model alone; the simulation then uses the fit for each replica",
+        ));
+    }
     if !run.header.recorded && run.workload.server.via.is_none() {
         return Ok(());
     }

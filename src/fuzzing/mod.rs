@@ -11,6 +11,7 @@ use std::path::Path;
 
 pub use run_folder::run_folder;
 
+use crate::api::RequestSize;
 use crate::api::stream::Decoder;
 use crate::backend::gguf;
 use crate::config::Workload;
@@ -21,7 +22,7 @@ use crate::input::{Node, Origin};
 use crate::plan::Job;
 use crate::secrets::Secrets;
 use crate::telemetry;
-use crate::terms::{Api, Hint};
+use crate::terms::{Api, Ending, Hint};
 use crate::units::Time;
 
 /// Derives a read size from the input, so that different inputs are split in different places.
@@ -30,7 +31,8 @@ fn read_size(bytes: &[u8]) -> usize {
 }
 
 /// Checks that a reply is unframed alike however it is split into reads, and that the fast decoder
-/// agrees with the general one.
+/// agrees with the general one. Then it checks that each API's decoder gives the same answer however
+/// the body is split.
 pub fn stream(bytes: &[u8]) {
     let whole = reply::read([bytes]);
     assert_eq!(reply::read(bytes.chunks(read_size(bytes))), whole);
@@ -48,6 +50,23 @@ pub fn stream(bytes: &[u8]) {
             body.chunks(size).for_each(|read| _ = decoder.feed(read, Time::ZERO))
         });
         assert_eq!(fast, general);
+    }
+    for (api, streams) in Api::ALL.into_iter().flat_map(|api| [(api, true), (api, false)]) {
+        let [whole, split] = [usize::MAX, read_size(bytes)].map(|size| {
+            let mut decoder = Decoder::new(api, Time::ZERO, streams, true);
+            decoder.headers(200, Hint::default());
+            body.chunks(size).for_each(|read| _ = decoder.feed(read, Time::ZERO));
+            let ending = decoder.finish(Time::ZERO, None);
+            let seen = decoder.observed(Time::ZERO, &Secrets::default());
+            (ending == Ending::Completed).then_some((
+                seen.answer,
+                seen.prompt_tokens,
+                seen.output_tokens,
+                seen.results,
+            ))
+        });
+        assert_eq!(whole, split, "{api:?}");
+        RequestSize::read(api, body);
     }
 }
 

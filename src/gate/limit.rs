@@ -196,6 +196,9 @@ fn read_selector(
             _ if seen.contains(&key) => {
                 return fault(format!("`{key}` is given twice"), "write one limit for each");
             }
+            ("phase", _) if figure.is_of_energy() => {
+                return fault("a phase's calls use energy in later phases too", "remove the phase");
+            }
             ("phase", _) => {
                 measure.slice.phase =
                     place(workload.phases.iter().map(|phase| &phase.name).collect())?

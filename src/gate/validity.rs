@@ -125,7 +125,7 @@ impl<'a> Case<'a> {
     fn flattery(&self, limit: &Limit, worst: Option<&[Point]>) -> String {
         let mut slice = limit.measure.slice;
         // All classes share the length of a burst or a closed loop, so any of them can shorten it.
-        if worst.is_none() && limit.measure.figure.is_per_hour() {
+        if worst.is_none() && limit.measure.figure.is_throughput() {
             slice.class = None;
         }
         let stats = self.candidate.summary.nearest(slice);

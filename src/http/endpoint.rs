@@ -78,7 +78,13 @@ impl Endpoint {
         let mut secrets = Secrets::default();
         let headers = headers(workload, &mut secrets)?;
         let urls = || [&url].into_iter().chain(&workload.server.via);
-        let in_settings = urls().flat_map(secrets::in_url).chain(workload.server.command_secrets());
+        // One set of secrets masks the replies of all the workload's servers.
+        let in_settings = workload
+            .urls()
+            .into_iter()
+            .chain(&workload.server.via)
+            .flat_map(secrets::in_url)
+            .chain(workload.server.command_secrets());
         in_settings.for_each(|secret| secrets.add(secret));
         secrets::in_fields(&workload.sampling.extra).iter().for_each(|secret| secrets.add(secret));
 

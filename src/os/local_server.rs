@@ -41,6 +41,12 @@ impl LocalServer {
         }
     }
 
+    /// Returns the processes of both servers, for reading their GPUs together.
+    pub fn and(mut self, other: Self) -> Self {
+        self.listeners.extend(other.listeners);
+        self
+    }
+
     /// Whether `pid` is the listener or descends from it, as engine workers do.
     pub fn owns(&self, pid: u32) -> bool {
         let lineage = std::iter::successors(Some(pid), |&pid| platform::parent(pid));

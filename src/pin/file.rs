@@ -13,6 +13,8 @@ use crate::input::shape::*;
 use crate::input::{FORMAT, Item, Key, Node, Origin, settings, table_schema};
 use crate::{files, secrets};
 
+/// This table holds the pins of further models and replicas.
+const ALSO: &str = "also";
 const PREAMBLE: &str = "\
 # Written by `stormgauge pin`. A run stops before any load if the server or the sampling differs.
 # To let a field vary, delete its line.
@@ -32,27 +34,33 @@ impl Pin {
 
     pub fn save(&self, path: &Path) -> Result<()> {
         let mut text = format!("{PREAMBLE}format = {FORMAT}\n");
+        text += &self.sections("");
+        for (label, other) in &self.1 {
+            text += &other.sections(&format!("{ALSO}.{}.", json!(label)));
+        }
+        // JSON scalars are valid TOML too, except that TOML refuses a raw DEL.
+        files::replace(path, &text.replace('\x7f', "\\u007f"))
+    }
+
+    fn sections(&self, prefix: &str) -> String {
+        let mut text = String::new();
         for (section, keys) in SECTIONS {
-            text.push_str(&format!("\n[{section}]\n"));
+            text.push_str(&format!("\n[{prefix}{section}]\n"));
             for key in keys {
                 let Some(field) = self.get(&format!("{section}.{key}")) else { continue };
                 let parts = json!(field);
                 let parts = parts.as_object().into_iter().flatten();
-                // JSON scalars are valid TOML too, except that TOML refuses a raw DEL.
                 let parts: Vec<_> =
                     parts.map(|(name, value)| format!("{name} = {value}")).collect();
-                text.push_str(&format!(
-                    "{key} = {{ {} }}\n",
-                    parts.join(", ").replace('\x7f', "\\u007f")
-                ));
+                text.push_str(&format!("{key} = {{ {} }}\n", parts.join(", ")));
             }
         }
-        files::replace(path, &text)
+        text
     }
 
     fn read(node: &Node) -> Result<Self> {
         let sections = SECTIONS.map(|(section, _)| section);
-        node.refuse_unknown_keys(&[&sections[..], &["format"]].concat())?;
+        node.refuse_unknown_keys(&[&sections[..], &["format", ALSO]].concat())?;
         let mut fields = read_sections(node, read_field)?;
         // An older pin may hold a credential here, which is now masked and is no drift.
         if let Some(Field::Known { value: Value::String(extra), .. }) =
@@ -60,7 +68,15 @@ impl Pin {
         {
             *extra = secrets::masked_json(extra);
         }
-        Ok(Self(fields))
+        let mut others = BTreeMap::new();
+        for other in node.find(ALSO).map_or(Ok(&[][..]), Node::entries)? {
+            other.refuse_unknown_keys(&sections)?;
+            others.insert(
+                other.key.clone(),
+                Self(read_sections(other, read_field)?, BTreeMap::new()),
+            );
+        }
+        Ok(Self(fields, others))
     }
 }
 
@@ -126,7 +142,10 @@ fn read_field(node: &Node) -> Result<Field> {
 impl Serialize for Pin {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let mut nested = json!({});
-        for (name, field) in self.fields() {
+        for (label, other) in &self.1 {
+            nested[ALSO][label] = json!(other);
+        }
+        for (name, field) in self.own_fields() {
             let (section, key) = name.split_once('.').unwrap_or_default();
             nested[section][key] = json!(field);
         }

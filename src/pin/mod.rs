@@ -81,9 +81,23 @@ enum Fingerprint {
     Vocabulary,
 }
 
-/// Fields by their dotted names, such as `model.weights`.
+/// Replicas must agree on these fields, or their figures would be those of different models.
+const IDENTITY: [&str; 7] = [
+    "model.weights",
+    "model.adapter",
+    "model.quantisation",
+    "model.size_bytes",
+    FINGERPRINT,
+    "template.text",
+    "template.rendered",
+];
+/// This stands between the label of a further model or replica and the name of its field.
+const OF: &str = ": ";
+
+/// Fields by their dotted names, such as `model.weights`. The second map holds the pins of further
+/// models and replicas by their labels, and their fields have names like `replica 1: model.weights`.
 #[derive(Clone, Debug, Default)]
-pub struct Pin(BTreeMap<String, Field>);
+pub struct Pin(BTreeMap<String, Field>, BTreeMap<String, Pin>);
 
 /// What a server says of itself.
 #[derive(Default)]
@@ -112,7 +126,27 @@ impl Found {
 
 impl Pin {
     pub fn unknown(why: &str) -> Self {
-        Self(usual_names().map(|name| (name, Field::unknown(why))).collect())
+        Self(usual_names().map(|name| (name, Field::unknown(why))).collect(), BTreeMap::new())
+    }
+
+    /// Adds the pin of a further model or replica, without the settings that all of them share.
+    pub fn add_other(&mut self, label: String, mut other: Self) {
+        let is_shared =
+            |name: &str| name.starts_with("sampling.") && name != "sampling.server_defaults";
+        other.0.retain(|name, _| !is_shared(name));
+        self.1.insert(label, other);
+    }
+
+    pub fn others(&self) -> impl Iterator<Item = (&String, &Self)> {
+        self.1.iter()
+    }
+
+    /// Lists what shows that `replica` serves another model than this pin's.
+    pub fn other_model_in(&self, replica: &Self) -> Vec<Difference> {
+        let mut differences = self.differences(replica);
+        differences
+            .retain(|one| IDENTITY.contains(&one.name.as_str()) && one.found.value().is_some());
+        differences
     }
 
     pub fn fields_mut(&mut self) -> impl Iterator<Item = &mut Field> {
@@ -124,11 +158,15 @@ impl Pin {
     }
 
     pub fn retain(&mut self, is_kept: impl Fn(&Field) -> bool) {
-        self.0.retain(|_, field| is_kept(field));
+        let others = self.1.values_mut().map(|other| &mut other.0);
+        others.chain([&mut self.0]).for_each(|fields| fields.retain(|_, field| is_kept(field)));
     }
 
     pub fn get(&self, name: &str) -> Option<&Field> {
-        self.0.get(name)
+        match name.rsplit_once(OF) {
+            Some((label, name)) => self.1.get(label)?.get(name),
+            None => self.0.get(name),
+        }
     }
 
     pub fn value(&self, name: &str) -> Option<&Value> {
@@ -154,11 +192,22 @@ impl Pin {
         self.text("runtime.build").is_some_and(|build| build == SIMULATED_BUILD)
     }
 
+    pub fn is_generic(&self) -> bool {
+        self.server_kind().is_some_and(ServerKind::is_generic)
+    }
+
     pub fn server_kind(&self) -> Option<ServerKind> {
         serde_json::from_value(self.value("runtime.server")?.clone()).ok()
     }
 
     pub fn fields(&self) -> impl Iterator<Item = (String, &Field)> {
+        let of_others = self.1.iter().flat_map(|(label, other)| {
+            other.own_fields().map(move |(name, field)| (format!("{label}{OF}{name}"), field))
+        });
+        self.own_fields().chain(of_others)
+    }
+
+    fn own_fields(&self) -> impl Iterator<Item = (String, &Field)> {
         names().filter_map(|name| self.get(&name).map(|field| (name, field)))
     }
 
@@ -171,6 +220,13 @@ impl Pin {
     /// Whether the pins differ in a field. Values that were made from different things, and so
     /// cannot be compared, are no difference.
     pub fn differs_on(&self, name: &str, other: &Self) -> bool {
+        if let Some((label, name)) = name.rsplit_once(OF) {
+            return self
+                .1
+                .get(label)
+                .zip(other.1.get(label))
+                .is_none_or(|(own, theirs)| own.differs_on(name, theirs));
+        }
         match (self.get(name), other.get(name)) {
             (Some(own), Some(theirs)) => !agree(name, own, theirs) && self.can_compare(name, other),
             (own, theirs) => own.or(theirs).is_some() && !IF_TOLD.contains(&name),
@@ -219,7 +275,7 @@ impl Display for Difference {
 }
 
 fn agree(name: &str, one: &Field, other: &Field) -> bool {
-    let size = |field: &Field| field.value()?.as_f64().filter(|_| name == KV_TOKENS);
+    let size = |field: &Field| field.value()?.as_f64().filter(|_| name.ends_with(KV_TOKENS));
     let is_near = |(a, b): (f64, f64)| a.max(b) <= a.min(b) * KV_TOLERANCE;
     one.agrees_with(other) || size(one).zip(size(other)).is_some_and(is_near)
 }

@@ -2,6 +2,7 @@
 
 mod shortfalls;
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -28,6 +29,8 @@ pub struct Plan {
     /// If this is set, a simulated server replaces every workload's server.
     pub simulation: Option<ServerProfile>,
     pub sharding: Option<Sharding>,
+    /// Live metrics are served at this address.
+    pub metrics: Option<SocketAddr>,
 }
 
 impl Plan {
@@ -84,6 +87,7 @@ impl Job {
         prompts.settle(&mut workload);
         let pinned =
             workload.pin.as_deref().filter(|path| path.exists()).map(Pin::load).transpose()?;
+        workload.server.is_pinned_as_generic = pinned.as_ref().is_some_and(Pin::is_generic);
         if let Some(weights) = workload.server.weights.as_ref().filter(|path| !path.exists()) {
             return Err(Error::input(format!("there are no weights at {}", weights.display()))
                 .at(workload.origin("server.weights"))
@@ -137,6 +141,7 @@ impl Job {
                 .at(earlier.header_path().display())
                 .help("keep the classes and their shares as they were, or run without --like"));
         }
+        self.workload.server.is_pinned_as_generic |= header.pin.is_generic();
         let (now, then) = (&self.workload, &earlier.workload);
         let changes = [
             ("deadline", now.deadlines() != then.deadlines()),

@@ -50,6 +50,9 @@ fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {
         _ if figure.needs_checks() && job.checks_sha256.is_none() => {
             "no prompt has an `expect`, and there is no judge"
         }
+        _ if figure.needs_price() && workload.price_per_hour.is_none() => {
+            "there is no `price_per_hour`"
+        }
         _ if needs_cold && workload.repeats.cold == 0 => "there is no cold repeat",
         Figure::Time(clock, _)
             if clock.needs_stream() && classes().all(|(_, class)| !class.streams) =>
@@ -87,6 +90,8 @@ fn too_small(limit: &Limit, workload: &Workload, capacity: Option<f64>) -> Optio
                 .take(700)
                 .find(passes)?
         }
+        // Each answer has many gaps.
+        _ if limit.measure.figure.name() == "itl" => return None,
         _ => limit.measure.figure.fewest_calls(),
     };
     let (size, repeats) = (counted(needed, "call"), counted(repeats, "repeat"));

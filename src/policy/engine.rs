@@ -36,6 +36,8 @@ pub enum Action {
     AttemptEnded { attempt: u64, call: u64, at: Time, outcome: Outcome, served: Served },
     /// Send a request to the server.
     Execute { execution: u64, replica: usize, arrival: Arrival, is_retry: bool },
+    /// The connection was refused, so send the same execution to another replica.
+    Reroute { execution: u64, replica: usize },
     /// An execution has ended. Hang up if its request is still open.
     ExecutionEnded { execution: u64, at: Time, outcome: Outcome },
     /// No attempt will be served from this execution any more, so its state can be dropped.
@@ -115,6 +117,12 @@ impl<'a> Engine<'a> {
         match event {
             _ if self.stopped => {}
             Event::Stop => self.give_up(now, now),
+            Event::Answered { execution, ending: Ending::ConnectionFailed, report, .. }
+                if report.was_never_sent
+                    && let Some(replica) = self.another_replica(now, execution) =>
+            {
+                self.actions.push(Action::Reroute { execution, replica })
+            }
             Event::Answered { report, .. } => {
                 self.answered_tokens = report.tokens;
                 self.gateway.hear(now, event);
@@ -150,6 +158,12 @@ impl<'a> Engine<'a> {
 
     pub fn open_calls(&self) -> usize {
         self.waiting.len() + self.started.len()
+    }
+
+    fn another_replica(&mut self, now: Time, execution: u64) -> Option<usize> {
+        let has_choice = self.gateway.router().replica_count() > 1;
+        (has_choice && self.gateway.undelivered(execution, true))
+            .then(|| self.gateway.route(now, execution))?
     }
 
     fn next_look(&self) -> Option<Time> {
@@ -266,7 +280,7 @@ impl<'a> Engine<'a> {
     fn follow_gateway(&mut self, now: Time, out: gateway::Out<Arrival>) {
         match out {
             gateway::Out::Execute { execution, replica, payload: arrival, is_retry } => {
-                // The router keeps the last replica that is up, so a run always has one.
+                // With every replica down, the first one gives the failure that the client meets.
                 let replica = replica.unwrap_or_default();
                 self.settling.iter_mut().for_each(|settling| settling.executed(now, arrival));
                 self.actions.push(Action::Execute { execution, replica, arrival, is_retry });
@@ -292,6 +306,7 @@ impl<'a> Engine<'a> {
             identity: arrival.call,
             content: self.traffic.content(arrival),
             class: arrival.class,
+            prefix: class.url.is_none().then(|| self.traffic.prefix(arrival)),
             demand: Demand { priority: class.priority, prompt_tokens, max_tokens },
             deadline: class.deadline.map(|deadline| arrival.planned + deadline),
             streams: class.streams,

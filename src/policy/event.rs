@@ -33,4 +33,6 @@ pub struct Report {
     /// The output tokens by the server's count, or else estimated from what was received. It is
     /// `None` if the reply's API is not known.
     pub output_tokens: Option<u64>,
+    /// No connection was made, so no server has seen the request.
+    pub was_never_sent: bool,
 }

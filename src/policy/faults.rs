@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::routing::Health;
 use crate::config::{Fault, FaultKind};
 use crate::terms::Dice;
 use crate::units::Time;
@@ -35,6 +36,17 @@ impl FaultTimetable {
         let restarts = self.faults.iter_mut().filter(|fault| fault.kind == FaultKind::Restart);
         restarts.for_each(|fault| fault.duration += load_time);
         self
+    }
+
+    pub fn of_replica(&self, replica: usize) -> Self {
+        let faults = self.faults.iter().filter(|fault| fault.strikes(replica)).copied().collect();
+        Self { faults, ..*self }
+    }
+
+    /// Returns what a health check would find at `now`, if a fault decides that.
+    pub fn health(&self, now: Time) -> Option<Health> {
+        let is_stalled = self.pace(now) == 0.0;
+        self.is_disconnected(now).then_some(Health::Down).or(is_stalled.then_some(Health::Silent))
     }
 
     pub fn span(&self, fault: &Fault) -> [Time; 2] {

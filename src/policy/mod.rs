@@ -15,4 +15,4 @@ pub use event::{Event, Report};
 pub use faults::{BROKEN_BY_FAULT, FAILED_BY_FAULT, REFUSED_BY_FAULT};
 pub use faults::{FaultTimetable, Strike, tokens_before_cut};
 pub use gateway::{Demand, Gateway, Out, Request};
-pub use routing::{Health, ReplicaState, Router, RoutingRule};
+pub use routing::{Health, PROBE_GAP, ReplicaState, Router, RoutingRule};

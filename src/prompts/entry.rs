@@ -25,6 +25,8 @@ pub struct Content {
     pub least_tokens: u64,
     /// This is true if the prompt replays a recorded call that was retried.
     pub marked: bool,
+    /// This is the model that the prompt's record names, if the workload obeys that.
+    pub model: Option<String>,
 }
 
 pub enum Text {

@@ -1,16 +1,17 @@
 //! Gathers a workload's prompts one at a time, so that a survey never holds their text.
 
+use std::collections::BTreeSet;
 use std::mem;
 use std::num::NonZeroU32;
 use std::sync::Arc;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::checks::Checks;
 use super::entry::{Content, Entry, Text};
 use super::hasher::SetHasher;
 use super::{Part, PromptSet, SyntheticText, TokenSizer};
-use crate::config::{PromptSource, Synthetic, Workload};
+use crate::config::{Class, OwnField, PromptSource, Synthetic, Workload};
 use crate::digest;
 use crate::error::{Error, Result};
 use crate::quality::Expect;
@@ -19,6 +20,10 @@ use crate::units::count;
 
 /// This limit also counts later turns and the rows of traces.
 const MOST_PROMPTS: usize = 10_000_000;
+/// Each model is pinned and has figures of its own.
+const MOST_MODELS: usize = 32;
+/// Images are held in memory, as base64.
+const MOST_IMAGE_BYTES: u64 = 4 << 30;
 
 pub struct Loader<'a> {
     pub workload: &'a Workload,
@@ -30,6 +35,10 @@ pub struct Loader<'a> {
     hasher: SetHasher,
     part: Part,
     opening: Option<Opening>,
+    /// This is the class whose prompts are being added, or `None` for the rows of traces.
+    pub class: Option<&'a Class>,
+    models: BTreeSet<Option<String>>,
+    image_bytes: u64,
 }
 
 /// A draft is a prompt that has not yet been added to the set.
@@ -41,6 +50,7 @@ pub struct Draft {
     pub max_tokens: Option<u64>,
     pub expect: Option<Arc<Expect>>,
     pub marked: bool,
+    pub model: Option<String>,
 }
 
 /// An opening holds the system messages that all prompts of a part have shared so far.
@@ -54,7 +64,15 @@ impl Draft {
     pub fn written(prompt: Prompt) -> Self {
         let (canonical, estimated_tokens) = (prompt.canonical(), prompt.estimated_tokens());
         let text = Text::Written(prompt);
-        Self { text, canonical, estimated_tokens, max_tokens: None, expect: None, marked: false }
+        Self {
+            text,
+            canonical,
+            estimated_tokens,
+            max_tokens: None,
+            expect: None,
+            marked: false,
+            model: None,
+        }
     }
 
     /// The hash covers the lengths and not the words, so it is the same under any tokenizer.
@@ -64,14 +82,42 @@ impl Draft {
         let words = [tokens, shared_tokens, part, place, max_tokens.unwrap_or(0), rest];
         let canonical = words.map(u64::to_le_bytes).concat();
         let text = Text::MadeUp(synthetic_text);
-        Self { text, canonical, estimated_tokens: tokens, max_tokens, expect: None, marked: false }
+        Self {
+            text,
+            canonical,
+            estimated_tokens: tokens,
+            max_tokens,
+            expect: None,
+            marked: false,
+            model: None,
+        }
+    }
+
+    /// Takes over what the prompt's record says of its call. Both are a part of the load.
+    pub fn adopt(&mut self, model: Option<&str>, max_tokens: Option<u64>) {
+        self.canonical.extend(model.into_iter().flat_map(str::bytes));
+        self.canonical.extend(max_tokens.into_iter().flat_map(u64::to_le_bytes));
+        (self.model, self.max_tokens) = (model.map(str::to_owned), max_tokens);
     }
 }
 
 impl<'a> Loader<'a> {
     pub fn new(workload: &'a Workload, keeps_text: bool) -> Self {
         let (set, checks, later_turns, hasher, part, opening) = Default::default();
-        Self { workload, keeps_text, set, checks, later_turns, hasher, part, opening }
+        let (class, models, image_bytes) = Default::default();
+        Self {
+            workload,
+            keeps_text,
+            set,
+            checks,
+            later_turns,
+            hasher,
+            part,
+            opening,
+            class,
+            models,
+            image_bytes,
+        }
     }
 
     /// Checks the prompts against the workload, once every class and trace has been added.
@@ -80,7 +126,7 @@ impl<'a> Loader<'a> {
         self.set.traced = self.end_part(&PromptSource::Traces);
         for (class, part) in workload.classes.iter().zip(&mut self.set.parts) {
             if let PromptSource::Traces = class.prompts {
-                *part = self.set.traced;
+                *part = Part { further: part.further, ..self.set.traced };
             }
             if part.size == 0 {
                 return Err(Error::input("no prompts are named, and these phases have no trace")
@@ -97,6 +143,14 @@ impl<'a> Loader<'a> {
         }
         if workload.prompts.endpoint == Api::Completions {
             self.hasher.update("completions");
+        }
+        for (index, Class { api, batch, images, .. }) in workload.classes.iter().enumerate() {
+            // The first release knew only these requests, and their hash must stay as it was.
+            let is_plain =
+                *api == workload.prompts.endpoint && matches!(api, Api::Chat | Api::Completions);
+            if !is_plain || images.is_some() {
+                self.hasher.update(&json!([index, api, batch, images]).to_string());
+            }
         }
         if let Some(path) = &workload.prompts.tokenizer {
             let origin = workload.origin("prompts.tokenizer");
@@ -170,25 +224,65 @@ impl<'a> Loader<'a> {
     }
 
     fn entry(&mut self, draft: Draft) -> Result<Entry> {
-        let Draft { text, canonical, estimated_tokens, max_tokens, expect, marked } = draft;
+        let Draft { text, canonical, estimated_tokens, max_tokens, expect, marked, model } = draft;
         self.hasher.update_with_hash_of(&canonical);
         self.set.needs_sizer |= matches!(text, Text::MadeUp(_));
-        let is_plain_asked = self.workload.prompts.endpoint == Api::Completions;
-        if matches!(&text, Text::Written(prompt) if is_plain_asked && !prompt.is_plain()) {
-            return Err(Error::input(
-                "a plain completion cannot carry this prompt's tools or images",
-            )
-            .help(r#"set prompts.endpoint = "chat", or leave the record out"#));
+        if !self.models.contains(&model) {
+            self.models.insert(model.clone());
         }
+        self.check_fit(&text, canonical.len())?;
         let content = self.keeps_text.then(|| {
             let least_tokens = match &text {
                 Text::Written(prompt) => prompt.least_tokens(),
                 Text::MadeUp(synthetic_text) => synthetic_text.tokens * 3 / 4,
             };
-            Box::new(Content { text, sha256: digest::of(canonical), least_tokens, marked })
+            Box::new(Content { text, sha256: digest::of(canonical), least_tokens, marked, model })
         });
         let max_tokens = max_tokens.and_then(|tokens| NonZeroU32::new(tokens.try_into().ok()?));
         Ok(Entry { estimated_tokens, expect, max_tokens, next_turn: None, content })
+    }
+
+    /// Refuses a prompt that its class cannot send.
+    fn check_fit(&mut self, text: &Text, bytes: usize) -> Result<()> {
+        let api = self.class.map_or(self.workload.prompts.endpoint, |class| class.api);
+        let batch = self.class.map_or(self.workload.prompts.batch, |class| class.batch);
+        let written = if let Text::Written(prompt) = text { Some(prompt) } else { None };
+        let is_plain = || written.is_none_or(Prompt::is_plain);
+        let has_documents = || written.is_some_and(|prompt| prompt.documents() > 0);
+        if self.workload.prompts.own_fields.contains(&OwnField::Images) && !is_plain() {
+            self.image_bytes += bytes as u64;
+        }
+        let (words, cure) = match api {
+            Api::Completions if !is_plain() => (
+                "a plain completion cannot carry this prompt's tools or images",
+                r#"set prompts.endpoint = "chat", or leave the record out"#,
+            ),
+            Api::Embeddings | Api::Rerank if !is_plain() => (
+                "embeddings and rerank cannot carry this prompt's tools or images",
+                "give the class prompts of plain text",
+            ),
+            Api::Rerank if batch.is_none() && !has_documents() => (
+                "a prompt has no documents to rank",
+                r#"write {"query": "...", "documents": ["...", "..."]}, or set batch = 20 to rank other prompts"#,
+            ),
+            Api::Embeddings | Api::Rerank if batch.is_some() && has_documents() => (
+                "this record has a list of texts of its own, and `batch` would add more",
+                "remove `batch`",
+            ),
+            _ if self.image_bytes > MOST_IMAGE_BYTES => {
+                ("the images take over 4 GiB of memory", "use a part of the records")
+            }
+            _ if self.models.len() > MOST_MODELS => {
+                ("the records name over 32 models", "use the records of fewer models")
+            }
+            _ => return Ok(()),
+        };
+        Err(Error::input(words).help(cure))
+    }
+
+    /// Returns the models that the prompts since the last call have named.
+    pub fn take_models(&mut self) -> Vec<Option<String>> {
+        mem::take(&mut self.models).into_iter().collect()
     }
 
     fn compare_opening(&mut self, draft: &Draft) {

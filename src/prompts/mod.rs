@@ -4,6 +4,7 @@ mod checks;
 mod entry;
 mod file;
 mod hasher;
+mod images;
 mod loader;
 mod synthetic;
 mod synthetic_text;
@@ -20,6 +21,7 @@ use std::iter::successors;
 use std::path::Path;
 
 pub use entry::Entry;
+pub use images::made_up as made_up_images;
 pub use synthetic_text::random_words;
 pub use token_sizer::TokenSizer;
 pub use trace::{Window, numbers};
@@ -29,7 +31,7 @@ use crate::config::{Class, PromptSource, Synthetic, TaskShape, Workload};
 use crate::error::Result;
 use crate::input::DataFile;
 use crate::schedule::calls_per_task;
-use crate::terms::{Prompt, message};
+use crate::terms::{Api, DOCUMENT, Prompt, message};
 use entry::Text;
 use loader::{Draft, Loader};
 use synthetic_text::{Blocks, SyntheticText};
@@ -43,6 +45,8 @@ pub struct PromptSet {
     pub prompts: Vec<Entry>,
     /// Each class has one part, which is never empty.
     pub parts: Vec<Part>,
+    /// Holds the models that each class's prompts name. `None` stands for the class's own.
+    models: Vec<Vec<Option<String>>>,
     /// This part holds the rows of all traces.
     pub traced: Part,
     /// Each phase with a trace has one window.
@@ -69,6 +73,8 @@ pub struct Part {
     /// `most_turns`.
     pub turns: u64,
     pub most_turns: u64,
+    /// A call also takes this many of the prompts after its own, as a batch or as documents.
+    pub further: usize,
 }
 
 impl PromptSet {
@@ -87,6 +93,11 @@ impl PromptSet {
             if let TaskShape::Conversation { mean_turns, .. } = &mut class.task_shape {
                 *mean_turns = part.turns as f64 / part.size as f64;
             }
+        }
+        for (class, models) in workload.classes.iter_mut().zip(&self.models) {
+            // The rows of a trace name no model.
+            let has_rows = self.traced.size > 0 && !models.contains(&None);
+            class.prompt_models = models.iter().cloned().chain(has_rows.then_some(None)).collect();
         }
         let mean =
             calls_per_task(workload.classes.iter().map(|class| (class.share, class.task_shape)));
@@ -130,6 +141,13 @@ impl PromptSet {
             Text::MadeUp(synthetic_text) => Cow::Owned(synthetic_text.later_turn(&sizer)),
         };
         let mut whole = write(opening);
+        for place in self.further(opening) {
+            let text = match &self.prompts[place].content().text {
+                Text::Written(prompt) => prompt.text(),
+                Text::MadeUp(synthetic_text) => synthetic_text.opening(&sizer, is_tagged).text(),
+            };
+            whole.to_mut().messages.push(message(DOCUMENT, text));
+        }
         let turns = successors(Some(opening), |&turn| self.prompts[turn].next_turn()).skip(1);
         for (answer, turn) in answers.iter().zip(turns.map(write)) {
             let messages = &mut whole.to_mut().messages;
@@ -141,28 +159,69 @@ impl PromptSet {
         }
         whole
     }
+
+    /// Counts the vectors or the scores that a call of this prompt asks for.
+    pub fn results(&self, prompt: usize, api: Api) -> u64 {
+        let own = match &self.prompts[prompt].content().text {
+            Text::Written(prompt) => prompt.documents(),
+            Text::MadeUp(_) => 0,
+        };
+        let documents = own + self.further(prompt).count() as u64;
+        if api == Api::Embeddings { 1 + documents } else { documents.max(1) }
+    }
+
+    /// Yields the prompts that go into one call with `prompt`. After a class's last comes its first.
+    fn further(&self, prompt: usize) -> impl Iterator<Item = usize> + use<> {
+        let part = self
+            .parts
+            .iter()
+            .find(|part| prompt < part.first + part.size)
+            .copied()
+            .unwrap_or_default();
+        (1..=part.further).map(move |step| part.first + (prompt - part.first + step) % part.size)
+    }
+
+    /// Makes each estimate cover the whole call, where a call takes several prompts.
+    fn add_up_batches(&mut self) {
+        let own: Vec<_> =
+            self.prompts[..self.count()].iter().map(|one| one.estimated_tokens).collect();
+        for prompt in 0..own.len() {
+            self.prompts[prompt].estimated_tokens +=
+                self.further(prompt).map(|place| own[place]).sum::<u64>();
+        }
+    }
 }
 
 fn read(workload: &Workload, keeps_text: bool) -> Result<PromptSet> {
     let mut loader = Loader::new(workload, keeps_text);
     for (index, class) in workload.classes.iter().enumerate() {
+        loader.class = Some(class);
         read_class(&mut loader, index, class)?;
-        let part = loader.end_part(&class.prompts);
-        loader.set.parts.push(part);
+        let further = class
+            .batch
+            .map_or(0, |batch| batch as usize - usize::from(class.api == Api::Embeddings));
+        let (part, models) = (loader.end_part(&class.prompts), loader.take_models());
+        loader.set.parts.push(Part { further, ..part });
+        loader.set.models.push(models);
     }
+    loader.class = None;
     trace::add_all(&mut loader)?;
-    loader.check_and_finish()
+    let mut set = loader.check_and_finish()?;
+    if set.parts.iter().any(|part| part.further > 0) {
+        set.add_up_batches();
+    }
+    Ok(set)
 }
 
 fn read_class(loader: &mut Loader, index: usize, class: &Class) -> Result<()> {
     match &class.prompts {
         PromptSource::Builtin => {
             let file = DataFile::of_text(BUILTIN.as_bytes(), Path::new("the built-in prompts"))?;
-            file::read(loader, file, None, class.task_shape)
+            file::read(loader, file, None, class)
         }
         PromptSource::File { path, column, origin } => {
             let file = DataFile::open(path).map_err(|error| error.at(origin))?;
-            file::read(loader, file, column.as_deref(), class.task_shape)
+            file::read(loader, file, column.as_deref(), class)
         }
         PromptSource::Synthetic(Synthetic::Words(shape)) => synthetic::in_words(*shape, index)
             .try_for_each(|prompt| loader.add(vec![Draft::written(prompt)])),

@@ -10,7 +10,7 @@ fn parse(lines: &[&str]) -> Result<PromptSet> {
     let workload = workload("phase = [{ burst = 1 }]");
     let file = DataFile::of_text(Cursor::new(lines.join("\n")), Path::new("p.jsonl"))?;
     let mut loader = Loader::new(&workload, true);
-    file::read(&mut loader, file, None, TaskShape::OneCall)?;
+    file::read(&mut loader, file, None, &workload.classes[0])?;
     let part = loader.end_part(&PromptSource::Builtin);
     Ok(PromptSet { parts: vec![part], ..loader.finish() })
 }

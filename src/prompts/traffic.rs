@@ -3,6 +3,10 @@
 use super::Entry;
 use crate::config::Class;
 use crate::schedule::Arrival;
+use crate::terms::Dice;
+
+/// The first block is often a system prompt that all rows share.
+const OPENING_BLOCKS: usize = 2;
 
 /// The calls of a repeat are made from these classes and prompts.
 #[derive(Clone)]
@@ -20,6 +24,19 @@ impl Traffic<'_> {
         let prompt = &self.prompts[arrival.prompt];
         let max_tokens = prompt.max_tokens().unwrap_or(self.classes[arrival.class].max_tokens);
         (prompt.tokens_after(arrival.carried_tokens), max_tokens)
+    }
+
+    /// Returns a key that calls share if they open alike: the turns of a conversation, the rows of a
+    /// trace with the same first blocks, or the calls of one prompt.
+    pub fn prefix(&self, arrival: Arrival) -> u64 {
+        let prompt = &self.prompts[arrival.prompt];
+        match arrival.turn.and(arrival.task) {
+            Some(task) => Dice::derive(task, 1),
+            None if arrival.is_replayed && !prompt.blocks().is_empty() => {
+                prompt.blocks().iter().take(OPENING_BLOCKS).copied().fold(0, Dice::derive)
+            }
+            None => Dice::derive(arrival.prompt as u64, 0),
+        }
     }
 
     /// A later turn has no key, because it holds answers that no other call shares.

@@ -181,6 +181,7 @@ impl GatewayDriver {
             identity: attempt.call,
             content,
             class: work.class,
+            prefix: Some(work.summary.prefix),
             demand,
             deadline,
             streams,

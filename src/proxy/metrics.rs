@@ -8,12 +8,12 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
-use prometheus_client::registry::{Metric, Registry};
-use serde::Serialize;
+use prometheus_client::registry::Registry;
 
 use super::{Proxy, lock};
 use crate::config::Class;
 use crate::policy::ReplicaState;
+use crate::telemetry::{add_metric, label};
 use crate::terms::{Outcome, Served};
 
 /// No label value comes from a client, so the number of series is bounded.
@@ -39,20 +39,6 @@ pub struct Metrics {
     upstream_in_flight: Gauges,
 }
 
-fn add<M: Metric + Clone + Default>(registry: &mut Registry, name: &str, help: &str) -> M {
-    let metric = M::default();
-    registry.register(name, help, metric.clone());
-    metric
-}
-
-fn label(name: &'static str, value: impl Serialize) -> (&'static str, String) {
-    let text = match serde_json::json!(value) {
-        serde_json::Value::String(text) => text,
-        other => other.to_string(),
-    };
-    (name, text.replace(['"', '\\', '\n'], "_"))
-}
-
 impl Metrics {
     pub fn new() -> Self {
         let mut all = Registry::with_prefix("stormgauge");
@@ -60,23 +46,27 @@ impl Metrics {
         let help = "From an attempt's arrival until a good reply begins";
         all.register("reply_seconds", help, reply_seconds.clone());
         Self {
-            calls: add(&mut all, "calls", "First attempts"),
-            retries: add(&mut all, "retries", "Later attempts of a call"),
-            attempts: add(&mut all, "attempts", "Attempts that have ended"),
-            attached: add(&mut all, "attached", "Attempts that joined earlier work"),
-            shed: add(&mut all, "shed", "Attempts that the policy refused"),
-            turned_away: add(&mut all, "turned_away", "Requests that failed outside the policy"),
-            executions: add(&mut all, "executions", "Executions that have ended"),
-            upstream_requests: add(
+            calls: add_metric(&mut all, "calls", "First attempts"),
+            retries: add_metric(&mut all, "retries", "Later attempts of a call"),
+            attempts: add_metric(&mut all, "attempts", "Attempts that have ended"),
+            attached: add_metric(&mut all, "attached", "Attempts that joined earlier work"),
+            shed: add_metric(&mut all, "shed", "Attempts that the policy refused"),
+            turned_away: add_metric(
+                &mut all,
+                "turned_away",
+                "Requests that failed outside the policy",
+            ),
+            executions: add_metric(&mut all, "executions", "Executions that have ended"),
+            upstream_requests: add_metric(
                 &mut all,
                 "upstream_requests",
                 "Executions that reached an upstream",
             ),
-            connections: add(&mut all, "connections", "Open client connections"),
-            in_flight: add(&mut all, "in_flight", "Slots in use"),
-            queued: add(&mut all, "queued", "Calls that wait for a slot"),
-            upstream_serving: add(&mut all, "upstream_serving", "1 if it gets calls"),
-            upstream_in_flight: add(&mut all, "upstream_in_flight", "Open executions"),
+            connections: add_metric(&mut all, "connections", "Open client connections"),
+            in_flight: add_metric(&mut all, "in_flight", "Slots in use"),
+            queued: add_metric(&mut all, "queued", "Calls that wait for a slot"),
+            upstream_serving: add_metric(&mut all, "upstream_serving", "1 if it gets calls"),
+            upstream_in_flight: add_metric(&mut all, "upstream_in_flight", "Open executions"),
             reply_seconds,
             registry: all,
         }

@@ -16,7 +16,7 @@ use super::{Allowance, Proxy, Settings, lock, sender};
 use crate::error::Result;
 use crate::pin::Pin;
 use crate::record::{self, AttemptRecord, CallContext, CallRecord, Caller, Claim, ExecutionRecord};
-use crate::record::{FaultRecord, Header, Observed, Passage, Place, Record, Recorder};
+use crate::record::{FaultRecord, Header, Passage, Place, Record, Recorder};
 use crate::record::{Messages, OpenCallLine, RunEnd, RunEvent, Straggler, Way, Writer};
 use crate::secrets::Secrets;
 use crate::terms::{CacheState, Outcome, Repeat, Served};
@@ -164,6 +164,8 @@ impl Recording {
         if !call.outcome.is_answer() {
             (call.outcome, call.ended_us) = (outcome, micros(at));
             (call.decided_by, call.last_execution) = (Some(attempt.number as usize), seen);
+            call.context.replica =
+                sent.and_then(|sent| *lock(&sent.replica)).filter(|_| self.has_replicas);
             let reason =
                 call.last_execution.as_ref().and_then(|last| last.finish_reason.as_deref());
             let answered = sent.filter(|_| outcome.is_answer() && reason.is_some());
@@ -218,8 +220,7 @@ impl Recording {
             estimated_prompt_tokens: sent.work.summary.prompt_tokens,
             max_tokens: sent.work.summary.max_tokens,
             outcome,
-            // The answer's text is stored in the call's record.
-            observed: Observed { answer: None, ..sent.observer.observed(at, &sent.work.secrets) },
+            observed: sent.observer.observed(at, &sent.work.secrets).of_execution(),
         })));
     }
 

@@ -18,6 +18,8 @@ pub struct RequestSummary {
     pub content: Key,
     /// The id that the client gave its call, if any.
     pub id: Option<String>,
+    /// Requests that open alike have the same key.
+    pub prefix: u64,
     pub streams: bool,
     pub prompt_tokens: u64,
     pub max_tokens: Option<u64>,
@@ -27,7 +29,8 @@ impl RequestSummary {
     /// Returns `None` unless the request is work for the model.
     pub fn read(head: &Parts, body: &[u8]) -> Option<Self> {
         let (api, route) = route_kind::work_at(&head.method, head.uri.path())?;
-        let RequestSize { stream, prompt_tokens, max_tokens } = RequestSize::read(api, body);
+        let RequestSize { stream, prompt_tokens, max_tokens, prefix } =
+            RequestSize::read(api, body);
         let id = IDS.iter().find_map(|&name| head.headers.get(name).filter(|id| !id.is_empty()));
         let streams_unasked = route_kind::streams_unasked(api, &route);
         Some(Self {
@@ -35,6 +38,7 @@ impl RequestSummary {
             content: sender::content_key(&route, head, body),
             route,
             id: id.map(|id| id.as_bytes().escape_ascii().to_string()),
+            prefix,
             streams: stream.unwrap_or(streams_unasked),
             prompt_tokens,
             max_tokens,

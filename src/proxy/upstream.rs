@@ -13,11 +13,10 @@ use tokio::time::{sleep, timeout};
 
 use super::{Proxy, lock};
 use crate::http::{Endpoint, SIDE_TIMEOUT, TransportFailure};
-use crate::policy::{Event, Health, ReplicaState};
+use crate::policy::{Event, Health, PROBE_GAP, ReplicaState};
 use crate::terms::Api;
 use crate::{backend, console};
 
-const PROBE_GAP: Duration = Duration::from_millis(500);
 /// Ollama unloads a model after five idle minutes.
 const KEEP_WARM_GAP: Duration = Duration::from_secs(60);
 /// A warm-up call may have to load the model.

@@ -57,6 +57,11 @@ pub struct CallContext {
     /// Only a call to a real server has this. It helps to tell whether the prompt was shortened.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub estimated_prompt_tokens: Option<u64>,
+    /// These are those of the deciding attempt's execution. Each is left out if there is only one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
     /// The call replays a recorded call that was retried.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub marked: bool,
@@ -218,6 +223,13 @@ pub struct Observed {
     /// This is how many tokens arrived together with the first one, itself included, if several did.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub first_burst_tokens: Option<u64>,
+    /// These are the times between chunks with output. Only a call's record has them, and not an
+    /// execution's. Runs of older releases lack them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub gaps_us: Vec<u32>,
+    /// Counts the vectors or the scores in a reply of an API that generates no tokens.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub results: Option<u64>,
     pub saw_reasoning: bool,
     /// Describes the first thing in the reply that may be output, but could not be read.
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -71,6 +71,13 @@ pub enum RunEvent {
         #[serde(flatten)]
         record: FaultRecord,
     },
+    /// These are the models that one server loaded during a repeat, in order.
+    ModelLoads {
+        #[serde(flatten)]
+        repeat: Repeat,
+        replica: Option<usize>,
+        loads: Vec<ModelLoad>,
+    },
     SimulatedWork {
         #[serde(flatten)]
         repeat: Repeat,
@@ -126,6 +133,18 @@ impl FaultRecord {
     pub fn lasted_us(&self) -> u64 {
         self.until_us.saturating_sub(self.from_us)
     }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ModelLoad {
+    pub model: String,
+    /// Another model was unloaded first. The load then counts from that moment.
+    pub is_swap: bool,
+    pub from_us: u64,
+    /// This is `None` if the model was never ready, or if the server does not say when it is.
+    pub ready_us: Option<u64>,
+    /// This is when the model was unloaded again, or else when the repeat ended.
+    pub until_us: u64,
 }
 
 /// How a fault was caused.
@@ -188,6 +207,7 @@ pub struct Effort {
     pub late_first_tokens: Option<u64>,
 }
 
+// The variants run from the most thorough to the least.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum ColdMethod {

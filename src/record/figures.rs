@@ -40,6 +40,11 @@ pub struct Figures {
     /// Decode time runs from the first token to the end of the answer.
     pub decode_us: Option<u64>,
     pub tpot_us: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub longest_gap_us: Option<u64>,
+    /// This is the TTFT for each thousand tokens of the prompt.
+    #[serde(skip)]
+    pub prompt_pace_us: Option<u64>,
 }
 
 impl CallRecord {
@@ -88,9 +93,10 @@ impl CallRecord {
         let (prefill_start, decode_start) = answer.stage_starts_us();
         let prefill = prefill_start.zip(decode_start);
         let unsplit_end = decode_start.unwrap_or(ended);
+        let ttft_us = answer.first_token_us.map(heard);
         Some(Figures {
             e2e_us: since_planned(self.ended_us),
-            ttft_us: answer.first_token_us.map(heard),
+            ttft_us,
             first_answer_us: answer.first_answer_us.map(heard),
             client_wait_us: since_planned(first.due_us),
             send_lag_us: self.send_lag_us()?,
@@ -101,6 +107,10 @@ impl CallRecord {
             unsplit_us: if prefill.is_some() { 0 } else { between(sent, unsplit_end) },
             decode_us: decode_start.map(|start| between(start, ended)),
             tpot_us: answer.time_per_token_us(),
+            longest_gap_us: answer.gaps_us.iter().max().map(|&gap| gap.into()),
+            prompt_pace_us: ttft_us
+                .zip(answer.prompt_tokens)
+                .and_then(|(ttft_us, tokens)| ttft_us.saturating_mul(1000).checked_div(tokens)),
         })
     }
 }
@@ -129,6 +139,11 @@ impl Observed {
         let [prompt_tokens, output_tokens] =
             [computed, self.output_tokens.unwrap_or(0)].map(|tokens| tokens.max(1) as f64);
         CallSize { prompt_tokens, output_tokens }
+    }
+
+    /// Returns what an execution's record keeps. The text and the gaps are in the call's record.
+    pub fn of_execution(self) -> Self {
+        Self { answer: None, gaps_us: Vec::new(), ..self }
     }
 
     pub fn queue_wait_us(&self) -> Option<u64> {

@@ -21,7 +21,8 @@ mod writer;
 pub use calls::{Assessment, AttemptRecord, CallContext, CallRecord, Caller, ExecutionRecord};
 pub use calls::{Observed, Place, Straggler, Verdict};
 pub use events::{
-    ColdMethod, Effort, FaultMethod, FaultRecord, Outlook, PredictedRange, RunEnd, RunEvent,
+    ColdMethod, Effort, FaultMethod, FaultRecord, ModelLoad, Outlook, PredictedRange, RunEnd,
+    RunEvent,
 };
 pub use figures::Figures;
 pub use header::*;

@@ -10,6 +10,9 @@ pub struct Sample {
     #[serde(flatten)]
     pub repeat: Repeat,
     pub at_us: u64,
+    /// This says whose `/metrics` were read, if there are several servers.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<usize>,
     #[serde(flatten)]
     pub reading: Reading,
 }
@@ -28,6 +31,9 @@ pub struct GpuReading {
     pub server_memory_mib: Option<f64>,
     pub utilisation_pct: Option<f64>,
     pub power_w: Option<f64>,
+    /// This is the GPU's counter, so only its growth has a meaning.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub energy_j: Option<f64>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -24,7 +24,7 @@ struct Line<'a> {
 type Column = (&'static str, fn(&Line) -> Value);
 
 /// Scripts rely on these names and their order, so add new columns at the end.
-const COLUMNS: [Column; 34] = [
+const COLUMNS: [Column; 38] = [
     ("state", |line| json!(line.call.place.repeat.state)),
     ("repeat", |line| json!(line.call.place.repeat.repeat)),
     ("call", |line| json!(line.call.place.call)),
@@ -71,6 +71,10 @@ const COLUMNS: [Column; 34] = [
         )
     }),
     ("answer_text", |line| json!(line.seen.and_then(|seen| seen.answer.as_ref()))),
+    ("longest_gap_ms", |line| line.time(|figures| figures.longest_gap_us)),
+    ("reasoning_tokens", |line| json!(line.seen.and_then(|seen| seen.reasoning_tokens))),
+    ("model", |line| json!(line.call.context.model)),
+    ("replica", |line| json!(line.call.context.replica)),
 ];
 
 /// Writes a row for each call, in the order that they ended. The outer error comes from reading the

@@ -1,7 +1,7 @@
 //! The labelled lines above and below the report's tables.
 
 use super::page::Facts;
-use crate::analysis::{FaultSummary, Generator, GpuFigures, Stats, Summary};
+use crate::analysis::{Energy, FaultSummary, Generator, GpuFigures, Stats, Summary, Swaps};
 use crate::config::{FaultKind, Load, Phase, Reuse};
 use crate::console::excerpt;
 use crate::record::{ColdMethod, FaultMethod, Outlook, Run};
@@ -66,6 +66,15 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
         ("Load", joined(load, "; ")),
     ];
     facts.retain(|&(label, _)| label != "Model" || !summary.simulated);
+    facts.extend(pin.others().map(|(label, other)| {
+        let weights = other.text("model.weights").map(|hash| excerpt(&hash, 19));
+        let parts = [
+            other.server_kind().map(|kind| kind.title().to_owned()),
+            other.text("model.quantisation"),
+            weights,
+        ];
+        ("Also", format!("{}: {}", excerpt(label, 60), joined(parts, ", ")))
+    }));
     facts.extend(super::policy(&run.policy, &run.workload));
     facts.extend(bursts(run, summary));
     facts.extend(faults);
@@ -159,6 +168,11 @@ pub fn findings(summary: &Summary) -> Facts {
         [("Fastest", outlook(range.fastest)), ("Slowest", outlook(range.slowest))]
     }));
     facts.extend(storm(stats));
+    if summary.models.len() > 1
+        && (summary.swaps.is_some() || summary.replicas.len() < summary.models.len())
+    {
+        facts.push(("Swaps", summary.swaps.as_ref().map_or_else(|| unknown("swaps"), swaps)));
+    }
     facts.extend(stats.storm.executions.is_none().then(|| ("Executions", unknown("executions"))));
     facts.extend(quality(summary));
     if let Some(work) = summary.simulated_work.filter(|work| work.aborted_prompt_tokens > 0) {
@@ -173,7 +187,7 @@ pub fn findings(summary: &Summary) -> Facts {
             Some(_) => "derived as time to the first token less the server's prefill time".into(),
             None => format!("per call, like prefill, {}", unknown("queue_wait_ms")),
         };
-        facts.push(("Queue wait", source));
+        facts.extend(stats.no_output_why.is_none().then_some(("Queue wait", source)));
     }
     let queue = stats.peak_server_queue.map(|peak| format!("{peak} waiting in the fullest sample"));
     let queue = queue.unwrap_or_else(|| unknown("server_queue"));
@@ -187,6 +201,9 @@ pub fn findings(summary: &Summary) -> Facts {
             ("GPU", format!("{} {}: {figures}", device.info.index, device.info.name))
         })),
     }
+    facts.extend(
+        summary.gpu.as_ref().and_then(|gpu| energy(gpu.energy)).map(|words| ("Energy", words)),
+    );
     facts.extend(summary.generator.as_ref().map(|own| ("Generator", generator(own, stats))));
     if !summary.warnings.is_empty() {
         let mut codes: Vec<_> =
@@ -263,18 +280,53 @@ fn failures(state: &str, stats: &Stats) -> Facts {
 }
 
 fn tokens(stats: &Stats, max_tokens: Option<u64>) -> String {
-    let mean = |tokens: Option<u64>| {
-        tokens.map_or("unknown".to_owned(), |all| figure(all as f64 / stats.completed as f64))
+    let mean = |tokens: Option<u64>, calls: u64| {
+        tokens.map_or("unknown".to_owned(), |all| figure(all as f64 / calls as f64))
     };
     let cached =
         stats.cached_tokens.zip(stats.prompt_tokens).map(|(cached, all)| share(cached, all));
+    let answers = stats.gaps.tokens.generated();
+    let output = [
+        Some(format!("{} out", mean(stats.output_tokens, answers))),
+        stats
+            .rates
+            .reasoning_tokens
+            .filter(|&all| all > 0)
+            .map(|all| format!("{} of them reasoning", mean(Some(all), answers))),
+        max_tokens.map(|most| format!("of at most {}", count(most))),
+    ];
     format!(
-        "a call: {} in, {} of them cached; {} out{}",
-        mean(stats.prompt_tokens),
+        "a call: {} in, {} of them cached; {}",
+        mean(stats.prompt_tokens, stats.completed),
         cached.as_deref().unwrap_or("an unknown share"),
-        mean(stats.output_tokens),
-        max_tokens.map(|most| format!(", of at most {}", count(most))).unwrap_or_default()
+        stats.no_output_why.map_or(joined(output, ", "), str::to_owned)
     )
+}
+
+fn swaps(swaps: &Swaps) -> String {
+    if swaps.count == 0 {
+        return "no model evicted another".to_owned();
+    }
+    let unfinished = (swaps.unfinished > 0)
+        .then(|| format!("; {} of them did not finish", count(swaps.unfinished)));
+    format!(
+        "a model was loaded in place of another {}, which took {}{}",
+        counted(swaps.count, "time"),
+        time_ms(swaps.loading_s * 1e3),
+        unfinished.unwrap_or_default()
+    )
+}
+
+fn energy(energy: Energy) -> Option<String> {
+    let parts = [
+        Some(format!("{} J in all repeats", figure(energy.energy_j?))),
+        energy.joules_per_output_token.map(|each| format!("{} J an output token", figure(each))),
+        energy
+            .wasted_energy_j
+            .filter(|&joules| joules > 0.0)
+            .map(|joules| format!("an estimated {} J wasted", figure(joules))),
+    ];
+    Some(joined(parts, ", "))
 }
 
 fn gpu_figures(gpu: &GpuFigures, summary: &Summary) -> String {

@@ -3,6 +3,7 @@
 use super::page::{Block, Facts, Grid, cell, p50, p95};
 use crate::analysis::Finding;
 use crate::find::capacity::Curve;
+use crate::find::depth::{Depth, Depths};
 use crate::find::policy::{Aim, Proposal};
 use crate::find::tipping::{Column, Map, Outages, TriedOutage, TriedSurge};
 use crate::find::{Answer, Chance, Check, Found, Step, StormOutcomes};
@@ -19,11 +20,13 @@ const OUTCOMES: [&str; 7] = [
 ];
 const SURGES: [&str; 6] =
     ["", "recovered", "collapsed", "undecided", "chance of\nrecovery", "95% confidence\ninterval"];
-const STEPS: [&str; 8] = [
+const STEPS: [&str; 10] = [
     "",
     "calls",
     "completed",
     "completed\na second",
+    "tokens\na second",
+    "users",
     "p50\nTTFT",
     "p95\nTTFT",
     "p95\nend to end",
@@ -39,6 +42,7 @@ pub(super) fn details(found: &Found) -> Vec<Block> {
     let mut facts = set_up(found);
     let tables = match &found.answer {
         Answer::Capacity(curve) => capacity(curve, found.simulation.is_some(), &mut facts),
+        Answer::Depth(depths) => depth(depths, found.simulation.is_some(), &mut facts),
         Answer::TippingPoint(map) => tipping_point(map, &mut facts),
         Answer::Outage(outages) => outage(outages, &mut facts),
         Answer::Proposal(proposal) => policy(proposal, found, &mut facts),
@@ -66,21 +70,17 @@ fn capacity(curve: &Curve, is_simulated: bool, facts: &mut Facts) -> Vec<Block> 
         facts.push(("Saturation", format!("{} calls/s, in a closed loop", figure(most))));
     }
     let row = |label: String, step: &Step| {
-        let result = match step.result {
-            _ if step.saturated => "saturated",
-            Finding::Pass => "pass",
-            Finding::Inconclusive => "undecided",
-            Finding::Fail => "fail",
-        };
         vec![
             label,
             count(step.calls),
             share(step.completed, step.calls),
             cell(step.completed_per_s, figure),
+            cell(step.output_tokens_per_s, figure),
+            cell(step.users, count),
             p50(step.ttft_all_ms),
             p95(step.ttft_all_ms),
             p95(step.e2e_all_ms),
-            result.to_owned(),
+            result(step),
         ]
     };
     let title = format!("Each step{}; unanswered calls rank last", super::mark(is_simulated));
@@ -91,6 +91,54 @@ fn capacity(curve: &Curve, is_simulated: bool, facts: &mut Facts) -> Vec<Block> 
         Block::Table(Grid::new(title, &STEPS, steps.collect())),
         Block::Table(Grid::new(CHECKS, &STEPS, checks.collect())),
     ]
+}
+
+fn result(step: &Step) -> String {
+    let word = match step.result {
+        _ if step.saturated => "saturated",
+        Finding::Pass => "pass",
+        Finding::Inconclusive => "undecided",
+        Finding::Fail => "fail",
+    };
+    word.to_owned()
+}
+
+fn depth(depths: &Depths, is_simulated: bool, facts: &mut Facts) -> Vec<Block> {
+    facts.extend((!depths.limits.is_empty()).then(|| ("Limits", depths.limits.join("; "))));
+    facts.extend(
+        depths.context_length.map(|tokens| ("Context", format!("{} tokens", count(tokens)))),
+    );
+    let head = [
+        "prompt\ntokens",
+        "calls",
+        "prefill\ntokens/s",
+        "decode\ntokens/s",
+        "p50\nTTFT",
+        "p50\nend to end",
+        "GPU\nMiB",
+        "KV\ncache",
+        "result",
+    ];
+    let row = |depth: &Depth| {
+        vec![
+            count(depth.length),
+            count(depth.step.calls),
+            cell(depth.prefill_tokens_per_s, figure),
+            cell(depth.decode_tokens_per_s, figure),
+            p50(depth.step.ttft_all_ms),
+            p50(depth.step.e2e_all_ms),
+            cell(depth.peak_gpu_memory_mib, figure),
+            cell(depth.peak_kv_use_pct, |used| format!("{}%", figure(used))),
+            // A length that the server refuses is no sign of too much load.
+            result(&Step { saturated: false, ..depth.step.clone() }),
+        ]
+    };
+    let title = format!(
+        "Speed against the length of the prompt, with {} in flight{}",
+        counted(depths.concurrency, "call"),
+        super::mark(is_simulated)
+    );
+    vec![Block::Table(Grid::new(title, &head, depths.steps.iter().map(row).collect()))]
 }
 
 fn tipping_point(map: &Map, facts: &mut Facts) -> Vec<Block> {

@@ -1,4 +1,5 @@
-//! Every output format: text for a terminal, Markdown, HTML, JSON, CSV and JUnit XML.
+//! Every output format: text for a terminal, Markdown, HTML, JSON, CSV, JUnit XML, Prometheus text
+//! and OTLP.
 
 mod arms;
 pub mod comparison;
@@ -11,8 +12,10 @@ pub mod html;
 mod layout;
 pub mod learned;
 mod markdown;
+pub mod otlp;
 mod page;
 mod policy;
+pub mod prometheus;
 pub mod retest;
 mod tables;
 mod timeline;
@@ -39,6 +42,7 @@ pub fn report(run: &Run, summary: &Summary) -> Vec<Block> {
         tables::calls(run, summary),
         traffic::parts(summary),
         Block::Drawing(timeline::draw(summary)),
+        tables::tokens(summary),
         tables::time_spent(summary),
         tables::server_means(summary),
         tables::percentiles(summary),

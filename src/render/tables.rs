@@ -3,18 +3,24 @@
 use super::mark;
 use super::page::{Block, Grid, cell, p95};
 use crate::analysis::{Distribution, Stats, Summary};
+use crate::console::excerpt;
 use crate::record::Run;
 use crate::terms::PER_REQUEST_FLAG;
 use crate::units::{count, figure, share, time_ms};
 
-/// Lists the rows of a table: cold, warm, and the warm phases and classes if there are several.
+/// Lists the rows of a table: cold, warm, and the warm phases, classes, models and replicas if there
+/// are several.
 fn groups(summary: &Summary) -> Vec<(String, &Stats)> {
     let states = summary.states().into_iter().map(|(state, stats)| (state.to_owned(), stats));
     let phases =
         summary.phases.iter().filter(|(_, stats)| summary.phases.len() > 1 && stats.calls > 0);
     let is_a_part = |stats: &Stats| (1..summary.warm.calls).contains(&stats.calls);
     let classes = summary.classes.iter().filter(|(_, stats)| is_a_part(stats));
-    states.chain(phases.chain(classes).map(|(name, stats)| (format!("  {name}"), stats))).collect()
+    let parts = phases.chain(classes).chain(&summary.models).chain(&summary.replicas);
+    let label = |name: &str| {
+        format!("  {}", excerpt(name.trim_start_matches("http://").trim_end_matches('/'), 40))
+    };
+    states.chain(parts.map(|(name, stats)| (label(name), stats))).collect()
 }
 
 pub fn titled(
@@ -27,7 +33,9 @@ pub fn titled(
 }
 
 pub fn calls(run: &Run, summary: &Summary) -> Block {
-    let differ_from_attempts = run.policy.gateway.is_some() || run.workload.server.via.is_some();
+    let differ_from_attempts = run.policy.gateway.is_some()
+        || run.workload.server.via.is_some()
+        || !summary.replicas.is_empty();
     let head = [
         "",
         "calls",
@@ -59,6 +67,38 @@ pub fn calls(run: &Run, summary: &Summary) -> Block {
     }
     let title = "Calls, timed from their planned arrival; unanswered calls rank last";
     titled(summary, title, &head, rows)
+}
+
+pub fn tokens(summary: &Summary) -> Block {
+    let head = [
+        "",
+        "output",
+        "output for\neach user",
+        "prompt",
+        "prompt for\neach user",
+        "cost of 1M\noutput",
+        "cost of 1M\nprompt",
+    ];
+    let row = |(label, stats): (String, &Stats)| {
+        let rates = &stats.rates;
+        let figures = [
+            rates.output_tokens_per_s,
+            rates.output_tokens_per_s_per_user,
+            rates.prompt_tokens_per_s,
+            rates.prompt_tokens_per_s_per_user,
+            rates.cost_per_million_output_tokens,
+            rates.cost_per_million_prompt_tokens,
+        ];
+        let is_known = stats.completed > 0 && figures.iter().any(Option::is_some);
+        is_known.then(|| [label].into_iter().chain(figures.map(|one| cell(one, figure))).collect())
+    };
+    let rows = groups(summary).into_iter().filter_map(row).collect();
+    titled(
+        summary,
+        "Tokens a second, of the completed calls; each user's is the median",
+        &head,
+        rows,
+    )
 }
 
 pub fn time_spent(summary: &Summary) -> Block {
@@ -134,7 +174,7 @@ pub fn percentiles(summary: &Summary) -> Block {
     fn if_any(times: Option<Distribution>) -> Option<Distribution> {
         times.filter(|times| times.max.ms() > Some(0.0))
     }
-    let figures: [(&str, Pick); 11] = [
+    let figures: [(&str, Pick); 13] = [
         ("client wait", |stats| if_any(stats.client_wait_ms)),
         ("retries", |stats| if_any(stats.retry_ms)),
         ("gateway wait", |stats| if_any(stats.gateway_wait_ms)),
@@ -146,6 +186,8 @@ pub fn percentiles(summary: &Summary) -> Block {
         }),
         ("decode", |stats| stats.decode_ms),
         ("per token", |stats| stats.tpot_ms),
+        ("between chunks", |stats| stats.itl_ms),
+        ("longest gap", |stats| stats.longest_gap_ms),
         ("end to end", |stats| stats.e2e_ms),
         ("send lag", |stats| stats.send_lag_ms),
     ];

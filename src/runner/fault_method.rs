@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use super::Host;
-use crate::backend::Server;
+use super::destinations::{Connected, each_server};
+
 use crate::config::{Fault, FaultKind, Workload};
 use crate::error::{Error, Result};
-use crate::pin::Pin;
+
 use crate::record::FaultMethod;
 
 /// A stopped process is taken for the server if the server then stays silent for this long.
@@ -14,11 +15,12 @@ const SILENCE: Duration = Duration::from_millis(500);
 
 /// Checks that each of the workload's faults can be caused. Returns whether the process of
 /// `server.command` is the server itself, and not a client such as `docker run`.
-pub async fn prepare(host: &Host, server: &Server, workload: &Workload, pin: &Pin) -> Result<bool> {
+pub async fn prepare(host: &Host, all: &[Connected], workload: &Workload) -> Result<bool> {
+    let Connected { server, settings, .. } = &all[0];
     let has = |kinds: &[FaultKind]| workload.faults.iter().any(|fault| kinds.contains(&fault.kind));
     let refuse =
         |words: String, cure: &str| Error::input(words).at(workload.origin("fault")).help(cure);
-    let process = host.process(workload);
+    let process = host.process(settings);
     if has(&[FaultKind::Restart]) && process.is_none() {
         return Err(refuse(
             "a `restart` needs `server.command`, as stormgauge ends only a server that it started"
@@ -46,7 +48,8 @@ pub async fn prepare(host: &Host, server: &Server, workload: &Workload, pin: &Pi
             "put `stormgauge serve --upstream URL --faults FILE` between the proxy and the server",
         ));
     }
-    if has(&[FaultKind::CacheLoss]) {
+    let pool = each_server(all).filter(|one| one.destination.place < workload.pool_size());
+    for Connected { server, pin, .. } in pool.filter(|_| has(&[FaultKind::CacheLoss])) {
         (server.kind.backend().lose_cache)(server, pin).await.map_err(|why| {
             let words = format!("a `cache_loss` cannot be caused on this server: {why}");
             refuse(words, r#"change that, or use kind = "restart", which loses the cache too"#)

@@ -5,14 +5,15 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use tokio::sync::watch;
 
 use super::Host;
+use super::destinations::{Connected, each_server};
 use super::fault_method::method;
 use super::live::Live;
 use super::pass::Pass;
-use crate::backend::Server;
-use crate::config::FaultKind;
+use crate::config::{Fault, FaultKind};
 use crate::os::{Alarm, Process};
 use crate::record::{FaultMethod, FaultRecord, Recorder, RunEvent};
 use crate::units::Time;
@@ -24,7 +25,7 @@ const SLOW_PERIOD: Duration = Duration::from_millis(20);
 pub struct FaultPlayer<'a> {
     pub pass: &'a Pass<'a>,
     pub host: &'a Host,
-    pub server: &'a Server,
+
     pub recorder: &'a Recorder,
     pub live: &'a Live,
     /// It becomes true when the load has ended.
@@ -46,15 +47,23 @@ impl FaultPlayer<'_> {
             // A restart that takes long delays the next fault, unless that strikes the connections.
             let began = if method == FaultMethod::Connections { from } else { clock.elapsed() };
             self.live.fault(Some(fault.kind));
-            let caused = match (method, fault.kind) {
-                (FaultMethod::Process, FaultKind::Restart) => self.restart(fault.duration).await,
-                (FaultMethod::Process, _) => self.hold_back(fault.pace(), clock + until).await,
-                (FaultMethod::Route, _) => self.lose_cache(timetable.cache_losses(fault)).await,
+            let cause = async |one| match (method, fault.kind) {
+                (FaultMethod::Process, FaultKind::Restart) => {
+                    self.restart(one, fault.duration).await
+                }
+                (FaultMethod::Process, _) => self.hold_back(one, fault.pace(), clock + until).await,
+                (FaultMethod::Route, _) => {
+                    self.lose_cache(one, timetable.cache_losses(fault)).await
+                }
                 _ => {
                     self.wait_until(clock + until).await;
                     Ok(())
                 }
             };
+            self.is_restarting.set(fault.kind == FaultKind::Restart);
+            let caused: Result<(), _> =
+                join_all(self.struck(fault).map(cause)).await.into_iter().collect();
+            self.is_restarting.set(false);
             self.live.fault(None);
             let now = clock.elapsed();
             let ended = if method == FaultMethod::Connections { until.min(now) } else { now };
@@ -69,6 +78,14 @@ impl FaultPlayer<'_> {
         }
     }
 
+    /// A fault never strikes a class's own server.
+    fn struck(&self, fault: &Fault) -> impl Iterator<Item = &Connected> {
+        let (target, fault) = (self.pass.target, *fault);
+        let is_struck =
+            move |place| place < target.job.workload.pool_size() && fault.strikes(place);
+        each_server(target.connected()).filter(move |one| is_struck(one.destination.place))
+    }
+
     /// Returns false if the load ends first.
     async fn wait_until(&self, time: Instant) -> bool {
         let (mut alarm, mut is_over) = (Alarm::new(), self.load_is_over.clone());
@@ -80,8 +97,8 @@ impl FaultPlayer<'_> {
     }
 
     /// Lets the server's processes run for only the share `pace` of the time.
-    async fn hold_back(&self, pace: f64, until: Instant) -> Result<(), String> {
-        let process = self.host.process(&self.pass.target.job.workload);
+    async fn hold_back(&self, one: &Connected, pace: f64, until: Instant) -> Result<(), String> {
+        let process = self.host.process(&one.settings);
         let process: &Process = process.as_ref().ok_or("the server's process is gone")?;
         let began = Instant::now();
         if began >= until {
@@ -101,30 +118,24 @@ impl FaultPlayer<'_> {
         Ok(())
     }
 
-    async fn restart(&self, pause: Duration) -> Result<(), String> {
-        let (target, began) = (self.pass.target, Instant::now());
-        let workload = &target.job.workload;
-        self.is_restarting.set(true);
-        self.host.end_server(target.owns_process).await;
+    async fn restart(&self, one: &Connected, pause: Duration) -> Result<(), String> {
+        let (Connected { settings, server, .. }, began) = (one, Instant::now());
+        self.host.end_server(settings, self.pass.target.owns_process).await;
         self.wait_until(began + pause).await;
-        let restarted = async {
-            self.host
-                .restart(workload, &self.server.endpoint)
-                .await
-                .map_err(|error| error.message)?;
-            self.server.load_model(workload.server.startup_timeout).await.map(drop)
-        };
-        let restarted = restarted.await;
-        self.is_restarting.set(false);
-        restarted
+        self.host.restart(settings, &server.endpoint).await.map_err(|error| error.message)?;
+        server.load_model(settings.server.startup_timeout).await.map(drop)
     }
 
-    async fn lose_cache(&self, times: impl Iterator<Item = Time>) -> Result<(), String> {
+    async fn lose_cache(
+        &self,
+        one: &Connected,
+        times: impl Iterator<Item = Time>,
+    ) -> Result<(), String> {
         for at in times {
             if !self.wait_until(self.pass.clock + at).await {
                 break;
             }
-            (self.server.kind.backend().lose_cache)(self.server, &self.pass.target.pin).await?;
+            (one.server.kind.backend().lose_cache)(&one.server, &one.pin).await?;
         }
         Ok(())
     }

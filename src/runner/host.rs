@@ -18,14 +18,17 @@ use crate::pin::Pin;
 use crate::telemetry::Gpus;
 use crate::terms::{Warning, WarningCode};
 
-/// Runs at most one server at a time, so that two never compete for the machine.
+/// Runs the servers of at most one workload at a time, so that no other competes for the machine.
 #[derive(Default)]
 pub struct Host {
     /// A fault can restart the server while the load is borrowing the host.
-    running: RefCell<Option<(String, Arc<Process>)>>,
+    running: RefCell<Vec<(Launch, Arc<Process>)>>,
     latest_startup: Cell<Duration>,
     gpus: OnceCell<Result<Gpus, String>>,
 }
+
+/// A command with its surroundings, and the port of the replica that it was run for.
+type Launch = (String, Option<u16>);
 
 impl Host {
     pub async fn connect(&mut self, workload: &Workload) -> Result<Server, Unready> {
@@ -46,37 +49,45 @@ impl Host {
     /// Returns the time from starting the process until it was ready.
     pub async fn restart(&self, workload: &Workload, endpoint: &Endpoint) -> Result<Duration> {
         let (settings, origin) = (&workload.server, workload.origin("server.command"));
-        self.end_server(false).await;
+        let own = launch_key(settings);
+        self.end_servers(false, |key| *key == own || key.0 != own.0).await;
         if endpoint.get("/v1/models").await.is_ok() {
             let words = format!("a server already answers at {}", endpoint.shown);
             let cure = "stop it, so that the command's own server is measured; or remove `command`";
             return Err(Error::failed(words).at(origin).help(cure));
         }
-        let command = settings.masked_command();
+        let command: Vec<_> =
+            settings.masked_command().iter().map(|one| settings.with_port(one)).collect();
         console::progress(format_args!("Starting {}", console::excerpt(&command.join(" "), 90)));
         let started = Instant::now();
         let mut launch = Command::new(&settings.command[0]);
-        launch.args(&settings.command[1..]).envs(&settings.env).current_dir(&settings.directory);
+        launch.args(settings.command[1..].iter().map(|argument| settings.with_port(argument)));
+        launch.envs(settings.env.iter().map(|(name, value)| (name, settings.with_port(value))));
+        launch.current_dir(&settings.directory);
         let process = Process::start(launch, endpoint.secrets.clone()).map_err(|cause| {
             Error::failed(format!("cannot start `{}`: {cause}", command[0]))
                 .at(origin)
                 .help("put the program on the PATH, or give its path from the workload's folder")
         })?;
         let process = Arc::new(process);
-        self.running.replace(Some((launch_key(settings), process.clone())));
+        self.running.borrow_mut().push((own, process.clone()));
         wait_until_ready(endpoint, workload, Some(&process)).await?;
         self.latest_startup.set(started.elapsed());
         Ok(self.latest_startup.get())
     }
 
     /// Ends the server, if stormgauge started one. With `crashes`, it gets no time to tidy up.
-    pub async fn end_server(&self, crashes: bool) {
-        let Some((_, process)) = self.running.take() else { return };
-        if crashes {
-            process.kill();
-        }
+    pub async fn end_server(&self, workload: &Workload, crashes: bool) {
+        let own = launch_key(&workload.server);
+        self.end_servers(crashes, |key| *key == own).await;
+    }
+
+    async fn end_servers(&self, crashes: bool, is_ended: impl Fn(&Launch) -> bool) {
+        let ended: Vec<_> =
+            self.running.borrow_mut().extract_if(.., |(key, _)| is_ended(key)).collect();
+        ended.iter().filter(|_| crashes).for_each(|(_, process)| process.kill());
         // Waiting for the processes to go must not hold up the load.
-        let _ = tokio::task::spawn_blocking(move || drop(process)).await;
+        let _ = tokio::task::spawn_blocking(move || drop(ended)).await;
     }
 
     /// Returns how long the latest start took, or `None` if stormgauge did not start this server.
@@ -85,8 +96,12 @@ impl Host {
     }
 
     pub fn process(&self, workload: &Workload) -> Option<Arc<Process>> {
-        let (key, process) = self.running.borrow().clone()?;
-        (key == launch_key(&workload.server)).then_some(process)
+        let own = launch_key(&workload.server);
+        self.running
+            .borrow()
+            .iter()
+            .find(|(key, _)| *key == own)
+            .map(|(_, process)| process.clone())
     }
 
     /// Returns the server's processes and GPUs, or the reasons why this machine has none of them.
@@ -126,6 +141,9 @@ impl Host {
     }
 }
 
-fn launch_key(settings: &ServerSettings) -> String {
-    format!("{:?}", (&settings.command, &settings.env, &settings.directory))
+fn launch_key(settings: &ServerSettings) -> Launch {
+    (
+        format!("{:?}", (&settings.command, &settings.env, &settings.directory)),
+        settings.launch_port(),
+    )
 }

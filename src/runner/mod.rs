@@ -2,6 +2,7 @@
 
 mod answer_checker;
 mod calibration;
+pub mod destinations;
 pub mod event_loop;
 mod fault_method;
 mod faults;
@@ -9,6 +10,8 @@ mod host;
 mod judge_queue;
 mod live;
 mod liveness;
+mod metrics_endpoint;
+mod model_watch;
 mod pass;
 pub mod pinning;
 mod preflight;

@@ -72,7 +72,7 @@ struct Seen {
 
 pub async fn run(target: &Target) -> Handling {
     let server = match &target.site {
-        Site::Real(replicas) => &replicas[0],
+        Site::Real(all) => &all[0].server,
         Site::Simulated(simulated) => return simulated.profile.handling(),
     };
     console::progress("Probing what the server does with abandoned requests");

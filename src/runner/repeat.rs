@@ -1,22 +1,25 @@
 //! One measured repeat: the load, its records, and a watch for the server's death.
 
 use std::cell::Cell;
-use std::sync::Arc;
+
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use tokio::sync::{mpsc, watch};
 
 use super::Host;
 use super::answer_checker::AnswerChecker;
+use super::destinations::{Connected, each_server};
 use super::faults::FaultPlayer;
 use super::live::Live;
 use super::liveness::{self, Death};
 use super::pass::{Pass, PassEvent};
 use super::sampling::Samplers;
-use crate::backend::Server;
+
 use crate::error::{Error, Result};
 use crate::os::{Alarm, Interrupt};
 use crate::record::{ExecutionRecord, Join, Record, Recorder, RunEvent, Sample};
+use crate::telemetry::RunMetrics;
 use crate::terms::{Gauges, Outcome};
 use crate::units::{Time, micros};
 
@@ -84,16 +87,38 @@ pub struct Measured<'a> {
     pub interrupt: &'a Interrupt,
     /// The start time that all shards have agreed on.
     pub start: Option<Instant>,
+    /// The live metrics, if they are served, and this arm's name in them.
+    pub metrics: Option<(&'a RunMetrics, String)>,
 }
 
 impl Measured<'_> {
     pub async fn run(self, rejections: &mut Rejections) -> Result<RepeatResult> {
         match self.pass.target.server() {
-            Some(server) => self.run_watched(server, rejections).await,
+            Some(_) => self.run_watched(rejections).await,
             None => self
                 .load(self.pass.now(), rejections, None, |_| {})
                 .await
                 .map(|()| RepeatResult::default()),
+        }
+    }
+
+    fn count(&self, event: &PassEvent) {
+        let Some((metrics, arm)) = &self.metrics else { return };
+        match event {
+            PassEvent::Call(call, _) => {
+                let class = self.pass.classes.iter().find(|class| class.name == call.place.class);
+                metrics.add_call(
+                    arm,
+                    call,
+                    class.and_then(|class| call.is_timely(class)) == Some(true),
+                );
+            }
+            PassEvent::Straggler(late) => {
+                metrics.add_attempt(arm, &late.place, &late.attempt, true)
+            }
+            PassEvent::Execution(execution) => metrics.add_execution(arm, execution),
+            PassEvent::Open { all, .. } => metrics.open_calls(arm, *all),
+            _ => {}
         }
     }
 
@@ -111,6 +136,7 @@ impl Measured<'_> {
         recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
         let record = |pass_event| {
             watch(&pass_event);
+            self.count(&pass_event);
             match pass_event {
                 PassEvent::Call(call, answer) => {
                     calls += 1;
@@ -131,8 +157,11 @@ impl Measured<'_> {
                 PassEvent::Settled { by_calls } => {
                     recorder.event(RunEvent::Settled { repeat, by_calls_us: by_calls.map(micros) })
                 }
-                PassEvent::Sample { at, reading } => {
-                    let sample = Sample { repeat, at_us: micros(at), reading };
+                PassEvent::ModelLoads { replica, loads } => {
+                    recorder.event(RunEvent::ModelLoads { repeat, replica, loads })
+                }
+                PassEvent::Sample { at, replica, reading } => {
+                    let sample = Sample { repeat, at_us: micros(at), replica, reading };
                     recorder.record(Record::Sample(sample.into()));
                 }
                 PassEvent::Effort(effort) => {
@@ -163,18 +192,14 @@ impl Measured<'_> {
         verdict
     }
 
-    async fn run_watched(
-        &self,
-        server: &Arc<Server>,
-        rejections: &mut Rejections,
-    ) -> Result<RepeatResult> {
+    async fn run_watched(&self, rejections: &mut Rejections) -> Result<RepeatResult> {
         let Self { pass, label, host, recorder, interrupt, .. } = self;
         let (repeat, clock, began) = (pass.repeat, pass.clock, Instant::now());
         let mut join =
             pass.target.job.workload.server.recording.as_deref().map(Join::begin).transpose()?;
         let (read, gauges) = mpsc::channel(4);
         let starting = async {
-            let samplers = Samplers::start(host, server, recorder, pass, read).await?;
+            let samplers = Samplers::start(host, recorder, pass, read).await?;
             Alarm::new().at(self.start.unwrap_or(began)).await;
             Ok(samplers)
         };
@@ -206,8 +231,7 @@ impl Measured<'_> {
         });
 
         let ((end_load, load_is_over), is_restarting) = (watch::channel(false), &Cell::new(false));
-        let player =
-            FaultPlayer { pass, host, server, recorder, live: &live, load_is_over, is_restarting };
+        let player = FaultPlayer { pass, host, recorder, live: &live, load_is_over, is_restarting };
         let load = async {
             let verdict = load.await;
             end_load.send_replace(true);
@@ -225,10 +249,18 @@ impl Measured<'_> {
                 recorder.event(RunEvent::ServerDied { repeat, at_us, sign });
             }
         };
+        let servers: Vec<_> = each_server(pass.target.connected()).collect();
+        let of_server = |one: &Connected, sign| match servers.len() {
+            1 => sign,
+            _ => format!("of {}, {sign}", one.server.endpoint.shown),
+        };
+        let sign_of_death =
+            async |one: &&Connected| Some(of_server(one, one.server.sign_of_death().await?));
         let watch = async {
             while let Some(at_us) = suspicions.recv().await.filter(|_| !death_is_recorded.get()) {
                 let was_restarting = is_restarting.get();
-                let sign = server.sign_of_death().await;
+                let sign =
+                    join_all(servers.iter().map(sign_of_death)).await.into_iter().flatten().next();
                 match sign.filter(|_| !was_restarting && !is_restarting.get()) {
                     Some(sign) => record_death(at_us, sign),
                     None => tokio::time::sleep(HEALTH_CHECK_GAP).await,
@@ -254,7 +286,18 @@ impl Measured<'_> {
             if let Some(join) = join {
                 join.finish(repeat, &pass.id, clock.elapsed(), recorder)?;
             }
-            Ok(liveness::check(host, server, took).await)
+            for one in &servers {
+                match liveness::check(host, &one.server, took).await {
+                    Some(Death::Ended(sign)) => {
+                        return Ok(Some(Death::Ended(of_server(one, sign))));
+                    }
+                    Some(Death::Frozen(sign)) => {
+                        return Ok(Some(Death::Frozen(of_server(one, sign))));
+                    }
+                    None => {}
+                }
+            }
+            Ok(None)
         });
         let record = |death| {
             let (at_us, sign) = match death {

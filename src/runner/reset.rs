@@ -3,9 +3,11 @@
 use std::time::Duration;
 
 use super::Host;
+use super::destinations::Connected;
 use super::target::{Site, Target};
+use crate::api::Requests;
 use crate::backend::{NOT_RESTARTED, Server};
-use crate::config::Workload;
+
 use crate::console;
 use crate::error::{Error, Result};
 use crate::os::unique_id;
@@ -24,26 +26,45 @@ pub async fn make_cold(
     recorder: &Recorder,
     is_sharded: bool,
 ) -> Result<ColdMethod> {
-    let workload = &target.job.workload;
-    let server = match &target.site {
-        Site::Real(replicas) => &replicas[0],
-        Site::Simulated(simulated) => {
-            simulated.caches.take();
-            let (method, startup_us) =
-                (ColdMethod::Restart, Some(micros(simulated.profile.load_time)));
-            recorder.event(RunEvent::MadeCold { method, startup_us, why: None });
-            return Ok(method);
-        }
-    };
+    if let Site::Simulated(simulated) = &target.site {
+        simulated.caches.take();
+        let (method, startup_us) = (ColdMethod::Restart, Some(micros(simulated.profile.load_time)));
+        recorder.event(RunEvent::MadeCold { method, startup_us, why: None });
+        return Ok(method);
+    }
+    let mut all = Vec::new();
+    for models in target.connected().chunk_by(|a, b| a.destination.place == b.destination.place) {
+        all.push(make_one_cold(host, models, is_sharded).await?);
+    }
+    // The report names the least that was achieved on any server, and the longest start.
+    let startup_us = all.iter().filter_map(|&(_, startup, _)| startup.map(micros)).max();
+    let least = all.into_iter().max_by_key(|&(method, ..)| method as u8);
+    let (method, _, why) = least.unwrap_or((ColdMethod::CacheBypassed, None, None));
+    recorder.event(RunEvent::MadeCold { method, startup_us, why });
+    Ok(method)
+}
 
+/// Takes the models of one server. Returns what was done, how long the server then took to be ready,
+/// and why nothing colder was done.
+async fn make_one_cold(
+    host: &Host,
+    models: &[Connected],
+    is_sharded: bool,
+) -> Result<(ColdMethod, Option<Duration>, Option<String>)> {
+    let Connected { server, settings, .. } = &models[0];
     let mut startup = None;
     let (method, why) = if is_sharded {
         (ColdMethod::CacheBypassed, Some("shards leave the server as it is".to_owned()))
-    } else if workload.server.is_started_by_us() {
-        startup = Some(host.restart(workload, &server.endpoint).await?);
+    } else if settings.server.is_started_by_us() {
+        startup = Some(host.restart(settings, &server.endpoint).await?);
         (ColdMethod::Restart, None)
     } else {
-        match (server.kind.backend().make_cold)(server).await {
+        let mut done = Ok(ColdMethod::CacheBypassed);
+        for Connected { server, .. } in models {
+            let own = (server.kind.backend().make_cold)(server).await;
+            done = done.and(own);
+        }
+        match done {
             Ok(ColdMethod::Unload) => (ColdMethod::Unload, None),
             Ok(method) => (method, Some(NOT_RESTARTED.to_owned())),
             Err(why) => (ColdMethod::CacheBypassed, Some(why)),
@@ -51,14 +72,13 @@ pub async fn make_cold(
     };
     if matches!(method, ColdMethod::Restart | ColdMethod::Unload) {
         // A router reports no load time with a call, so the load is timed here.
-        let loading = server.load_model(workload.server.startup_timeout).await.map_err(|why| {
+        let loading = server.load_model(settings.server.startup_timeout).await.map_err(|why| {
             Error::failed(format!("the server did not load its model again: {why}"))
                 .help("look at the server's log, or run with --cold 0")
         })?;
         startup = startup.into_iter().chain(loading).reduce(Duration::saturating_add);
     }
-    recorder.event(RunEvent::MadeCold { method, startup_us: startup.map(micros), why });
-    Ok(method)
+    Ok((method, startup, why))
 }
 
 /// Waits until the server has finished the calls that we hung up on. If it does not, returns a
@@ -74,9 +94,14 @@ pub async fn drain(target: &Target, patience: Duration) -> Option<Warning> {
 
 /// Does what `drain` does, without saying so.
 pub async fn wait_until_idle(target: &Target, patience: Duration) -> Option<Warning> {
-    let server = target.server()?;
     let mut last_refusal = None;
-    let idle = until_idle(server, &target.job.workload, patience, &mut last_refusal);
+    let idle = async {
+        for Connected { server, settings, .. } in target.connected() {
+            let probes = server.probes(settings.prompts.endpoint, &target.job.workload.sampling);
+            until_idle(server, &probes, patience, &mut last_refusal).await?;
+        }
+        Ok::<_, String>(())
+    };
     let state = match tokio::time::timeout(patience, idle).await {
         Ok(death) => format!("was not working ({})", death.err()?),
         Err(_) => format!("was still busy {}", units::time(patience)),
@@ -92,7 +117,7 @@ pub async fn wait_until_idle(target: &Target, patience: Duration) -> Option<Warn
 /// Fails with the sign of death if the server has died, because waiting longer would not help.
 async fn until_idle(
     server: &Server,
-    workload: &Workload,
+    requests: &Requests,
     patience: Duration,
     last_refusal: &mut Option<String>,
 ) -> Result<(), String> {
@@ -106,7 +131,7 @@ async fn until_idle(
         else {
             // Without gauges, send a probe. The server answers it only once the queue before it is
             // gone.
-            let requests = server.probes(workload.prompts.endpoint, &workload.sampling);
+
             let body = requests.body(&Prompt::from_user(&unique_id()));
             *last_refusal = match server.endpoint.post(requests.route, &body, patience * 2).await {
                 Ok(reply) if (200..300).contains(&reply.status) => return Ok(()),

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use chrono::{DateTime, Utc};
 
 use super::answer_checker::AnswerChecker;
+use super::destinations::{Connected, each_server};
+use super::metrics_endpoint::MetricsEndpoint;
 use super::pass::Pass;
 use super::repeat::{Measured, Rejections, RepeatResult};
 use super::sharding::{self, RUN_UP, Timetable};
@@ -19,7 +21,7 @@ use crate::plan::{Arm, Plan};
 use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo, RunEnd};
 use crate::record::{RunEvent, Writer};
 use crate::schedule::Schedule;
-use crate::terms::{CacheState, Handling, Repeat, ServerKind, Warning};
+use crate::terms::{CacheState, Handling, Repeat, Warning};
 use crate::{console, files, units};
 
 const LEAST_DRAIN: Duration = Duration::from_secs(10);
@@ -38,6 +40,7 @@ pub struct Session<'a> {
     /// The warning for the next repeat, if the server did not drain after the last one.
     not_drained: Option<Warning>,
     timetable: Option<Timetable>,
+    endpoint: Option<MetricsEndpoint>,
 }
 
 struct RunningArm {
@@ -83,6 +86,7 @@ impl<'a> Session<'a> {
     ) -> Result<Self> {
         let (clock, started_at) = (Instant::now(), Utc::now());
         let (mut host, shard) = (Host::default(), plan.shard());
+        let endpoint = plan.metrics.map(MetricsEndpoint::open).transpose()?;
         let mut targets = Vec::new();
         for job in plan.jobs {
             targets.push(match &plan.simulation {
@@ -91,8 +95,7 @@ impl<'a> Session<'a> {
             });
         }
         // A generic server is pinned by inference, so it is warm already.
-        let is_generic =
-            |&index: &usize| targets[index].pin.server_kind().is_some_and(ServerKind::is_generic);
+        let is_generic = |&index: &usize| targets[index].pin.is_generic();
         let warm_target = targets.len().checked_sub(1).filter(is_generic);
         let server = targets.last().and_then(Target::server).map(|server| &server.endpoint);
         let timetable = match plan.sharding {
@@ -111,6 +114,7 @@ impl<'a> Session<'a> {
             drift_at_end: None,
             not_drained: None,
             timetable,
+            endpoint,
         };
 
         let capacities = session.capacities().await?;
@@ -125,6 +129,9 @@ impl<'a> Session<'a> {
             let (target, capacity) = (&session.targets[arm.job], capacities[arm.job]);
             let header =
                 session.header(&arm, &schedule, capacity, claim.folder(), started_at).await;
+            if let Some(endpoint) = &session.endpoint {
+                endpoint.metrics.add_arm(&folder_name(&arm), header.simulated);
+            }
             let writer = claim.start(&header)?;
             probed[arm.job]
                 .into_iter()
@@ -193,12 +200,13 @@ impl<'a> Session<'a> {
     ) -> Header {
         let Target { job, site, pin, .. } = &self.targets[arm.job];
         let (simulation, gpus) = match site {
-            Site::Real(replicas) => {
-                (None, self.host.surroundings(&replicas[0]).await.1.map(|gpus| gpus.devices))
+            Site::Real(all) => {
+                (None, self.host.surroundings(&all[0].server).await.1.map(|gpus| gpus.devices))
             }
-            Site::Simulated(simulated) => {
-                (Some(serde_json::json!(simulated.profile)), Ok(simulated.gpus()))
-            }
+            Site::Simulated(simulated) => (
+                Some(serde_json::json!(simulated.profile)),
+                Ok(simulated.gpus(job.workload.urls().len())),
+            ),
         };
         let schedule_sha256 = schedule.sha256(&job.prompts.sha256);
         let sharding = self.timetable.as_ref().map(|timetable| timetable.sharding);
@@ -210,7 +218,8 @@ impl<'a> Session<'a> {
             stormgauge: env!("CARGO_PKG_VERSION").to_owned(),
             id: common_id.unwrap_or_else(unique_id),
             started_at,
-            simulated: simulation.is_some() || pin.is_of_serve(),
+            simulated: simulation.is_some()
+                || self.targets[arm.job].connected().iter().any(|one| one.pin.is_of_serve()),
             simulation,
             recorded: false,
             imported: None,
@@ -304,8 +313,17 @@ impl<'a> Session<'a> {
         let pass = running.pass(&self.targets, repeat, &caching, self.clock);
         let label = format!("{} {repeat}", arm.name).trim_start().to_owned();
         let (recorder, checker) = (&writer.recorder, checker.as_ref());
-        let measured =
-            Measured { pass, label, host: &self.host, recorder, checker, interrupt, start };
+        let metrics = self.endpoint.as_ref().map(|endpoint| (&*endpoint.metrics, folder_name(arm)));
+        let measured = Measured {
+            pass,
+            label,
+            host: &self.host,
+            recorder,
+            checker,
+            interrupt,
+            start,
+            metrics,
+        };
         measured.run(&mut self.rejections[arm.job]).await
     }
 
@@ -327,8 +345,8 @@ impl<'a> Session<'a> {
     async fn make_warm(&mut self, job: usize) -> Result<()> {
         let target = &self.targets[job];
         if self.warm_target.replace(job) != Some(job) {
-            if let Some(server) = target.server() {
-                self.host.switch_to(&target.job.workload, &server.endpoint).await?;
+            for Connected { settings, server, .. } in each_server(target.connected()) {
+                self.host.switch_to(settings, &server.endpoint).await?;
             }
             Unmeasured::new(target, self.interrupt).warm_up().await?;
         }
@@ -349,10 +367,12 @@ impl<'a> Session<'a> {
                 startup + Duration::from_secs(2)
             });
             self.not_drained = reset::drain(target, patience).await;
-            if let Some(server) =
-                target.server().filter(|_| startup.is_some() && self.not_drained.is_some())
-            {
-                self.host.restart(&target.job.workload, &server.endpoint).await?;
+            if startup.is_some() && self.not_drained.is_some() {
+                let ours = each_server(target.connected())
+                    .filter(|one| one.settings.server.is_started_by_us());
+                for Connected { settings, server, .. } in ours {
+                    self.host.restart(settings, &server.endpoint).await?;
+                }
                 (self.warm_target, self.not_drained) = (None, None);
             }
         }
@@ -364,7 +384,9 @@ impl<'a> Session<'a> {
     }
 
     fn cause_of_death(&self, index: usize) -> Option<String> {
-        let process = self.host.process(&self.targets[self.arms[index].arm.job].job.workload)?;
+        let all = self.targets[self.arms[index].arm.job].connected();
+        let processes = all.iter().filter_map(|one| self.host.process(&one.settings));
+        let process = processes.min_by_key(|process| process.exit().is_none())?;
         let output = process.last_output();
         if !output.is_empty() {
             console::progress(format_args!("The server's last output:{output}"));
@@ -401,4 +423,9 @@ impl<'a> Session<'a> {
         }
         Finished { folders, verdict }
     }
+}
+
+/// Metrics name an arm as `report` names its run: by its folder.
+fn folder_name(arm: &Arm) -> String {
+    arm.folder.file_name().unwrap_or_default().to_string_lossy().into_owned()
 }

@@ -10,7 +10,8 @@ use crate::units::Time;
 pub struct Simulated {
     pub profile: ServerProfile,
     pub now: Shared<Time>,
-    pub caches: Shared<Vec<Cache>>,
+    /// Holds the caches of each server's engines.
+    pub caches: Shared<Vec<Vec<Cache>>>,
 }
 
 impl Simulated {
@@ -18,9 +19,12 @@ impl Simulated {
         Self { profile, now: Shared::default(), caches: Shared::default() }
     }
 
-    pub fn gpus(&self) -> Vec<GpuInfo> {
-        let (name, total_memory_mib) = ("simulated GPU".to_owned(), Some(self.profile.gpu_mib));
-        vec![GpuInfo { index: 0, name, uuid: None, total_memory_mib }]
+    /// Each server has one GPU.
+    pub fn gpus(&self, servers: usize) -> Vec<GpuInfo> {
+        let (name, total_memory_mib) = ("simulated GPU", Some(self.profile.gpu_mib));
+        (0..servers as u32)
+            .map(|index| GpuInfo { index, name: name.to_owned(), uuid: None, total_memory_mib })
+            .collect()
     }
 }
 

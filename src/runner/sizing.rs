@@ -5,7 +5,7 @@ use crate::error::Result;
 use crate::pin::Pin;
 use crate::plan::Job;
 use crate::prompts::{PromptSet, TokenSizer};
-use crate::terms::{Warning, WarningCode};
+use crate::terms::{Api, Warning, WarningCode};
 use crate::units::count;
 
 /// Limits the traces that set no `max_context` to the server's context length. The limit is stored
@@ -43,11 +43,11 @@ pub fn fit_context(job: &mut Job, pin: &Pin) -> Result<Vec<Warning>> {
 
 /// Sizes prompts by the server's token counts for a few probes, unless a tokenizer has done so.
 /// Returns a warning if that fails.
-pub async fn find_sizer(job: &mut Job, server: &Server) -> Option<Warning> {
+pub async fn find_sizer(job: &mut Job, server: &Server, api: Api) -> Option<Warning> {
     if !job.prompts.needs_sizer || job.prompts.sizer.is_some() {
         return None;
     }
-    let why = measure(job, server).await.map(|sizer| job.prompts.sizer = Some(sizer)).err()?;
+    let why = measure(job, server, api).await.map(|sizer| job.prompts.sizer = Some(sizer)).err()?;
     let words = format!(
         "prompts are sized at a token a word, as the server did not count them ({why}); name the \
          model's tokenizer.json in prompts.tokenizer"
@@ -55,17 +55,15 @@ pub async fn find_sizer(job: &mut Job, server: &Server) -> Option<Warning> {
     Some(Warning::new(WarningCode::LengthsEstimated, words))
 }
 
-async fn measure(job: &Job, server: &Server) -> Result<TokenSizer, String> {
+async fn measure(job: &Job, server: &Server, api: Api) -> Result<TokenSizer, String> {
     let (workload, endpoint) = (&job.workload, &server.endpoint);
-    let requests = server.probes(workload.prompts.endpoint, &workload.sampling);
+    let requests = server.probes(api, &workload.sampling);
     let mut counts = [0; 4];
     for (count, probe) in counts.iter_mut().zip(TokenSizer::probes()) {
         let body = requests.body(&probe);
         let reply = endpoint.post(requests.route, &body, workload.server.startup_timeout).await;
         let reply = endpoint.json(requests.route, reply)?;
-        let counted =
-            reply["usage"]["prompt_tokens"].as_u64().or(reply["prompt_eval_count"].as_u64());
-        *count = counted.ok_or("its answer has no count of prompt tokens")?;
+        *count = api.prompt_tokens_in(&reply).ok_or("its answer has no count of prompt tokens")?;
     }
     TokenSizer::of_counts(counts)
         .ok_or_else(|| "its counts do not follow the prompts' length".to_owned())

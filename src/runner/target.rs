@@ -1,19 +1,21 @@
 //! A job with its server found and its pin checked.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use super::destinations::{self, Connected, OtherModel};
 use super::simulated::Simulated;
 use super::{Host, fault_method, pinning, sizing};
 use crate::api::Freshness;
 use crate::backend::{Server, Unready};
-use crate::config::Reuse;
+use crate::config::{Class, Destination, Reuse, Workload};
 use crate::console;
 use crate::error::{Error, Exit, Result};
 use crate::pin::{Difference, Pin};
 use crate::plan::Job;
 use crate::record::{Recorder, RunEvent};
 use crate::sim::ServerProfile;
-use crate::terms::{Warning, WarningCode};
+use crate::terms::{Api, Warning, WarningCode};
 
 pub struct Target {
     pub job: Job,
@@ -24,11 +26,14 @@ pub struct Target {
     pub owns_process: bool,
     /// The warnings that go into every arm's records.
     pub warnings: Vec<Warning>,
+    /// This is empty unless there are several models.
+    model_names: BTreeMap<Destination, String>,
+    has_several_servers: bool,
 }
 
 pub enum Site {
-    /// The replicas that serve the model. There is at least one.
-    Real(Vec<Arc<Server>>),
+    /// The list is never empty.
+    Real(Vec<Connected>),
     Simulated(Box<Simulated>),
 }
 
@@ -50,47 +55,66 @@ impl Target {
         let pin = pinning::of_simulation(&model, &job.workload);
         let simulated = Simulated::new(model);
         let warnings = sizing::fit_context(&mut job, &pin)?;
-        Ok(Self {
-            job,
-            site: Site::Simulated(simulated.into()),
-            pin,
-            owns_process: false,
-            warnings,
-        })
+        Ok(Self::new(job, Site::Simulated(simulated.into()), pin, warnings))
     }
 
-    /// Returns the first replica, or `None` if the server is simulated.
+    /// Returns every model on every server. The list is empty if the server is simulated.
+    pub fn connected(&self) -> &[Connected] {
+        if let Site::Real(all) = &self.site { all } else { &[] }
+    }
+
+    /// Returns the first server, or `None` if the server is simulated.
     pub fn server(&self) -> Option<&Arc<Server>> {
-        if let Site::Real(replicas) = &self.site { replicas.first() } else { None }
+        self.connected().first().map(|first| &first.server)
     }
 
-    pub fn replica_count(&self) -> usize {
-        if let Site::Real(replicas) = &self.site { replicas.len() } else { 1 }
+    /// Returns where a call goes, once the router has chosen `replica` for it.
+    pub fn destination(&self, class: &Class, prompt: usize, replica: usize) -> Destination {
+        let (workload, named) =
+            (&self.job.workload, &self.job.prompts.prompts[prompt].content().model);
+        workload.destination(class, workload.own_place(class).unwrap_or(replica), named.as_deref())
+    }
+
+    /// Returns the place and the model that the records give a destination. Each is `None` if there
+    /// is only one, or if the user's proxy chose it.
+    pub fn recorded(&self, destination: &Destination) -> (Option<usize>, Option<String>) {
+        let workload = &self.job.workload;
+        let is_known = workload.server.via.is_none() || destination.place >= workload.pool_size();
+        (
+            Some(destination.place).filter(|_| self.has_several_servers && is_known),
+            self.model_names.get(destination).cloned(),
+        )
     }
 
     pub async fn open(host: &mut Host, mut job: Job, allow_drift: bool) -> Result<Self> {
-        let server = match host.connect(&job.workload).await {
-            // The workload and its pin agree on the model, so it is the server that has changed.
-            Err(Unready::OtherModel { serving: Some(serving), .. })
-                if !allow_drift && pins_its_model(&job) =>
-            {
-                *serving
-            }
-            other => other?,
+        // If the workload and its pin agree on the model, then it is the server that has changed.
+        let other = if !allow_drift && pins_its_model(&job) {
+            OtherModel::PinIt
+        } else {
+            OtherModel::Refuse
         };
-        let pin = host.take_pin(&server, &job.workload).await;
-        let ignored = (server.kind.backend().ignored_sampling)(&job.workload.sampling).into_iter();
-        let mut warnings: Vec<_> =
-            ignored.map(|words| Warning::new(WarningCode::SamplingIgnored, words)).collect();
-        let sent = pinning::as_sent(&job.workload.sampling, &pin);
+        let all = destinations::connect(host, &job.workload, other).await?;
+        let (pin, Connected { server, settings, .. }) = (destinations::whole_pin(&all), &all[0]);
+        let mut warnings = ignored_sampling(&all, &job.workload);
+        let sent = all
+            .iter()
+            .fold(job.workload.sampling.clone(), |sent, one| pinning::as_sent(&sent, &one.pin));
         let refused = sent.omit.iter().filter(|name| !job.workload.sampling.omits(name));
         warnings.extend(refused.map(|name| left_out(name)));
-        if pin.is_of_serve() {
+        if all.iter().any(|one| one.pin.is_of_serve()) {
             let words = "the server at this address is the simulated one of `stormgauge serve`, so no figure is a real server's";
             warnings.push(Warning::new(WarningCode::SimulatedServer, words));
         }
         job.workload.sampling = sent;
-        warnings.extend(host.gpu_doubt(&server, &job.workload).await?);
+        warnings.extend(host.gpu_doubt(server, &job.workload).await?);
+        if let Some(words) = destinations::odd_replica(&all, &job.workload) {
+            if !allow_drift {
+                return Err(Error::new(Exit::Drift, words)
+                    .at(job.workload.origin("server.replicas"))
+                    .help("start every replica with the same model, or run with --allow-drift"));
+            }
+            warnings.push(Warning::new(WarningCode::PinDrift, words));
+        }
         for (name, declared) in &job.workload.declared {
             if let Some(found) = pin.value(name).filter(|&found| found != declared) {
                 let words = format!(
@@ -123,13 +147,39 @@ impl Target {
                 warnings.push(Warning::new(WarningCode::LikeDiffers, words));
             }
         }
-        let model = server.endpoint.secrets.quote(&server.model);
-        let (kind, address) = (server.kind.title(), &server.endpoint.shown);
-        console::progress(format_args!("Found {kind} at {address}, serving {model}"));
+        for Connected { server, .. } in &all {
+            let model = server.endpoint.secrets.quote(&server.model);
+            let (kind, address) = (server.kind.title(), &server.endpoint.shown);
+            console::progress(format_args!("Found {kind} at {address}, serving {model}"));
+        }
         warnings.extend(sizing::fit_context(&mut job, &pin)?);
-        warnings.extend(sizing::find_sizer(&mut job, &server).await);
-        let owns_process = fault_method::prepare(host, &server, &job.workload, &pin).await?;
-        Ok(Self { job, site: Site::Real(vec![server.into()]), pin, owns_process, warnings })
+        warnings.extend(sizing::find_sizer(&mut job, server, settings.prompts.endpoint).await);
+        let owns_process = fault_method::prepare(host, &all, &job.workload).await?;
+        Ok(Self { owns_process, ..Self::new(job, Site::Real(all), pin, warnings) })
+    }
+
+    fn new(job: Job, site: Site, pin: Pin, warnings: Vec<Warning>) -> Self {
+        let workload = &job.workload;
+        let all = if let Site::Real(all) = &site { &all[..] } else { &[] };
+        let name = |destination: Destination| {
+            // Replicas may spell their model in other ways, so all go by the name on `url`.
+            let place =
+                if destination.place < workload.pool_size() { 0 } else { destination.place };
+            let first = Destination { place, model: destination.model.clone() };
+            let found = all.iter().find(|one| one.destination == first);
+            let found = found.map(|one| one.server.endpoint.secrets.quote(&one.server.model));
+            let own = workload.server.model.clone().filter(|_| place == 0);
+            let name =
+                found.or(first.model).or(own).unwrap_or_else(|| format!("simulated {place}"));
+            (destination, name)
+        };
+        let mut model_names: BTreeMap<_, _> =
+            workload.destinations().into_keys().map(name).collect();
+        if model_names.values().collect::<BTreeSet<_>>().len() == 1 {
+            model_names.clear();
+        }
+        let has_several_servers = workload.urls().len() > 1;
+        Self { job, site, pin, owns_process: false, warnings, model_names, has_several_servers }
     }
 
     /// Returns the freshness of each class, followed by that of traces.
@@ -151,16 +201,14 @@ impl Target {
         let workload = &self.job.workload;
         let warn = |code, words| recorder.event(RunEvent::Warning(Warning::new(code, words)));
         // The server is detected again, because it may have come back with another model.
-        let server = match host.connect(workload).await {
-            Ok(server) => server,
-            Err(Unready::OtherModel { serving: Some(serving), .. }) => *serving,
+        let pin = match destinations::connect(host, workload, OtherModel::PinIt).await {
+            Ok(all) => destinations::whole_pin(&all),
             Err(Unready::OtherModel { error, .. } | Unready::Other(error)) => {
                 let words = format!("the pin could not be checked at the end: {}", error.message);
                 warn(WarningCode::PinUnchecked, words);
                 return None;
             }
         };
-        let pin = host.take_pin(&server, workload).await;
         let differences = self.pin.differences(&pin).into_iter();
         // A field that a busy server fails to report counts as unchecked, and not as changed.
         let (changed, unchecked): (Vec<_>, _) =
@@ -176,6 +224,23 @@ impl Target {
             .then_some(words)
             .inspect(|words| warn(WarningCode::PinDrift, words.clone()))
     }
+}
+
+fn ignored_sampling(all: &[Connected], workload: &Workload) -> Vec<Warning> {
+    let mut doubts = Vec::new();
+    for (one, classes) in all.iter().zip(workload.destinations().values()) {
+        for class in classes {
+            doubts.extend(match class.api {
+                Api::Chat | Api::Completions => {
+                    (one.server.kind.backend().ignored_sampling)(&workload.sampling)
+                }
+                api => api.doubtful_sampling(&workload.sampling),
+            });
+        }
+    }
+    let mut said = BTreeSet::new();
+    doubts.retain(|words| said.insert(words.clone()));
+    doubts.into_iter().map(|words| Warning::new(WarningCode::SamplingIgnored, words)).collect()
 }
 
 fn left_out(field: &str) -> Warning {

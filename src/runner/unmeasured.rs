@@ -124,8 +124,12 @@ impl<'a> Unmeasured<'a> {
         })
     }
 
+    /// Returns the slots of all replicas together. Those of several models do not add up.
     fn slots(&self) -> Option<u64> {
-        self.target.pin.count("runtime.slots")
+        let workload = &self.target.job.workload;
+        let replicas =
+            Some(workload.pool_size()).filter(|&all| all == workload.destinations().len())?;
+        Some(self.target.pin.count("runtime.slots")?.saturating_mul(replicas as u64))
     }
 
     fn require_answers(&self, step: &Step) -> Result<()> {

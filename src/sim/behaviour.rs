@@ -25,6 +25,8 @@ pub struct Behaviour {
     /// A fresh call turns the prompt cache off, so not even its own retry finds anything there.
     pub fresh_turns_cache_off: bool,
     pub has_metrics: bool,
+    /// The load of a model is given up if the request that asked for it hangs up.
+    pub aborts_loads: bool,
     /// The real server takes `slots` after this flag or variable.
     pub slots_setting: Option<&'static str>,
     /// The real server takes `max_requests` after this flag. The error says that it has none.
@@ -45,6 +47,7 @@ impl ServerKind {
             pools_kv_cache: false,
             fresh_turns_cache_off: false,
             has_metrics: true,
+            aborts_loads: false,
             slots_setting: None,
             max_requests_setting: Err("cannot limit its queue"),
         };
@@ -67,13 +70,14 @@ impl ServerKind {
                 slots_setting: Some("--parallel "),
                 ..plain
             },
-            Self::OpenAi => plain,
+            Self::Sglang | Self::OpenAi => plain,
             Self::Ollama => Behaviour {
                 slots: 1,
                 batch_tokens: 512,
                 abandoned_queued: AbandonedQueued::Dropped,
                 abandoned_running: AbandonedRunning::StoppedAfterPrefill,
                 has_metrics: false,
+                aborts_loads: true,
                 slots_setting: Some("OLLAMA_NUM_PARALLEL="),
                 max_requests_setting: Err(
                     "cannot limit its queue: OLLAMA_MAX_QUEUE has no effect once the model is loaded",

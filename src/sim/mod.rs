@@ -8,6 +8,7 @@ mod engine;
 mod faults;
 mod fitted;
 mod lengths;
+mod models;
 mod reply;
 mod scheduler;
 mod sequence;

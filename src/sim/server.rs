@@ -5,11 +5,12 @@ use std::time::Duration;
 
 use super::engine::Engine;
 use super::faults::{Faults, Incident};
+use super::models::Models;
 use super::reply::{Replies, SimReply};
 use super::sequence::Sequence;
 use super::{Cache, ServerProfile, SimRequest};
 use crate::policy::{FAILED_BY_FAULT, FaultTimetable, Strike, tokens_before_cut};
-use crate::record::{GpuReading, Reading, ServerReading};
+use crate::record::{GpuReading, ModelLoad, Reading, ServerReading};
 use crate::terms::{HeadersSent, Work};
 use crate::units::Time;
 
@@ -25,8 +26,12 @@ pub struct SimServer {
     faults: Option<Faults>,
     /// The work of the engines that a restart has ended.
     earlier_work: Work,
-    /// These requests are on their way to an engine, each with the time when it gets there.
-    delayed: VecDeque<(Time, Sequence)>,
+    /// These requests are on their way to an engine, each with the time when it gets there and its
+    /// model.
+    delayed: VecDeque<(Time, Sequence, String)>,
+    models: Models,
+    /// The first of those requests waits for its model.
+    is_held_up: bool,
     tickets: u64,
     pub replies: Replies,
 }
@@ -46,6 +51,8 @@ impl SimServer {
             faults: None,
             earlier_work: Work::default(),
             delayed: VecDeque::new(),
+            models: Models::new(profile.max_models, profile.load_time),
+            is_held_up: false,
             tickets: 0,
             replies: Replies::new(),
         };
@@ -59,7 +66,7 @@ impl SimServer {
     }
 
     pub fn next_wake(&self) -> Option<Time> {
-        let arrival = self.delayed.front().map(|&(at, _)| at);
+        let arrival = self.next_arrival();
         let incident = self.faults.as_ref().and_then(Faults::next_incident);
         self.engines
             .iter()
@@ -70,7 +77,12 @@ impl SimServer {
     }
 
     /// Returns the request's ticket, for `hang_up`.
-    pub fn send(&mut self, now: Time, mut request: SimRequest) -> u64 {
+    pub fn send(&mut self, now: Time, request: SimRequest) -> u64 {
+        self.send_to(now, request, None)
+    }
+
+    /// Does what `send` does, for one of several models.
+    pub fn send_to(&mut self, now: Time, mut request: SimRequest, model: Option<String>) -> u64 {
         self.tickets += 1;
         let (profile, execution) = (&self.engines[0].scheduler.profile, request.execution);
         let is_full = |most| {
@@ -114,18 +126,40 @@ impl SimServer {
             request.max_tokens = tokens_before_cut(request.max_tokens);
         }
         self.faults.iter_mut().for_each(|faults| faults.opened(self.tickets, execution, is_cut));
-        self.delayed.push_back((arrival, Sequence::new(request, self.tickets)));
+        self.delayed.push_back((
+            arrival,
+            Sequence::new(request, self.tickets),
+            model.unwrap_or_default(),
+        ));
         self.hand_over(now);
         self.tickets
     }
 
     /// Returns the tokens that the client had been streamed.
-    pub fn hang_up(&mut self, ticket: u64) -> u64 {
+    pub fn hang_up(&mut self, now: Time, ticket: u64) -> u64 {
         self.faults.iter_mut().for_each(|faults| faults.closed(ticket));
-        if let Ok(place) = self.delayed.binary_search_by_key(&ticket, |(_, one)| one.ticket) {
+        if let Ok(place) = self.delayed.binary_search_by_key(&ticket, |(_, one, _)| one.ticket) {
             self.delayed.remove(place);
         }
-        self.engines.iter_mut().find_map(|engine| engine.hang_up(ticket)).unwrap_or(0)
+        if self.engines[0].scheduler.profile.kind.simulated().aborts_loads {
+            self.models.abort_load(now, ticket);
+        }
+        let streamed =
+            self.engines.iter_mut().find_map(|engine| engine.hang_up(ticket)).unwrap_or(0);
+        if self.is_held_up {
+            self.hand_over(now);
+        }
+        streamed
+    }
+
+    pub fn take_model_loads(&mut self, now: Time) -> Vec<ModelLoad> {
+        self.models.take_loads(now)
+    }
+
+    /// Returns when a request next reaches an engine, unless it waits for the running ones to end.
+    fn next_arrival(&self) -> Option<Time> {
+        let first = self.delayed.front().map(|&(at, ..)| at).filter(|_| !self.is_held_up);
+        first.into_iter().chain(self.models.ready_at()).min()
     }
 
     /// Does what is due at `now`. The caller promises to send nothing, hang up on nothing and read
@@ -133,7 +167,7 @@ impl SimServer {
     pub fn wake(&mut self, now: Time, quiet_until: Time) {
         while let Some(incident) = self.faults.as_mut().and_then(|faults| faults.pop_incident(now))
         {
-            self.undergo(incident);
+            self.undergo(now, incident);
         }
         self.hand_over(now);
         let timetable = self.faults.as_ref().map(|faults| &faults.timetable);
@@ -142,7 +176,7 @@ impl SimServer {
             |work| timetable.map_or(now + work, |timetable| timetable.end_of_work(now, work));
         let news = [
             Some(quiet_until),
-            self.delayed.front().map(|&(at, _)| at),
+            self.next_arrival(),
             timetable.and_then(|timetable| timetable.next_change(now)),
             self.faults.as_ref().and_then(Faults::next_incident),
             // Another engine's reply could come at any moment, and a slow spell moves every batch.
@@ -162,6 +196,9 @@ impl SimServer {
         if let Some(faults) = &mut self.faults {
             let new = self.replies.range_mut(earlier_replies..);
             new.for_each(|(execution, reply)| faults.pass_on(*execution, reply));
+        }
+        if self.is_held_up {
+            self.hand_over(now);
         }
     }
 
@@ -195,14 +232,14 @@ impl SimServer {
         (all, caches)
     }
 
-    fn undergo(&mut self, incident: Incident) {
+    fn undergo(&mut self, now: Time, incident: Incident) {
         let Some(faults) = &mut self.faults else { return };
         match incident {
             Incident::StallEnds => self.replies.append(&mut faults.held),
             Incident::CacheEmpties => self.empty_cache(),
             Incident::ConnectionsBreak | Incident::ProcessDies => {
                 for (ticket, execution) in faults.take_open() {
-                    let streamed_tokens = self.hang_up(ticket);
+                    let streamed_tokens = self.hang_up(now, ticket);
                     self.replies.push_back((execution, SimReply::Broken { streamed_tokens }));
                 }
             }
@@ -234,10 +271,21 @@ impl SimServer {
         let load = |engine: &&mut Engine| {
             engine.scheduler.waiting.len() * WEIGHT_OF_WAITING + engine.scheduler.running()
         };
-        while let Some((_, sequence)) = self.delayed.pop_front_if(|(at, _)| *at <= now)
-            && let Some(engine) = self.engines.iter_mut().min_by_key(load)
-        {
-            engine.enqueue(now, sequence);
+        if self.models.end_load(now) {
+            self.empty_cache();
+        }
+        self.is_held_up = false;
+        while let Some((_, next, model)) = self.delayed.front().filter(|&&(at, ..)| at <= now) {
+            let is_idle = self.engines.iter().all(|engine| engine.batch_end.is_none());
+            self.is_held_up = !self.models.admit(now, model, next.ticket, is_idle);
+            let Some((_, sequence, _)) = self.delayed.pop_front_if(|_| !self.is_held_up) else {
+                break;
+            };
+            self.engines
+                .iter_mut()
+                .min_by_key(load)
+                .expect("a server has an engine")
+                .enqueue(now, sequence);
         }
     }
 }

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Fitted, PromptTokens, ShortAnswers};
-use crate::config::Fault;
+use crate::config::{Fault, require_replicas};
 use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{Node, Origin, as_written, settings};
@@ -66,6 +66,9 @@ settings! {
         /// How long the model takes to load
         #[serde(serialize_with = "as_written")]
         pub load_time: Duration = duration_or_zero(), default Duration::from_secs(30);
+        /// The models that fit at once. Any other must replace one, which takes load_time
+        #[serde(skip_serializing_if = "Option::is_none")]
+        pub max_models: Option<u64> = whole(1..=1000);
         /// The GPU's memory
         pub gpu_mib: f64 = number(1.0..=1e12), default 81_920.0;
         /// The part of the GPU's memory that the weights take
@@ -88,6 +91,7 @@ settings! {
         #[serde(rename = "fault")]
         pub faults: Vec<Fault> = fault;
     }
+    check Self::refuse_replicas;
 }
 
 impl ServerProfile {
@@ -95,6 +99,11 @@ impl ServerProfile {
     pub const LARGEST: u64 = MOST;
     pub const MOST_ENGINES: u64 = 1024;
     pub const USUAL_KV_TOKENS: u64 = 1_000_000;
+
+    /// The file describes one server, so a fault of a further replica belongs in the workload.
+    fn refuse_replicas(&self, node: &Node) -> Result<()> {
+        require_replicas(&self.faults, 1, &node.section("fault").origin)
+    }
 
     /// Reads the file at `path`, or else takes the defaults of the kind of that name.
     pub fn load(path: &Path) -> Result<Self> {

@@ -66,7 +66,7 @@ fn play_timed(
         } else if let Some((_, index)) = deeds.pop() {
             match tickets[index] {
                 None => tickets[index] = Some(server.send(now, orders[index].1.clone())),
-                Some(ticket) => _ = server.hang_up(ticket),
+                Some(ticket) => _ = server.hang_up(now, ticket),
             }
         }
         let replies = server.replies.drain(..);

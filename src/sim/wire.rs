@@ -10,14 +10,25 @@ use crate::units::Time;
 /// The replies are JSON lines, which the decoder reads as it reads Ollama's.
 const TOKEN: &str = "{\"choices\":[{\"delta\":{\"content\":\"x\"}}]}\n";
 
-pub fn deliver(reply: SimReply, observer: &ReplyObserver, at: Time, mut tell: impl FnMut(Event)) {
+pub fn deliver(
+    reply: SimReply,
+    observer: &ReplyObserver,
+    generates_tokens: bool,
+    at: Time,
+    mut tell: impl FnMut(Event),
+) {
     let bytes = match reply {
         SimReply::Headers => return observer.headers(200, Hint::default(), at, tell),
         SimReply::Token => {
             observer.feed(TOKEN.as_bytes(), at, tell);
             return;
         }
-        SimReply::Done(usage) => last_line(usage),
+        SimReply::Done(usage) if generates_tokens => last_line(usage),
+        SimReply::Done(Usage { prompt_tokens, .. }) => {
+            let result = serde_json::json!({ "index": 0, "score": 1, "embedding": [1] });
+            serde_json::json!({ "data": [result], "usage": { "prompt_tokens": prompt_tokens } })
+                .to_string()
+        }
         SimReply::Refused => return tell(observer.finish(at, Some(REFUSED_BY_FAULT.to_owned()))),
         SimReply::Broken { streamed_tokens } => {
             if streamed_tokens > 0 {

@@ -32,10 +32,7 @@ async fn scrape_route(endpoint: &Endpoint, route: &str) -> Result<ServerReading,
 
 /// Tries the names of every server, because a proxy may hide which one this is.
 pub fn read(text: &str) -> Option<ServerReading> {
-    backend::all().find_map(|backend| match &backend.metrics {
-        Metrics::Named(names) => read_as(text, names),
-        Metrics::Unknown | Metrics::Absent => None,
-    })
+    backend::metric_names().find_map(|names| read_as(text, names))
 }
 
 fn read_as(text: &str, names: &MetricNames) -> Option<ServerReading> {

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Api {
     Chat,
@@ -24,4 +24,18 @@ impl Api {
         Self::Responses,
         Self::Messages,
     ];
+
+    pub fn generates_tokens(self) -> bool {
+        !matches!(self, Self::Embeddings | Self::Rerank)
+    }
+
+    /// Tells whether a request can carry tools and images.
+    pub fn takes_dialogues(self) -> bool {
+        matches!(self, Self::Chat | Self::Responses | Self::Messages)
+    }
+
+    /// Returns the name that `endpoint` takes.
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }

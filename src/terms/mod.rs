@@ -24,7 +24,7 @@ pub use gateway::{Gauges, Served, Shed};
 pub use handling::{AbandonedQueued, AbandonedRunning, Handling, HeadersSent};
 pub use outcome::{Ending, Hint, Outcome, Progress};
 pub use priority::Priority;
-pub use prompt::{Prompt, message};
+pub use prompt::{DOCUMENT, Prompt, add_images, image_part, message};
 pub use random::{Dice, Purpose, Random};
 pub use repeat::{CacheState, FEWEST_JUDGED_CALLS, MOST_CALLS, Repeat};
 pub use server_kind::{NO_SUCH_MODEL, PER_REQUEST_FLAG, SIMULATED_BUILD, ServerKind};

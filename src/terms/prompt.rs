@@ -5,6 +5,9 @@ use serde_json::{Map, Value, json};
 
 use crate::digest;
 
+/// A message with this role is a further text to embed, or a document to rank.
+pub const DOCUMENT: &str = "document";
+
 #[derive(Clone, Default)]
 pub struct Prompt {
     /// Each message is an object with a role.
@@ -53,6 +56,26 @@ impl Prompt {
         self.messages.iter().map(Self::text_of).collect::<Vec<_>>().join("\n\n")
     }
 
+    /// Returns the text of all messages but the documents, and then the text of each document.
+    pub fn text_and_documents(&self) -> (String, Vec<String>) {
+        let texts = |are_documents: bool| {
+            let own =
+                self.messages.iter().filter(move |one| (one["role"] == DOCUMENT) == are_documents);
+            own.map(Self::text_of).collect::<Vec<_>>()
+        };
+        (texts(false).join("\n\n"), texts(true))
+    }
+
+    pub fn documents(&self) -> u64 {
+        self.messages.iter().filter(|message| message["role"] == DOCUMENT).count() as u64
+    }
+
+    /// Puts images, given by their URLs, before the text of the user's first message.
+    pub fn add_images(&mut self, urls: &[String]) {
+        let first = self.messages.iter_mut().find(|message| message["role"] == "user");
+        first.into_iter().for_each(|message| add_images(message, urls));
+    }
+
     /// Returns a message's text, whether its content is a string or a list of parts.
     pub fn text_of(message: &Value) -> String {
         match &message["content"] {
@@ -76,6 +99,21 @@ impl Prompt {
 
 pub fn message(role: &str, content: impl Into<Value>) -> Value {
     [("role", role.into()), ("content", content.into())].into_iter().collect()
+}
+
+pub fn image_part(url: &str) -> Value {
+    json!({ "type": "image_url", "image_url": { "url": url } })
+}
+
+pub fn add_images(message: &mut Value, urls: &[String]) {
+    if urls.is_empty() {
+        return;
+    }
+    let own = match message["content"].take() {
+        Value::Array(parts) => parts,
+        text => vec![json!({ "type": "text", "text": text })],
+    };
+    message["content"] = urls.iter().map(|url| image_part(url)).chain(own).collect();
 }
 
 fn least_tokens(text: &str) -> u64 {

@@ -17,19 +17,22 @@ pub enum ServerKind {
     Vllm,
     LlamaCpp,
     Ollama,
+    Sglang,
     /// The server is any other that offers OpenAI's API.
     #[default]
     OpenAi,
 }
 
 impl ServerKind {
-    pub const ALL: [Self; 4] = [Self::Vllm, Self::LlamaCpp, Self::Ollama, Self::OpenAi];
+    pub const ALL: [Self; 5] =
+        [Self::Vllm, Self::LlamaCpp, Self::Ollama, Self::Sglang, Self::OpenAi];
 
     pub fn title(self) -> &'static str {
         match self {
             Self::Vllm => "vLLM",
             Self::LlamaCpp => "llama.cpp",
             Self::Ollama => "Ollama",
+            Self::Sglang => "SGLang",
             Self::OpenAi => "an OpenAI-compatible server",
         }
     }
@@ -43,7 +46,7 @@ impl ServerKind {
     pub fn loads_on_demand(self) -> bool {
         match self {
             Self::Ollama => true,
-            Self::Vllm | Self::LlamaCpp | Self::OpenAi => false,
+            Self::Vllm | Self::LlamaCpp | Self::Sglang | Self::OpenAi => false,
         }
     }
 
@@ -51,23 +54,29 @@ impl ServerKind {
     pub fn shortens_chats(self) -> bool {
         match self {
             Self::Ollama => true,
-            Self::Vllm | Self::LlamaCpp | Self::OpenAi => false,
+            Self::Vllm | Self::LlamaCpp | Self::Sglang | Self::OpenAi => false,
         }
     }
 
     /// Tells whether the server has a route that turns text into tokens.
     pub fn has_tokenize_route(self) -> bool {
         match self {
-            Self::Vllm | Self::LlamaCpp => true,
+            Self::Vllm | Self::LlamaCpp | Self::Sglang => true,
             Self::Ollama | Self::OpenAi => false,
         }
     }
 
+    /// Tells whether the first release took this server for a plain OpenAI one, and pinned it so.
+    pub fn was_generic(self) -> bool {
+        self == Self::Sglang
+    }
+
     /// Returns the flags without which the server reports no prefill time and no cached tokens.
-    pub fn reporting_flags(self) -> Option<[&'static str; 2]> {
+    pub fn reporting_flags(self) -> [Option<&'static str>; 2] {
         match self {
-            Self::Vllm => Some([PER_REQUEST_FLAG, "--enable-prompt-tokens-details"]),
-            Self::LlamaCpp | Self::Ollama | Self::OpenAi => None,
+            Self::Vllm => [Some(PER_REQUEST_FLAG), Some("--enable-prompt-tokens-details")],
+            Self::Sglang => [None, Some("--enable-cache-report")],
+            Self::LlamaCpp | Self::Ollama | Self::OpenAi => [None; 2],
         }
     }
 }

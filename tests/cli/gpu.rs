@@ -51,6 +51,22 @@ fn every_named_gpu_is_sampled_on_the_calls_clock_and_a_brief_peak_is_kept() {
         ["2 x Stand-in", "580.1"]
     );
 
+    let samples = sandbox.lines("run/samples.jsonl");
+    let counted = |sample: Option<&Value>| {
+        (0..2).map(|gpu| number(&sample.unwrap()["gpus"][gpu]["energy_j"])).sum::<f64>()
+    };
+    let joules = counted(samples.last()) - counted(samples.first());
+    assert!(
+        joules > 300.0 && (number(&gpu["energy_j"]) - joules).abs() < 1e-6,
+        "300 W for 2 s, but {joules} J"
+    );
+    assert_eq!(
+        number(&gpu["joules_per_output_token"]),
+        number(&gpu["energy_j"]) / number(&summary["warm"]["output_tokens"])
+    );
+    assert_eq!(gpu["wasted_energy_j"], 0.0);
+    sandbox.expect(1, "gate run --limit 'gpu.energy_j < 300'");
+
     let call = &sandbox.lines("run/calls.jsonl")[0];
     let open = number(&call["planned_us"])..number(&call["ended_us"]);
     let mut times: Vec<_> =

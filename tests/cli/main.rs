@@ -1,6 +1,7 @@
 //! End-to-end tests of the binary. The `real::` tests need the servers that `ci/test` installs.
 
 mod advice;
+mod apis;
 mod bad_input;
 mod calibration;
 mod captures;
@@ -9,7 +10,9 @@ mod compare;
 mod connecting;
 mod cures;
 mod descriptions;
+mod destinations;
 mod drift;
+mod exports;
 mod extend;
 mod faults;
 mod find;
@@ -43,5 +46,6 @@ mod signing;
 mod stopping;
 mod stored;
 mod storms;
+mod token_figures;
 mod traffic;
 mod wholeness;

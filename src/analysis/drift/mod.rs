@@ -56,6 +56,7 @@ impl Executions {
         let (workload, header) = (&run.workload, &run.header);
         let costs_vary = workload.prompts.reuse == Reuse::Cached
             || workload.shares_prefixes()
+            || workload.has_several_destinations()
             || workload.traces().next().is_some();
         let is_whole_load = workload.server.via.is_none() && header.part().is_none();
         (is_whole_load && !costs_vary && header.has_own_load()).then(|| Self {

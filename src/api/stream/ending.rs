@@ -4,9 +4,9 @@ use serde::de::IgnoredAny;
 
 use super::frames::Frame;
 use super::opaque::Format;
-use super::{Decoder, HOW_TO_SEE_IT, compressed, opening, withholding};
+use super::{Decoder, HOW_TO_SEE_IT, Results, compressed, opening, withholding};
 use crate::terms::{Api, Ending, error_code, error_text};
-use crate::units::Time;
+use crate::units::{Time, counted};
 
 const HALF_A_DOCUMENT: &str = "it stops in the middle of a JSON document";
 const WEB_PAGE: &str = "it is a web page, perhaps from a proxy in front of the server";
@@ -108,6 +108,32 @@ impl Decoder {
             _ => None,
         };
         let words = fault.map(|fault| format!("the reply is not a whole answer: {fault}"));
-        words.map_or(Ending::Completed, |words| self.fail(Ending::BrokenStream, words))
+        match words {
+            Some(words) => self.fail(Ending::BrokenStream, words),
+            None => self.conclude_results(),
+        }
+    }
+
+    fn conclude_results(&mut self) -> Ending {
+        let outline = self.opaque.as_mut().and_then(|opaque| opaque.outline.as_mut()?.finish());
+        let read = self.api.protocol().read_outline.zip(outline);
+        let results = read.and_then(|(read, outline)| read(&outline, &mut self.observed));
+        let expected = self.expected_results;
+        let flaw = match results {
+            // A gateway passes on a shape that it does not know.
+            None if expected == 0 => return Ending::Completed,
+            None => "it holds no list of results".to_owned(),
+            Some(Results { count: 0, .. }) if expected > 0 => return Ending::Empty,
+            Some(Results { count, .. }) if count < expected => {
+                format!("it has {} for {}", counted(count, "result"), counted(expected, "text"))
+            }
+            Some(Results { flaw: Some(flaw), .. }) if expected > 0 => flaw.to_owned(),
+            Some(Results { count, text, .. }) => {
+                self.observed.results = Some(count);
+                self.output.answer.add_text(&text);
+                return Ending::Completed;
+            }
+        };
+        self.fail(Ending::BrokenStream, format!("the reply is not a whole answer: {flaw}"))
     }
 }

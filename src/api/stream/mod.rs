@@ -9,6 +9,7 @@ mod ending;
 mod frames;
 mod memory;
 mod opaque;
+mod outline;
 mod output;
 #[cfg(test)]
 mod output_tests;
@@ -26,6 +27,7 @@ use serde_json::Value;
 
 pub use chunk::read_chat_payload;
 pub use memory::{NO_ROOM, Share};
+pub use outline::{ReadOutline, Results};
 pub use payload::{Payload, ReadPayload, is_tool_call, tool_name};
 pub use replay::{LONGEST_REPLAY, ReplayBuffer};
 pub use reply_observer::{ObserverSettings, ReplyObserver};
@@ -57,6 +59,8 @@ pub struct Decoder {
     has_fast_path: bool,
     /// Only a reply of an API with no payload reader has this.
     opaque: Option<Box<Opaque>>,
+    /// A run knows how many vectors or scores it asked for. A gateway leaves this at 0.
+    expected_results: u64,
     has_payload: bool,
     is_finished: bool,
     ending: Option<Ending>,
@@ -81,7 +85,8 @@ impl Decoder {
             memory: Share::default(),
             api,
             has_fast_path: matches!(api, Api::Chat | Api::Completions),
-            opaque: (!api.is_decoded()).then(Box::default),
+            opaque: (!api.is_decoded()).then(|| Opaque::new(api.protocol().read_outline.is_some())),
+            expected_results: 0,
             has_payload: false,
             is_finished: false,
             ending: None,
@@ -138,9 +143,15 @@ impl Decoder {
             (None, Some(coding)) => Some(self.fail(Ending::ErrorEvent, compressed(coding))),
             (None, None) => self.feed_payloads(bytes, at),
         };
+        let outline = self.opaque.as_ref().map_or(0, |opaque| opaque.outline_bytes());
         match ending {
             Some(ending) => Some(self.settle(ending)),
-            None if self.memory.covers(self.frames.held_bytes() + self.answer().bytes()) => None,
+            None if self
+                .memory
+                .covers(self.frames.held_bytes() + self.answer().bytes() + outline) =>
+            {
+                None
+            }
             None => Some(self.give_up(NO_ROOM)),
         }
     }
@@ -178,7 +189,7 @@ impl Decoder {
         for text in [error, finish_reason, unknown_output].into_iter().flatten() {
             *text = secrets.quote(text);
         }
-        let keeps_answer = self.keep_text && self.opaque.is_none();
+        let keeps_answer = self.keep_text && (self.opaque.is_none() || observed.results.is_some());
         observed.answer = keeps_answer.then(|| secrets.mask(&self.answer().whole()));
         observed.answer_sha256 = self.output.sha256();
         observed.first_burst_tokens = self.output.first_burst_tokens(&observed);
@@ -194,6 +205,7 @@ impl Decoder {
             queue_wait: until_end.queue_wait_us().map(Time::from_micros),
             tokens: seen.prompt_tokens.zip(seen.output_tokens).map(|(a, b)| a.saturating_add(b)),
             output_tokens: (self.api != Api::Other).then_some(output_tokens),
+            was_never_sent: seen.status.is_none() && !self.is_delivered,
         }
     }
 
@@ -267,6 +279,7 @@ impl Decoder {
     fn settle(&mut self, ending: Ending) -> Ending {
         (self.frames, self.piece, self.memory) = Default::default();
         (self.error_body, self.first_stray_line) = (Vec::new(), None);
+        self.opaque.iter_mut().for_each(|opaque| opaque.outline = None);
         *self.ending.insert(ending)
     }
 

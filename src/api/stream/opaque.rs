@@ -6,6 +6,7 @@
 use serde_json::Value;
 
 use super::LARGEST_ERROR_BODY;
+use super::outline::Outline;
 use crate::terms::is_error;
 
 const OPENINGS: [(&str, Format); 11] = [
@@ -42,12 +43,18 @@ pub struct Opaque {
     pub held: Vec<u8>,
     /// A document has ended that is no error, or has grown too large to be one.
     pub has_document: bool,
+    /// Only an API with a reader for it has this.
+    pub outline: Option<Outline>,
     depth: u64,
     in_string: bool,
     after_backslash: bool,
 }
 
 impl Opaque {
+    pub fn new(keeps_outline: bool) -> Box<Self> {
+        Box::new(Self { outline: keeps_outline.then(Outline::default), ..Self::default() })
+    }
+
     /// Decides the format from the body's opening. Returns the body so far once it is decided.
     pub fn open(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
         self.held.extend(if self.held.is_empty() { bytes.trim_ascii_start() } else { bytes });
@@ -64,6 +71,7 @@ impl Opaque {
 
     /// Follows one JSON document or several. Returns the first that is an error.
     pub fn follow_json(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
+        self.outline.iter_mut().for_each(|outline| outline.feed(bytes));
         let mut start = 0;
         for (index, &byte) in bytes.iter().enumerate() {
             match byte {
@@ -92,6 +100,10 @@ impl Opaque {
         }
         self.hold(&bytes[start..]);
         None
+    }
+
+    pub fn outline_bytes(&self) -> usize {
+        self.outline.as_ref().map_or(0, Outline::held_bytes)
     }
 
     pub fn is_within_document(&self) -> bool {

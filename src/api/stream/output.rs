@@ -12,6 +12,8 @@ const BANNER_RULE: &str = "━━━━━";
 const BANNER_TITLE: &str = "llama-swap loading model";
 /// A longer chunk is unlikely to be a single token.
 const LONGEST_TOKEN: usize = 12;
+/// An answer keeps this many of its gaps. The last stands for the longest of all further ones.
+const MOST_GAPS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct Output {
@@ -19,6 +21,8 @@ pub struct Output {
     pub exists: bool,
     /// Counts the bytes of text, reasoning and tool calls.
     pub bytes: u64,
+    /// A simulated server that sends only some of its tokens has no true gaps.
+    pub skips_gaps: bool,
     hash: Sha256,
     is_named: bool,
     burst: Burst,
@@ -104,7 +108,9 @@ impl Output {
         }
         observed.chunks += 1;
         observed.first_token_us.get_or_insert(at_us);
-        observed.last_token_us = Some(at_us);
+        if let Some(last_us) = observed.last_token_us.replace(at_us).filter(|_| !self.skips_gaps) {
+            add_gap(&mut observed.gaps_us, at_us.saturating_sub(last_us));
+        }
         // A tag may show only now that the text so far was reasoning.
         let start = self.answer.start();
         if start != start_before && self.answer.tool_calls.is_empty() {
@@ -149,6 +155,7 @@ impl Output {
     fn forget_times(&mut self, observed: &mut Observed) {
         (self.is_named, self.bytes, self.burst) = (true, 0, Burst::default());
         (observed.first_token_us, observed.last_token_us) = (None, None);
+        observed.gaps_us.clear();
         (observed.first_answer_us, observed.chunks, observed.saw_reasoning) = (None, 0, false);
     }
 
@@ -169,6 +176,14 @@ impl Output {
             _ => return false,
         };
         true
+    }
+}
+
+fn add_gap(gaps_us: &mut Vec<u32>, gap_us: u64) {
+    let gap_us = u32::try_from(gap_us).unwrap_or(u32::MAX);
+    match gaps_us.get_mut(MOST_GAPS - 1) {
+        Some(last) => *last = gap_us.max(*last),
+        None => gaps_us.push(gap_us),
     }
 }
 

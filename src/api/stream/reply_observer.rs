@@ -58,6 +58,15 @@ impl ReplyObserver {
         self.lock().decoder.sent(at);
     }
 
+    pub fn skip_gaps(&self) {
+        self.lock().decoder.output.skips_gaps = true;
+    }
+
+    /// Takes note of how many vectors or scores the request asks for. A reply with fewer is not whole.
+    pub fn expect_results(&self, results: u64) {
+        self.lock().decoder.expected_results = results;
+    }
+
     /// Takes note that the server has been given the whole request.
     pub fn delivered(&self) {
         self.lock().decoder.delivered();

@@ -3,12 +3,16 @@
 use std::time::Duration;
 
 use serde_json::{Value, json};
+use url::Url;
 
-use super::{PromptSource, Sampling, TaskShape, task_shape};
+use super::{
+    Images, PromptSettings, PromptSource, Sampling, TaskShape, prompts, server, task_shape,
+};
 use crate::config::retry::{RetryRule, layers};
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{Node, Origin, settings, written};
+use crate::secrets::masked_url;
 use crate::terms::{Api, Priority};
 
 const MOST_CLASSES: usize = 32;
@@ -30,6 +34,16 @@ settings! {
         let stream = switch(), default defaults.sampling.stream;
         /// Default: the workload's
         let prompts = PromptSource::shape();
+        /// Default: the workload's
+        let endpoint = choice(&Api::ALL), default defaults.asked.endpoint;
+        /// Default: the workload's, or else the only one at the class's own `url`
+        pub model: Option<String> = text();
+        /// A server of its own, which is already running; default: the workload's
+        pub url: Option<Url> = server::address();
+        /// For embeddings, the prompts in one call; for rerank, the prompts that are its documents
+        let batch = prompts::batch();
+        /// Made-up images to add to each prompt; default: the workload's
+        let images = Shape::new(Images::schema(), Images::read);
         /// Its own layers, outside the policy's
         let retry = layers("class"), read_as layers(&name), default Vec::new();
         /// Default: the workload's
@@ -40,10 +54,17 @@ settings! {
     derived {
         /// The name is `None` for the one class of a workload that names none.
         pub name: Option<String> = Some(name);
-        pub streams: bool = stream;
-        pub api: Api = defaults.api;
-        /// A class with no model of its own uses the workload's.
-        pub model: Option<String> = None;
+        pub streams: bool = stream && endpoint.generates_tokens();
+        pub api: Api = endpoint;
+        pub batch: Option<u64> =
+            batch.or(defaults.asked.batch.filter(|_| !endpoint.generates_tokens()));
+        pub images: Option<Images> =
+            images.or(defaults.asked.images.filter(|_| endpoint.takes_dialogues()));
+        /// `sampling.extra` is meant for the workload's own API, and another kind may refuse it.
+        pub takes_extra: bool =
+            endpoint.generates_tokens() == defaults.asked.endpoint.generates_tokens();
+        /// The models that its prompts name, once they are read. `None` stands for the class's own.
+        pub prompt_models: Vec<Option<String>> = vec![None];
         pub prompts: PromptSource =
             prompts.or(defaults.prompts.cloned()).ok_or_else(|| PromptSource::missing(node))?;
         pub task_shape: TaskShape = conversation.or(fan_out).unwrap_or(defaults.task_shape);
@@ -56,7 +77,7 @@ settings! {
 /// What a class takes from its workload, where it says nothing else.
 pub struct Defaults<'a> {
     pub deadline: Option<Duration>,
-    pub api: Api,
+    pub asked: &'a PromptSettings,
     pub sampling: &'a Sampling,
     pub prompts: Option<&'a PromptSource>,
     pub task_shape: TaskShape,
@@ -95,9 +116,14 @@ impl Defaults<'_> {
             priority: Priority::Normal,
             deadline: self.deadline,
             max_tokens: self.sampling.max_tokens,
-            streams: self.sampling.stream,
-            api: self.api,
+            streams: self.sampling.stream && self.asked.endpoint.generates_tokens(),
+            api: self.asked.endpoint,
             model: None,
+            url: None,
+            batch: self.asked.batch,
+            images: self.asked.images,
+            takes_extra: true,
+            prompt_models: vec![None],
             prompts: prompts.clone(),
             task_shape: self.task_shape,
             layers: Vec::new(),
@@ -107,7 +133,38 @@ impl Defaults<'_> {
 
 impl Class {
     pub fn sampling(&self, shared: &Sampling) -> Sampling {
-        Sampling { max_tokens: self.max_tokens, stream: self.streams, ..shared.clone() }
+        let extra = if self.takes_extra { shared.extra.clone() } else { Default::default() };
+        Sampling { max_tokens: self.max_tokens, stream: self.streams, extra, ..shared.clone() }
+    }
+
+    /// Refuses a setting that the class's API cannot carry. `origin` is the table that has it.
+    pub fn refuse_unfit_settings(&self, origin: &Origin) -> Result<()> {
+        let (api, generates) = (self.api.name(), self.api.generates_tokens());
+        let unfit = [
+            (
+                "`batch`",
+                self.batch.is_some() && generates,
+                r#"set endpoint = "embeddings" or "rerank""#,
+            ),
+            (
+                "`images`",
+                self.images.is_some() && !self.api.takes_dialogues(),
+                r#"set endpoint = "chat""#,
+            ),
+            (
+                "a conversation",
+                self.task_shape.conversation().is_some() && !generates,
+                "move it to the classes that chat",
+            ),
+        ];
+        match unfit.into_iter().find(|&(_, is_unfit, _)| is_unfit) {
+            Some((what, _, cure)) => {
+                Err(Error::input(format!("{what} has no meaning for the endpoint `{api}`"))
+                    .at(origin)
+                    .help(format!("remove it, or {cure}")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// Returns `None` for the unnamed class, which has only defaults.
@@ -119,6 +176,11 @@ impl Class {
             "deadline": self.deadline.map(written),
             "max_tokens": self.max_tokens,
             "stream": self.streams,
+            "endpoint": self.api,
+            "model": self.model,
+            "url": self.url.as_ref().map(masked_url),
+            "batch": self.batch,
+            "images": self.images,
             "prompts": self.prompts.resolved(),
             "conversation": self.task_shape.conversation(),
             "fan_out": self.task_shape.fan_out(),

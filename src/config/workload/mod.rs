@@ -1,6 +1,7 @@
 //! A workload: which server, which prompts, and how much load. Reading checks all of it.
 
 mod class;
+mod destination;
 mod extend;
 mod phase;
 mod prompts;
@@ -19,9 +20,10 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 pub use class::Class;
+pub use destination::Destination;
 pub use extend::load_tree;
 pub use phase::{Arrivals, Length, Load, Phase};
-pub use prompts::{PromptSettings, PromptSource, Reuse};
+pub use prompts::{Images, OwnField, PromptSettings, PromptSource, Reuse};
 pub use quality::{JudgeSettings, QualitySettings};
 pub use sampling::Sampling;
 pub use server::{ServerSettings, variable_name};
@@ -40,6 +42,7 @@ const LEAST_CALIBRATION_LIMIT: Duration = Duration::from_secs(120);
 const DEFAULT_MAX_AGE: Duration = Duration::from_secs(90 * 24 * 3600);
 
 settings! {
+    #[derive(Clone)]
     pub struct Workload, fn read_keys(node) {
         /// Decides arrivals, the order of prompts and jitter
         pub seed: u64 = whole(0..=u64::MAX), default 0;
@@ -59,6 +62,8 @@ settings! {
         pub quick: bool = switch(), default false;
         /// Keep prompts and answers in the records
         pub store_text: bool = switch(), default false;
+        /// What the servers cost for an hour, in any currency
+        pub price_per_hour: Option<f64> = number(0.000_001..=1e9);
         /// The pin file
         pub pin: Option<PathBuf> = path();
         /// Fields of the pin that you vouch for
@@ -104,7 +109,7 @@ settings! {
         /// There is always at least one class.
         pub classes: Vec<Class> = class::read_all(node, &class::Defaults {
             deadline,
-            api: prompts.endpoint,
+            asked: &prompts,
             sampling: &sampling,
             prompts: prompts.source.as_ref().or(may_replay(&phase).then_some(&PromptSource::Traces)),
             task_shape: conversation.or(fan_out).unwrap_or_default(),
@@ -201,6 +206,14 @@ impl Workload {
             .at(workload.origin("quick"))
             .help("run this workload in full, without `quick`"));
         }
+        for class in &workload.classes {
+            class.refuse_unfit_settings(workload.origin(if class.name.is_some() {
+                "class"
+            } else {
+                "prompts"
+            }))?;
+        }
+        fault::require_replicas(&workload.faults, workload.pool_size(), workload.origin("fault"))?;
         if workload.time_scale != 1.0 {
             workload.scale_times()?;
         }
@@ -300,6 +313,7 @@ impl Workload {
             "drain": written(self.drain),
             "calibration": written(self.calibration),
             "store_text": self.store_text,
+            "price_per_hour": self.price_per_hour,
             "pin": self.pin.as_ref().map(|path| path.to_string_lossy()),
             "declared": declared,
             "server": self.server.resolved(),

@@ -12,6 +12,7 @@ use crate::input::{Node, Origin, settings};
 use crate::terms::Api;
 
 settings! {
+    #[derive(Clone)]
     pub struct PromptSettings, fn read(node) {
         /// A file of prompts
         let file = path().then(|path, node| Ok((path, node.origin.clone())));
@@ -26,7 +27,13 @@ settings! {
         /// Whether a system message that all prompts share stays cacheable
         pub shared_prefix: bool = switch(), default true;
         /// Default chat
-        pub endpoint: Api = choice(&[Api::Chat, Api::Completions]), default Api::Chat;
+        pub endpoint: Api = choice(&Api::ALL), default Api::Chat;
+        /// For embeddings, the prompts in one call; for rerank, the prompts that are its documents
+        pub batch: Option<u64> = batch();
+        /// Made-up images to add to each prompt
+        pub images: Option<Images> = Shape::new(Images::schema(), Images::read);
+        /// The fields of a record to obey, beside its prompt
+        pub own_fields: Vec<OwnField> = list(choice(&OwnField::ALL)), default Vec::new();
         /// A tokenizer.json to size made-up prompts by; default: the server's counts
         pub tokenizer: Option<PathBuf> = path();
     }
@@ -38,6 +45,36 @@ settings! {
             .or(builtin.then_some(PromptSource::Builtin));
     }
     check_keys Self::refuse_conflicts;
+}
+
+settings! {
+    #[derive(Clone, Copy, Serialize)]
+    pub struct Images, fn read(node) {
+        /// In pixels
+        pub width: u64 = whole(1..=4096), required "width = 512";
+        /// In pixels; default: the width
+        pub height: u64 = whole(1..=4096), default width;
+        /// In each prompt; default 1
+        pub count: u64 = whole(1..=16), default 1;
+    }
+}
+
+/// These are obeyed only on request, because the first release ignored them, and a stored workload
+/// must go on sending the same calls.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OwnField {
+    Model,
+    MaxTokens,
+    Images,
+}
+
+impl OwnField {
+    const ALL: [Self; 3] = [Self::Model, Self::MaxTokens, Self::Images];
+}
+
+pub(super) fn batch() -> Shape<u64> {
+    whole(1..=2048)
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -74,6 +111,9 @@ impl PromptSettings {
         settings["reuse"] = json!(self.reuse);
         settings["shared_prefix"] = self.shared_prefix.into();
         settings["endpoint"] = json!(self.endpoint);
+        settings["batch"] = json!(self.batch);
+        settings["images"] = json!(self.images);
+        settings["own_fields"] = json!(Some(&self.own_fields).filter(|fields| !fields.is_empty()));
         settings["tokenizer"] = json!(self.tokenizer.as_ref().map(|path| path.to_string_lossy()));
         settings
     }

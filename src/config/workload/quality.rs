@@ -13,6 +13,7 @@ use crate::quality::Expect;
 use crate::secrets;
 
 settings! {
+    #[derive(Clone)]
     pub struct QualitySettings, fn read(node) {
         /// For prompts that have no `expect` of their own
         pub expect: Option<Arc<Expect>> = Expect::shape().map(Arc::new);

@@ -8,19 +8,25 @@ use reqwest::header::{HeaderName, HeaderValue};
 use serde_json::{Value, json};
 use url::Url;
 
+use crate::config::fault::MOST_REPLICAS;
 use crate::error::Result;
 use crate::input::shape::*;
 use crate::input::{Node, settings, written};
 use crate::secrets::{self, MASK};
 use crate::terms::ServerKind;
 
+const PORT: &str = "{port}";
+
 settings! {
     /// This type has no `Debug`, because its URL, headers, command and environment can hold secrets.
+#[derive(Clone)]
     pub struct ServerSettings, fn read(node) {
         /// Such as http://127.0.0.1:8080
-        pub url: Url = text().then(read_url), required r#"url = "http://127.0.0.1:8080""#;
+        pub url: Url = address(), required r#"url = "http://127.0.0.1:8080""#;
+        /// Further servers of the same model, which share the load with `url`
+        pub replicas: Vec<Url> = list(address()).stating("maxItems", MOST_REPLICAS), default Vec::new();
         /// Your own proxy, which the load goes through
-        pub via: Option<Url> = text().then(read_url);
+        pub via: Option<Url> = address();
         /// The folder of a gateway that records behind that proxy
         pub recording: Option<PathBuf> = path();
         /// Default auto
@@ -39,7 +45,7 @@ settings! {
         pub weights: Option<PathBuf> = path();
         /// The server's GPUs, by their numbers in nvidia-smi; default: those that hold its processes
         pub gpus: Vec<u64> = list(whole(0..=1023)), default Vec::new();
-        /// Starts the server
+        /// Starts the server; with replicas, once for each, with its port in place of {port}
         pub command: Vec<String> = command(), default Vec::new();
         /// The command's further environment
         pub env: BTreeMap<String, String> = map_of(|entry| Ok(entry.key.clone()), argument()),
@@ -49,7 +55,12 @@ settings! {
         /// Default 10m
         pub startup_timeout: Duration = duration(), default Duration::from_secs(600);
     }
+    derived {
+        /// The pin or the run to go by is from a release that knew fewer kinds of server.
+        pub is_pinned_as_generic: bool = false;
+    }
     check_keys require_via_to_record;
+    check Self::check_replicas;
 }
 
 fn require_via_to_record(node: &Node) -> Result<()> {
@@ -60,6 +71,39 @@ fn require_via_to_record(node: &Node) -> Result<()> {
 }
 
 impl ServerSettings {
+    fn check_replicas(&self, node: &Node) -> Result<()> {
+        let Some(list) = node.find("replicas").filter(|_| !self.replicas.is_empty()) else {
+            return Ok(());
+        };
+        if self.replicas.len() as u64 > MOST_REPLICAS {
+            return Err(list.must_be(format_args!("a list of at most {MOST_REPLICAS} addresses")));
+        }
+        let is_repeated =
+            |(place, url): (usize, &Url)| *url == self.url || self.replicas[..place].contains(url);
+        if self.replicas.iter().enumerate().any(is_repeated) {
+            return Err(list
+                .error("an address is given twice")
+                .help("list only the further servers, beside `url`"));
+        }
+        let mut texts = self.command.iter().chain(self.env.values());
+        if self.is_started_by_us() && !texts.any(|text| text.contains(PORT)) {
+            return Err(node
+            .section("command")
+            .error("the command runs once for each replica, but it does not take the replica's port")
+            .help(r#"write {port} where the port belongs, as in "--port", "{port}""#));
+        }
+        Ok(())
+    }
+
+    /// Returns the port that stands for `{port}` in the command, if it runs for several replicas.
+    pub fn launch_port(&self) -> Option<u16> {
+        self.url.port_or_known_default().filter(|_| !self.replicas.is_empty())
+    }
+
+    pub fn with_port(&self, text: &str) -> String {
+        self.launch_port().map_or(text.to_owned(), |port| text.replace(PORT, &port.to_string()))
+    }
+
     pub fn is_started_by_us(&self) -> bool {
         !self.command.is_empty()
     }
@@ -87,6 +131,7 @@ impl ServerSettings {
         let env = self.env.iter().map(|(name, value)| (name, self.mask(value)));
         json!({
             "url": secrets::masked_url(&self.url),
+            "replicas": (!self.replicas.is_empty()).then(|| self.replicas.iter().map(secrets::masked_url).collect::<Vec<_>>()),
             "via": self.via.as_ref().map(secrets::masked_url),
             "recording": self.recording.as_ref().map(|path| path.to_string_lossy()),
             "kind": self.kind.map_or(json!("auto"), |kind| json!(kind)),
@@ -103,6 +148,10 @@ impl ServerSettings {
             "startup_timeout": written(self.startup_timeout),
         })
     }
+}
+
+pub(super) fn address() -> Shape<Url> {
+    text().then(read_url)
 }
 
 fn read_url(text: String, node: &Node) -> Result<Url> {

@@ -171,6 +171,7 @@ fn subjects(dice: &mut Dice, script: &Script) -> Vec<Subject> {
             _ => "",
         };
         let selector = match figure.is_per_repeat() {
+            true if figure.is_of_energy() => "",
             true if figure.is_sampled() => dice.pick(&selectors[..of_server]),
             true => dice.pick(&selectors),
             false => "",

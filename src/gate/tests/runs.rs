@@ -132,6 +132,7 @@ impl Script {
             "server": { "url": "http://127.0.0.1:1" },
             "prompts": { "builtin": true },
             "deadline": format!("{}ms", self.deadline_ms),
+        "price_per_hour": 2,
             "sampling": { "max_tokens": MAX_TOKENS, "stream": self.streams[0] },
             "repeats": { "cold": self.cold, "warm": self.warm },
             "phase": phases.collect::<Value>(),
@@ -179,7 +180,7 @@ impl Script {
         for (phase, (settings, length)) in self.phases.iter().enumerate() {
             let (queue, memory) = (self.peak_queue + index, 1000 + self.peak_queue);
             let server = format!(r#""server":{{"waiting":{queue},"kv_use_pct":{queue}}}"#);
-            let gpus = format!(r#""gpus":[{{"index":0,"memory_mib":{memory}}}]"#);
+            let gpus = format!(r#""gpus":[{{"index":0,"memory_mib":{memory},"energy_j":0}}]"#);
             for reading in [server, gpus] {
                 writeln!(samples, r#"{{{repeat},"at_us":{at},{reading}}}"#).unwrap();
             }
@@ -187,6 +188,11 @@ impl Script {
             let ended = format!(r#""event":"phase_ended",{repeat},"phase":"p{phase}""#);
             writeln!(events, r#"{{{ended},"at_us":{at}}}"#).unwrap();
         }
+        // The GPU draws 100 W for as long as it works on an answer.
+        let answers = self.calls.iter().filter(|call| call.repeat == index && call.is_answered());
+        let joules = answers.map(Call::server_us).sum::<u64>() as f64 / 1e4;
+        let gpus = format!(r#""gpus":[{{"index":0,"memory_mib":1,"energy_j":{joules}}}]"#);
+        writeln!(samples, r#"{{{repeat},"at_us":{},{gpus}}}"#, at.max(last_end)).unwrap();
         let ended = format!(r#""event":"repeat_ended",{repeat},"whole":true,"calls":{calls}"#);
         writeln!(events, r#"{{{ended},"at_us":{}}}"#, at.max(last_end)).unwrap();
     }
@@ -266,7 +272,7 @@ impl Script {
         };
         let (ended, streams) = (sent + took, self.streams[call.class]);
         let mut fields = format!(
-            r#""sent_us":{sent},"ended_us":{ended},"status":{status},"streamed":{streams},"saw_reasoning":false"#
+            r#""sent_us":{sent},"ended_us":{ended},"status":{status},"streamed":{streams},"saw_reasoning":true"#
         );
         if fate != Fate::Answered {
             return (outcome, ended, Some(fields + r#","chunks":0"#));
@@ -280,10 +286,13 @@ impl Script {
         if streams {
             let last = first + call.token_us * (chunks - 1);
             let firsts = format!(r#""first_token_us":{first},"first_answer_us":{first}"#);
-            write!(fields, r#",{firsts},"last_token_us":{last}"#).unwrap();
+            let gaps = vec![call.token_us; chunks as usize - 1];
+            write!(fields, r#",{firsts},"last_token_us":{last},"gaps_us":{gaps:?}"#).unwrap();
         }
         if !call.lacks_usage {
             write!(fields, r#","output_tokens":{}"#, call.tokens).unwrap();
+            let (prompt, reasoning) = (10 + 30 * call.prompt, call.tokens / 2);
+            write!(fields, r#","prompt_tokens":{prompt},"reasoning_tokens":{reasoning}"#).unwrap();
         }
         if !call.lacks_timings {
             let (prefill, decode) = (call.prefill_us, ended - first);

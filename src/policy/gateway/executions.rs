@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::bucket::{Spent, is_bad_request};
 use super::{Gateway, Out};
+use crate::config::Route;
 use crate::policy::event::Report;
 use crate::policy::retry;
 use crate::policy::routing::Finding;
@@ -88,8 +89,12 @@ impl<T: Clone> Gateway<T> {
     /// Chooses the execution's replica. Returns `None` if none is ready.
     pub fn route(&mut self, now: Time, id: u64) -> Option<usize> {
         let (demand, execution) = (self.open_jobs(), self.executions.get_mut(&id)?);
-        let avoid = self.jobs.get(&execution.job)?.failed_at;
-        execution.replica = self.router.pick(now, id, demand, avoid);
+        let job = self.jobs.get(&execution.job)?;
+        let key = match (job.request.prefix?, self.rule.route) {
+            (_, Route::Random) => self.dice.another(6).roll(id).between([0, u32::MAX.into()]),
+            (prefix, _) => prefix,
+        };
+        execution.replica = self.router.pick(now, id, demand, job.failed_at, key);
         execution.replica
     }
 

@@ -11,6 +11,9 @@ pub struct Request<T> {
     /// This key is the same for requests with the same body.
     pub content: Option<u64>,
     pub class: usize,
+    /// Requests that open alike have the same key. It is `None` for a request that has a server of its
+    /// own, and so is not routed.
+    pub prefix: Option<u64>,
     pub demand: Demand,
     pub deadline: Option<Time>,
     pub streams: bool,
@@ -18,8 +21,7 @@ pub struct Request<T> {
 }
 
 pub enum Out<T> {
-    /// Send the request. If no replica is ready, `replica` is `None` and the driver answers with a
-    /// 503.
+    /// Send the request. `replica` is `None` if it is not routed, or if no replica is ready.
     Execute { execution: u64, replica: Option<usize>, payload: T, is_retry: bool },
     /// The execution has ended. Hang up if it is still open.
     Close { execution: u64, at: Time, outcome: Outcome },

@@ -92,6 +92,7 @@ impl<T: Clone> Gateway<T> {
         rule.retry.timeout = rule.retry.timeout.filter(|_| holds_headers);
         Self {
             retries: Stacks::new(vec![rule.retry.clone()], vec![vec![0]], dice.another(1)),
+            router: router.by(rule.route),
             rule,
             holds_headers,
             owns_retries,
@@ -106,7 +107,6 @@ impl<T: Clone> Gateway<T> {
             queue: Queue::default(),
             limits: Limits::default(),
             breaker: Breaker::default(),
-            router,
             service: ServiceTime::default(),
             class_service: HashMap::new(),
             executions: HashMap::new(),

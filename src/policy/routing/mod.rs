@@ -9,9 +9,13 @@ use std::time::Duration;
 
 pub use history::Finding;
 
+use crate::config::Route;
+use crate::terms::Dice;
 use crate::units::Time;
 use history::History;
 
+/// Each replica's health is checked this often, by a gateway and by a run alike.
+pub const PROBE_GAP: Duration = Duration::from_millis(500);
 /// A spare stops serving once the other replicas could have done without it for this long.
 const SPARE_LINGER: Duration = Duration::from_secs(60);
 
@@ -27,6 +31,7 @@ pub struct RoutingRule {
 
 pub struct Router {
     rule: RoutingRule,
+    route: Route,
     replicas: Vec<Replica>,
     last_join: Option<Time>,
     /// When a serving spare was last needed.
@@ -91,7 +96,14 @@ impl ReplicaState {
 impl Router {
     pub fn new(rule: RoutingRule, spares: impl Iterator<Item = bool>) -> Self {
         let replicas = spares.map(|is_spare| Replica { is_spare, ..Replica::default() }).collect();
-        Self { rule, replicas, last_join: None, last_need: Time::ZERO, picks: 0 }
+        Self {
+            rule,
+            route: Route::default(),
+            replicas,
+            last_join: None,
+            last_need: Time::ZERO,
+            picks: 0,
+        }
     }
 
     /// Makes the router for a run, which has checked all its replicas before the load.
@@ -99,6 +111,10 @@ impl Router {
         let mut router = Self::new(RoutingRule::default(), std::iter::repeat_n(false, replicas));
         (0..replicas).for_each(|replica| router.warmed(replica));
         router
+    }
+
+    pub fn by(self, route: Route) -> Self {
+        Self { route, ..self }
     }
 
     pub fn replica_count(&self) -> usize {
@@ -230,14 +246,15 @@ impl Router {
         }
     }
 
-    /// Picks the least loaded replica that may take more work. The caller must `release` it
-    /// afterwards.
+    /// Picks a replica among those that may take more work. The caller must `release` it afterwards.
+    /// Under `Route::Random` and `Route::Prefix`, the same `key` gets the same replica while that is up.
     pub fn pick(
         &mut self,
         now: Time,
         execution: u64,
         demand: u64,
         avoid: Option<usize>,
+        key: u64,
     ) -> Option<usize> {
         if self.replicas.len() == 1 {
             // A single replica is always tried, because its own reply or refusal tells the client
@@ -262,7 +279,15 @@ impl Router {
         let rank = |&(place, _): &(usize, f64)| {
             let Replica { history, credit, last_pick, .. } = &self.replicas[place];
             let is_passed_over = (avoid == Some(place), history.is_full(now), *credit < 1.0);
-            (is_passed_over, history.in_flight(), *last_pick)
+            let preference = match self.route {
+                Route::LeastOpen => history.in_flight(),
+                Route::RoundRobin => 0,
+                // Each key ranks all replicas, so a replica that goes moves only its own keys.
+                Route::Random | Route::Prefix => {
+                    Dice { seed: key, stream: 0 }.roll(place as u64).between([0, u32::MAX.into()])
+                }
+            };
+            (is_passed_over, preference, *last_pick)
         };
         let (chosen, _) = weights.into_iter().min_by_key(rank)?;
         Some(self.occupy(chosen, execution, now))

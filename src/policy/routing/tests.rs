@@ -21,7 +21,7 @@ fn router(spares: &[bool], up_at_start: usize) -> Router {
 fn shares(router: &mut Router, at_s: u64, demand: u64) -> Vec<u64> {
     let mut shares = vec![0; router.replicas.len()];
     for _ in 0..100 {
-        let replica = router.pick(Time::from_secs(at_s), NEXT, demand, None).unwrap();
+        let replica = router.pick(Time::from_secs(at_s), NEXT, demand, None, 0).unwrap();
         router.release(replica, NEXT, Time::from_secs(at_s), Finding::Completed);
         shares[replica] += 1;
     }
@@ -31,18 +31,18 @@ fn shares(router: &mut Router, at_s: u64, demand: u64) -> Vec<u64> {
 #[test]
 fn the_least_loaded_is_chosen_and_none_that_is_down() {
     let mut router = router(&[false; 3], 2);
-    let picks = [0, 1, 2, 3].map(|id| router.pick(Time::ZERO, id, 0, None).unwrap());
+    let picks = [0, 1, 2, 3].map(|id| router.pick(Time::ZERO, id, 0, None, 0).unwrap());
     assert_eq!(picks, [0, 1, 0, 1]);
     [1, 3].into_iter().for_each(|id| router.release(1, id, Time::ZERO, Finding::Completed));
-    assert_eq!([4, 5].map(|id| router.pick(Time::ZERO, id, 0, None)), [Some(1); 2]);
+    assert_eq!([4, 5].map(|id| router.pick(Time::ZERO, id, 0, None, 0)), [Some(1); 2]);
     (0..2).for_each(|replica| router.lost(replica));
-    assert_eq!(router.pick(Time::ZERO, 6, 0, None), None);
+    assert_eq!(router.pick(Time::ZERO, 6, 0, None, 0), None);
 }
 
 #[test]
 fn a_newcomers_share_grows_even_though_it_is_the_least_loaded() {
     let mut router = router(&[false; 2], 1);
-    router.pick(Time::ZERO, 0, 0, None);
+    router.pick(Time::ZERO, 0, 0, None, 0);
     router.warmed(1);
     let grown = [0, 10, 20, 30].map(|at_s| shares(&mut router, at_s, 0)[1]);
     assert_eq!(grown, [0, 20, 34, 43]);
@@ -71,4 +71,32 @@ fn a_spare_serves_past_the_threshold_or_alone_and_rests_again() {
     router.lost(0);
     assert_eq!(shares(&mut router, 62, 0), [0, 100]);
     assert_eq!(shares(&mut router, 600, 0), [0, 100]);
+}
+
+#[test]
+fn round_robin_ignores_the_load() {
+    let mut router = Router::all_serving(3).by(Route::RoundRobin);
+    let mut pick = |id| {
+        let replica = router.pick(Time::ZERO, id, 0, None, 0).unwrap();
+        // Only the first replica ends its work, so it would be the least loaded.
+        (replica == 0).then(|| router.release(0, id, Time::ZERO, Finding::Completed));
+        replica
+    };
+    assert_eq!([0, 1, 2, 3, 4, 5].map(&mut pick), [0, 1, 2, 0, 1, 2]);
+}
+
+#[test]
+fn a_prefix_keeps_its_replica_and_only_the_prefixes_of_a_lost_one_move() {
+    let mut router = Router::all_serving(3).by(Route::Prefix);
+    let homes = |router: &mut Router| -> Vec<_> {
+        (0..300).map(|key| router.pick(Time::ZERO, key, 0, None, key).unwrap()).collect()
+    };
+    let before = homes(&mut router);
+    assert_eq!(homes(&mut router), before);
+    for replica in 0..3 {
+        assert!((75..=125).contains(&before.iter().filter(|&&home| home == replica).count()));
+    }
+    router.lost(1);
+    let after = homes(&mut router);
+    assert!(before.iter().zip(after).all(|(&old, new)| new != 1 && (old == 1 || new == old)));
 }

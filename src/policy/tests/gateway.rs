@@ -257,6 +257,7 @@ fn an_undelivered_execution_tries_each_replica_once_and_those_that_refused_get_n
             identity: id,
             content: None,
             class: 0,
+            prefix: Some(0),
             demand,
             deadline: None,
             streams: true,

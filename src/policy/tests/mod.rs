@@ -113,6 +113,7 @@ fn play_all<S: Into<Script>>(
         for action in engine.step(now, event) {
             match action {
                 Action::Settled { .. } => unreachable!("no storm here is quick"),
+                Action::Reroute { .. } => unreachable!("there is one server here"),
                 Action::Attempt { attempt, arrival, due, retried_by, is_straggler, .. } => {
                     let history = histories.entry(arrival.call).or_default();
                     assert!(open_attempts.insert(attempt) && due == now && due >= arrival.planned);

@@ -3,6 +3,7 @@
 mod dialogue;
 mod joining;
 mod messages;
+mod own_fields;
 mod record;
 
 use std::path::Path;
@@ -11,11 +12,13 @@ use serde_json::Value;
 
 use super::loader::{Draft, Loader};
 use super::unused::Unused;
-use crate::config::TaskShape;
+use crate::config::{Class, TaskShape};
 use crate::error::{Error, Result};
+use crate::files;
 use crate::input::{DataFile, Origin, Wanted};
 use crate::terms::Prompt;
 use crate::units::counted;
+use own_fields::Asked;
 use record::{Reader, Record};
 
 const SHAPE: &str = r#"write one JSON object a line: {"prompt": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
@@ -26,20 +29,23 @@ pub fn read(
     loader: &mut Loader,
     file: DataFile,
     column: Option<&str>,
-    task_shape: TaskShape,
+    class: &Class,
 ) -> Result<()> {
-    let path = file.path.clone();
+    let (path, task_shape) = (file.path.clone(), class.task_shape);
+    let asked =
+        Asked { fields: &loader.workload.prompts.own_fields, folder: files::folder_of(&path) };
     let is_column = &|name: &str| record::is_column(name, column);
     let wanted = Wanted { is_column, columns_help: COLUMNS, takes_lines: column.is_none() };
-    let (mut reader, mut prompts) = (Reader::new(column), 0);
+    let (mut reader, mut prompts) = (Reader::new(column, class.api, asked), 0);
     let notes = file.read_records(&wanted, &mut |line, value| {
-        let Some(Record { prompt, expect }) = reader.read(value)? else { return Ok(()) };
+        let Some(Record { prompt, expect, own }) = reader.read(value)? else { return Ok(()) };
         let origin = || Origin::flag(&format!("{}:{line}", path.display()));
         let expect = expect.map(|written| loader.checks.read(written, &origin()));
         let (mut turns, is_whole) = turns_of(prompt, task_shape, &mut reader.left_out);
         if let Some(last) = turns.last_mut() {
             last.expect = expect.transpose()?.filter(|_| is_whole);
         }
+        turns.iter_mut().for_each(|turn| turn.adopt(own.model.as_deref(), own.max_tokens));
         prompts += 1;
         loader.add(turns)
     })?;
@@ -121,7 +127,8 @@ impl LeftOut {
                 true => ", and a row's text goes out as the user's, whoever said it",
                 false => "",
             };
-            format!("{subject} not sent; a record gives only messages and tools{speakers}")
+            let cure = "prompts.own_fields can add its model, max_tokens and images";
+            format!("{subject} not sent; a record gives only messages and tools{speakers}; {cure}")
         });
         counts.chain(fields).map(|words| format!("{}: {words}", path.display())).collect()
     }

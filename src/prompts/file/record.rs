@@ -3,10 +3,11 @@
 use serde_json::{Map, Value, json};
 
 use super::joining::{DOCUMENTS, after_documents, join_columns, joined};
+use super::own_fields::{Asked, Own};
 use super::{LeftOut, SHAPE, dialogue, messages};
 use crate::error::{Error, Result};
 use crate::input::{Fields, is_named};
-use crate::terms::{Prompt, message};
+use crate::terms::{Api, DOCUMENT, Prompt, message};
 
 /// These fields may hold a prompt, and the likeliest come first. A file keeps to the rank of its
 /// first record, so that a record which lacks its prompt is an error, and is not read from some
@@ -25,13 +26,21 @@ const USER_TURNS: [&str; 2] = ["turns", "questions"];
 /// A prompt in one of these fields asks about a document, where the record has one.
 const QUESTIONS: [&str; 4] = ["question", "input", "query", "problem"];
 
+/// These fields hold the documents that a query is ranked against.
+const CANDIDATES: [&str; 3] = ["documents", "passages", "texts"];
+const IMAGE_CURE: &str =
+    "mend the image or its path, which starts from this file's folder; or leave the record out";
+
 pub struct Record {
     /// A null among the prompt's messages stands for an answer that the file does not have.
     pub prompt: Prompt,
     pub expect: Option<Value>,
+    pub own: Own,
 }
 
 pub struct Reader<'a> {
+    api: Api,
+    asked: Asked<'a>,
     column: Option<&'a str>,
     rank: Option<&'static [&'static str]>,
     /// The file's `prompt` only repeats one of its `messages`, as in UltraChat.
@@ -48,8 +57,8 @@ pub fn is_column(written: &str, column: Option<&str>) -> bool {
 }
 
 impl<'a> Reader<'a> {
-    pub fn new(column: Option<&'a str>) -> Self {
-        Self { column, rank: None, repeats_prompt: false, left_out: LeftOut::default() }
+    pub fn new(column: Option<&'a str>, api: Api, asked: Asked<'a>) -> Self {
+        Self { api, asked, column, rank: None, repeats_prompt: false, left_out: LeftOut::default() }
     }
 
     /// Returns `None` for a record that is skipped, and counts it in `left_out`.
@@ -57,7 +66,11 @@ impl<'a> Reader<'a> {
         let mut fields = match record {
             Value::Object(fields) => Fields::new(fields),
             Value::String(text) if !text.trim().is_empty() && self.column.is_none() => {
-                return Ok(Some(Record { prompt: Prompt::from_user(&text), expect: None }));
+                return Ok(Some(Record {
+                    prompt: Prompt::from_user(&text),
+                    expect: None,
+                    own: Own::default(),
+                }));
             }
             Value::Array(items) if dialogue::names_speakers(&items) && self.column.is_none() => {
                 Fields::new(Map::from_iter([("messages".to_owned(), items.into())]))
@@ -73,7 +86,10 @@ impl<'a> Reader<'a> {
                 (name, fields.take(name).unwrap_or("".into()))
             }
         };
-        self.read_field(name, value, &mut fields).map_err(|reason| Error::input(reason).help(SHAPE))
+        self.read_field(name, value, &mut fields).map_err(|reason| {
+            let cure = if reason.starts_with("the image") { IMAGE_CURE } else { SHAPE };
+            Error::input(reason).help(cure)
+        })
     }
 
     fn find(&mut self, fields: &mut Fields) -> Result<&'a str> {
@@ -122,11 +138,27 @@ impl<'a> Reader<'a> {
     ) -> Result<Option<Record>, String> {
         let is = |other| is_named(name, other);
         let mut expect = fields.take("expect").map(embedded);
+        let own = self.asked.take(fields)?;
+        let mut documents = Vec::new();
+        if self.api == Api::Rerank
+            && let Some(listed) = fields.take_any(&CANDIDATES)
+        {
+            documents = texts(&embedded(listed)).ok_or("the documents must be a list of texts")?;
+        }
+        let value = match (self.api == Api::Embeddings).then(|| texts(&value)).flatten() {
+            Some(mut batch) => {
+                documents = batch.split_off(1);
+                batch.remove(0).into()
+            }
+            None => value,
+        };
         let value = match if is_any(name, &LISTS) { embedded(value) } else { value } {
             // A line of an OpenAI batch holds its request in `body`.
             Value::Object(body) if is("body") || body.contains_key("messages") => {
                 let mut body = Fields::new(body);
-                let name = ["prompt", "messages", "input"].into_iter().find(|name| body.has(name));
+                let name = ["prompt", "messages", "input", "query"]
+                    .into_iter()
+                    .find(|name| body.has(name));
                 let name = name.ok_or("the request has no `messages` or `prompt`")?;
                 let value = body.take(name).unwrap_or_default();
                 let record = self.read_field(name, value, &mut body)?;
@@ -144,17 +176,17 @@ impl<'a> Reader<'a> {
             other => other,
         };
         let mut has_bare_tools = false;
-        let messages = match value {
+        let mut messages = match value {
             Value::Array(items)
                 if dialogue::is_chat(&items) && !(items.is_empty() && is("conversations")) =>
             {
-                messages::read(items, &mut self.left_out)?
+                self.checked(items, fields)?
             }
             Value::Array(items) => {
                 has_bare_tools = !(is("turns") && items.iter().all(Value::is_string));
                 let Some(said) = self.read_dialogue(name, items)? else { return Ok(None) };
                 let system = has_bare_tools.then(|| system(fields)).into_iter().flatten();
-                messages::read(system.chain(said).collect(), &mut self.left_out)?
+                self.checked(system.chain(said).collect(), fields)?
             }
             _ if is_any(name, &LISTS) => return Err(format!("`{name}` must be a list")),
             Value::String(text) => {
@@ -164,13 +196,25 @@ impl<'a> Reader<'a> {
                     return Err(format!("`{name}` is blank"));
                 }
                 expect = expect.or_else(|| final_number(fields).filter(|_| is("question")));
-                if is("instruction") { alpaca(text, fields)? } else { vec![message("user", text)] }
+                let mut said = if is("instruction") {
+                    alpaca(text, fields)?
+                } else {
+                    vec![message("user", text)]
+                };
+                self.asked.place_images(&mut said, fields)?;
+                said
             }
             _ => return Err(format!("`{name}` must be text")),
         };
+        messages.extend(documents.into_iter().map(|text| message(DOCUMENT, text)));
         let prompt = Prompt::new(messages, tools(fields, has_bare_tools)?);
         self.left_out.fields.judge(fields.filled());
-        Ok(Some(Record { prompt, expect }))
+        Ok(Some(Record { prompt, expect, own }))
+    }
+
+    fn checked(&mut self, mut said: Vec<Value>, fields: &mut Fields) -> Result<Vec<Value>, String> {
+        self.asked.place_images(&mut said, fields)?;
+        messages::read(said, &mut self.left_out)
     }
 
     fn read_dialogue(
@@ -192,6 +236,12 @@ impl<'a> Reader<'a> {
         }
         dialogue::read(items, !are_all_asked, &mut self.left_out)
     }
+}
+
+/// Returns the texts of a list that holds nothing else, and is not empty.
+fn texts(list: &Value) -> Option<Vec<String>> {
+    let text = |item: &Value| item.as_str().or(item["text"].as_str()).map(str::to_owned);
+    list.as_array().filter(|items| !items.is_empty())?.iter().map(text).collect()
 }
 
 fn is_any(written: &str, names: &[&str]) -> bool {

@@ -99,7 +99,7 @@ impl SimulatedUpstream {
             };
         let (pieces, reply) = PieceReply::channel();
         self.at_present(|state, arrived| {
-            let ticket = state.server.send(arrived, request);
+            let ticket = state.server.send_to(arrived, request, Some(writer.model().to_owned()));
             state
                 .listeners
                 .insert(execution, Listener { ticket, arrived, writer, pieces, has_begun: false });
@@ -188,12 +188,14 @@ impl State {
 
 impl Drop for HangUpGuard {
     fn drop(&mut self) {
-        self.upstream.at_present(|state, _| {
+        self.upstream.at_present(|state, now| {
             // The server ignores the ticket of a request that has ended.
             state
                 .listeners
                 .remove(&self.execution)
-                .map(|listener| state.server.hang_up(listener.ticket))
+                .map(|listener| state.server.hang_up(now, listener.ticket))
         });
+        // The next request may no longer have to wait for its model.
+        self.upstream.rearm.notify_one();
     }
 }

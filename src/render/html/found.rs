@@ -6,6 +6,7 @@ use super::chart::{Chart, Line, Scale, legend, round};
 use super::parts::{self, block};
 use crate::analysis::{Distribution, Latency};
 use crate::find::capacity::Curve;
+use crate::find::depth::{Depth, Depths};
 use crate::find::policy::{Proposal, SLOWNESS};
 use crate::find::tipping::{Column, Edge, Map, Outages};
 use crate::find::{Answer, Chance, Found, Step, StormOutcomes, percent};
@@ -22,6 +23,7 @@ pub fn found(found: &Found) -> String {
         Answer::TippingPoint(map) => {
             ("tipping point", html! { (recovery_curve(map)) (tipping_map(map)) })
         }
+        Answer::Depth(depths) => ("depth", depth_curves(depths, is_simulated)),
         Answer::Outage(outages) => ("longest outage", outage_curve(outages)),
         Answer::Proposal(proposal) => ("policy", trade_off(proposal)),
     };
@@ -77,6 +79,41 @@ fn latency_curve(curve: &Curve, is_simulated: bool) -> Markup {
     let ttft = chart("TTFT", |step| step.ttft_all_ms).unwrap_or_default();
     let e2e = chart("End to end", |step| step.e2e_all_ms).unwrap_or_default();
     framed(&title, &keys, &html! { div.arms { (ttft) (e2e) } })
+}
+
+fn depth_curves(depths: &Depths, is_simulated: bool) -> Markup {
+    let across = Scale::linear(depths.steps.last().map_or(1.0, |longest| longest.length as f64));
+    let chart = |title: &str, pick: fn(&Depth) -> Option<f64>, show: fn(f64) -> String| {
+        let up = Scale::linear(depths.steps.iter().filter_map(pick).reduce(f64::max)?);
+        let place =
+            |depth: &Depth| Some((across.height(depth.length as f64), up.height(pick(depth)?)));
+        let with = |passes| {
+            depths.steps.iter().filter(move |depth| depth.step.passes() == passes).filter_map(place)
+        };
+        let lines = vec![
+            line("c7", depths.steps.iter().filter_map(place)),
+            dots("good dot", with(true)),
+            dots("bad dot", with(false)),
+        ];
+        let chart = plot(
+            format!("{title} against the length of the prompt"),
+            lines,
+            across.ticks(figure),
+            up.ticks(show),
+        );
+        Some(html! { div { p.arm { (title) } (chart) p.axis { "tokens in the prompt" } } })
+    };
+    let charts = [
+        chart("Prefill, tokens a second", |depth| depth.prefill_tokens_per_s, figure),
+        chart("Decode, tokens a second", |depth| depth.decode_tokens_per_s, figure),
+        chart("Median TTFT", |depth| depth.step.ttft_all_ms?.p50.ms(), time_ms),
+        chart("Peak GPU memory, MiB", |depth| depth.peak_gpu_memory_mib, figure),
+    ];
+    let charts: Vec<_> = charts.into_iter().flatten().collect();
+    let title = format!("Speed and memory against the length of the prompt{}", mark(is_simulated));
+    let content =
+        html! { @for pair in charts.chunks(2) { div.arms { @for chart in pair { (chart) } } } };
+    framed(&title, &[("good dot", "passes"), ("bad dot", "does not")], &content)
 }
 
 fn recovery_curve(map: &Map) -> Markup {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::answers::{Answers, Past};
 use super::{Pass, PassEvent};
 use crate::api::stream::{ObserverSettings, ReplyObserver};
-use crate::config::Class;
+use crate::config::{Class, Destination};
 use crate::error::Result;
 use crate::policy::{Action, Engine, Event};
 use crate::quality::Answer;
@@ -13,7 +13,7 @@ use crate::record::Straggler;
 use crate::record::{AttemptRecord, CallContext, CallRecord, ExecutionRecord, Observed, Place};
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
-use crate::terms::{Outcome, Served};
+use crate::terms::{Api, Outcome, Served};
 use crate::units::{Time, micros};
 
 /// A server, real or simulated. It feeds each execution's reply into its observer.
@@ -22,7 +22,7 @@ pub trait Upstream {
         &mut self,
         now: Time,
         execution: u64,
-        replica: usize,
+        destination: &Destination,
         arrival: Arrival,
         past: Past,
         observer: ReplyObserver,
@@ -47,11 +47,12 @@ struct Attempt {
     record: AttemptRecord,
     seen: Option<Observed>,
     answer: Option<Answer>,
+    replica: Option<usize>,
 }
 
 struct Execution {
     observer: ReplyObserver,
-    replica: usize,
+    destination: Destination,
     arrival: Arrival,
     is_retry: bool,
     made: Time,
@@ -114,6 +115,7 @@ impl<'a> ActionExecutor<'a> {
                         record,
                         seen: None,
                         answer: None,
+                        replica: None,
                     }),
                 }
             }
@@ -132,42 +134,37 @@ impl<'a> ActionExecutor<'a> {
                 let attempt =
                     self.calls.get_mut(&call)?.iter_mut().rev().find(|attempt| attempt.id == id)?;
                 attempt.seen = end(&mut attempt.record);
+                attempt.replica =
+                    execution.and_then(|one| self.pass.target.recorded(&one.destination).0);
                 let is_answered = outcome.is_answer();
                 attempt.answer = execution.filter(|_| is_answered).map(|one| one.observer.answer());
             }
             Action::Execute { execution, replica, arrival, is_retry } => {
-                let Class { api, streams, .. } = self.pass.classes[arrival.class];
-                let observer = ReplyObserver::new(execution, api, now, streams, self.settings);
-                upstream.send(
-                    now,
-                    execution,
-                    replica,
-                    arrival,
-                    self.answers.before(arrival),
-                    observer.clone(),
-                );
-                self.executions.insert(
-                    execution,
-                    Execution { observer, replica, arrival, is_retry, made: now },
-                );
+                self.send(now, execution, replica, (arrival, is_retry), upstream)
+            }
+            Action::Reroute { execution, replica } => {
+                let Execution { observer, arrival, is_retry, .. } =
+                    self.executions.remove(&execution)?;
+                upstream.close(now, execution, &observer);
+                self.send(now, execution, replica, (arrival, is_retry), upstream);
             }
             Action::ExecutionEnded { execution, at, outcome } => {
                 self.withhold_texts(execution);
-                let Execution { observer, replica, arrival, is_retry, .. } =
+                let Execution { observer, destination, arrival, is_retry, .. } =
                     self.executions.get(&execution)?;
+                let (replica, model) = self.pass.target.recorded(destination);
                 upstream.close(now, execution, observer);
                 return Some(PassEvent::Execution(Box::new(ExecutionRecord {
                     place: self.place(*arrival),
                     execution,
                     max_tokens: self.pass.target.job.prompts.prompts[arrival.prompt].max_tokens(),
-                    replica: (self.pass.target.replica_count() > 1).then_some(*replica),
-                    model: self.pass.classes[arrival.class].model.clone(),
+                    replica,
+                    model,
                     gateway_retry: *is_retry,
                     estimated_prompt_tokens: self.pass.target.job.prompts.prompts[arrival.prompt]
                         .tokens_after(arrival.carried_tokens),
                     outcome,
-                    // The answer's text is stored only once, in the call's record.
-                    observed: Observed { answer: None, ..observer.observed(at, &self.secrets) },
+                    observed: observer.observed(at, &self.secrets).of_execution(),
                 })));
             }
             Action::Forget { execution } => drop(self.executions.remove(&execution)),
@@ -178,6 +175,37 @@ impl<'a> ActionExecutor<'a> {
             Action::Settled { by_calls } => return Some(PassEvent::Settled { by_calls }),
         }
         None
+    }
+
+    fn send(
+        &mut self,
+        now: Time,
+        execution: u64,
+        replica: usize,
+        (arrival, is_retry): (Arrival, bool),
+        upstream: &mut impl Upstream,
+    ) {
+        let (pass, Class { api, streams, .. }) = (self.pass, &self.pass.classes[arrival.class]);
+        let is_simulated = pass.target.server().is_none();
+        // A simulated server writes every answer of tokens in the shape of chat.
+        let shape = if is_simulated && api.generates_tokens() { Api::Chat } else { *api };
+        let observer = ReplyObserver::new(execution, shape, now, *streams, self.settings);
+        if is_simulated && !pass.needs_gaps() {
+            observer.skip_gaps();
+        } else if !is_simulated && !api.generates_tokens() {
+            observer.expect_results(pass.target.job.prompts.results(arrival.prompt, *api));
+        }
+        let destination = pass.destination(arrival, replica);
+        upstream.send(
+            now,
+            execution,
+            &destination,
+            arrival,
+            self.answers.before(arrival),
+            observer.clone(),
+        );
+        self.executions
+            .insert(execution, Execution { observer, destination, arrival, is_retry, made: now });
     }
 
     /// Keeps the prompt out of an error message that quotes it. A simulated server quotes nothing.
@@ -233,6 +261,7 @@ impl<'a> ActionExecutor<'a> {
         let error = status.and_then(|(code, layer)| {
             layer_error(code, layer, decided_by.map(|index| &attempts[index]))
         });
+        let replica = decided_by.and_then(|index| attempts[index].replica);
         let call = CallRecord {
             place: self.place(arrival),
             request_id: self.pass.request_id(arrival.call),
@@ -249,6 +278,8 @@ impl<'a> ActionExecutor<'a> {
             quality: None,
             context: CallContext {
                 turn: arrival.turn,
+                replica,
+                model: self.pass.target.recorded(&self.pass.destination(arrival, 0)).1,
                 task: arrival.task,
                 max_tokens: prompt.max_tokens(),
                 estimated_prompt_tokens: self

@@ -17,12 +17,14 @@ use tokio::sync::mpsc::Receiver;
 use super::target::{Site, Target};
 use crate::analysis::Milestones;
 use crate::api::Freshness;
-use crate::config::{Class, Policy};
+use crate::config::{Class, Destination, Policy};
 use crate::error::Result;
 use crate::os::Interrupt;
 use crate::policy::{Engine, FaultTimetable, Traffic};
 use crate::quality::Answer;
-use crate::record::{CallRecord, Effort, ExecutionRecord, FaultRecord, Reading, Straggler};
+use crate::record::{
+    CallRecord, Effort, ExecutionRecord, FaultRecord, ModelLoad, Reading, Straggler,
+};
 use crate::schedule::{Arrival, Schedule};
 use crate::terms::{Gauges, Prompt, Repeat, Work};
 use crate::units::{Time, micros};
@@ -61,7 +63,9 @@ pub enum PassEvent {
     /// The generator's own load, at the end of a measured pass on a real server.
     Effort(Box<Effort>),
     /// A reading of a simulated server's gauges.
-    Sample { at: Time, reading: Reading },
+    Sample { at: Time, replica: Option<usize>, reading: Reading },
+    /// The models that a simulated server loaded, at the end of the pass.
+    ModelLoads { replica: Option<usize>, loads: Vec<ModelLoad> },
     /// A fault that a simulated server went through, at the end of the pass.
     Fault(FaultRecord),
     /// The work that a simulated server did, at the end of the pass.
@@ -98,15 +102,13 @@ impl Pass<'_> {
         sink: impl FnMut(PassEvent) -> Result<()>,
     ) -> Result<()> {
         match &self.target.site {
-            Site::Real(replicas) => {
-                real_time::run(self, replicas, start, interrupt, gauges, sink).await
-            }
+            Site::Real(all) => real_time::run(self, all, start, interrupt, gauges, sink).await,
             Site::Simulated(simulated) => virtual_time::run(self, simulated, interrupt, sink),
         }
     }
 
     fn engine<'a>(&self, traffic: &'a Traffic<'a>, start: Time) -> Engine<'a> {
-        let replicas = self.target.replica_count();
+        let replicas = self.target.job.workload.routed_servers();
         Engine::new(self.schedule, self.repeat, self.policy, traffic, replicas, start, self.drain)
     }
 
@@ -147,10 +149,28 @@ impl Pass<'_> {
     }
 
     pub fn prompt(&self, arrival: Arrival, (opening, answers): Past) -> Cow<'_, Prompt> {
-        let server = self.target.server();
-        let is_tagged = server
-            .is_some_and(|server| self.freshness_of(arrival).tags(&server.kind.backend().dialect));
+        let (server, api) = (self.target.server(), self.classes[arrival.class].api);
+        let is_tagged = server.is_some_and(|server| {
+            self.freshness_of(arrival).tags(api, &server.kind.backend().dialect)
+        });
         self.target.job.prompts.text(opening, answers, is_tagged)
+    }
+
+    pub fn destination(&self, arrival: Arrival, replica: usize) -> Destination {
+        self.target.destination(&self.classes[arrival.class], arrival.prompt, replica)
+    }
+
+    /// Tells whether a simulated server must send every token, which takes it many times as long.
+    fn needs_gaps(&self) -> bool {
+        self.is_measured
+            && self.target.job.limits.iter().any(|limit| limit.measure.figure.needs_gaps())
+    }
+
+    /// Returns the faults of one server. A class's own server has none.
+    fn faults_at(&self, timetable: &FaultTimetable, place: usize) -> FaultTimetable {
+        let mut own = timetable.of_replica(place);
+        own.faults.retain(|_| place < self.target.job.workload.pool_size());
+        own
     }
 
     pub fn request_id(&self, call: u64) -> String {

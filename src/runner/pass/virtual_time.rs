@@ -9,15 +9,17 @@ use super::answers::Past;
 use super::{Pass, PassEvent};
 use crate::api::Freshness;
 use crate::api::stream::ReplyObserver;
+use crate::config::Destination;
 use crate::error::Result;
 use crate::os::Interrupt;
-use crate::policy::Event;
+use crate::policy::{Event, FaultTimetable, Health, PROBE_GAP};
 use crate::prompts::Traffic;
-use crate::record::{FaultMethod, FaultRecord};
+use crate::record::{FaultMethod, FaultRecord, GpuInfo, GpuReading, Reading};
 use crate::runner::simulated::Simulated;
 use crate::schedule::Arrival;
 use crate::secrets::Secrets;
 use crate::sim::{self, Part, PromptTokens, ServerProfile, SimRequest, SimServer};
+use crate::terms::{Gauges, Work};
 use crate::units::Time;
 
 const SAMPLE_GAP: Duration = Duration::from_secs(1);
@@ -25,10 +27,17 @@ const SAMPLE_GAP: Duration = Duration::from_secs(1);
 struct SimulatedUpstream<'a> {
     pass: &'a Pass<'a>,
     profile: &'a ServerProfile,
-    server: SimServer,
+    /// There is one for each of the workload's URLs, and all have the same profile.
+    servers: Vec<SimServer>,
     traffic: &'a Traffic<'a>,
-    /// Each open execution has its observer, and its ticket from the server.
-    observers: HashMap<u64, (ReplyObserver, u64)>,
+    open: HashMap<u64, Open>,
+}
+
+struct Open {
+    observer: ReplyObserver,
+    place: usize,
+    ticket: u64,
+    generates_tokens: bool,
 }
 
 pub fn run(
@@ -43,15 +52,23 @@ pub fn run(
     let mut timetable = pass.fault_timetable(start);
     timetable.faults.extend(profile.faults.iter().filter(|_| pass.is_measured));
     let timetable = timetable.with_load_time(profile.load_time);
-    let is_watched = pass.policy.byte_grain(pass.classes).is_some();
-    let server =
-        SimServer::new(profile, simulated.caches.take(), Some(timetable.clone()), is_watched);
+    let is_watched = pass.policy.byte_grain(pass.classes).is_some() || pass.needs_gaps();
+    let workload = &pass.target.job.workload;
+    let faults: Vec<_> =
+        (0..workload.urls().len()).map(|place| pass.faults_at(&timetable, place)).collect();
+    let mut caches = simulated.caches.take().into_iter();
+    let server = |own: &FaultTimetable| {
+        SimServer::new(profile, caches.next().unwrap_or_default(), Some(own.clone()), is_watched)
+    };
+    let servers = faults.iter().map(server).collect();
     let mut upstream =
-        SimulatedUpstream { pass, profile, server, traffic: &traffic, observers: HashMap::new() };
-    let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus());
+        SimulatedUpstream { pass, profile, servers, traffic: &traffic, open: HashMap::new() };
+    let (mut now, mut next_sample, gpus) = (start, start, simulated.gpus(faults.len()));
+    let replicas = workload.routed_servers();
+    let mut next_check = if replicas > 1 { start + PROBE_GAP } else { Time::MAX };
+    let numbered = |place| Some(place).filter(|_| faults.len() > 1);
     let mut events = VecDeque::new();
     let mut verdict = Ok(());
-
     while let Some(wake) = engine.next_wake() {
         verdict = verdict.and(interrupt.check());
         upstream.deliver(now, &mut events);
@@ -60,17 +77,35 @@ pub fn run(
             verdict = verdict.and(executor.step(&mut engine, now, event, &mut upstream, &mut sink));
             continue;
         }
-        let batch_end = upstream.server.next_wake();
-        now = now.max(wake.min(next_sample).min(batch_end.unwrap_or(wake)));
+        let wakes = upstream
+            .servers
+            .iter()
+            .enumerate()
+            .filter_map(|(place, one)| Some((one.next_wake()?, place)));
+        let (batch_end, place) = wakes.min().unwrap_or((Time::MAX, 0));
+        now = now.max(wake.min(next_sample).min(next_check).min(batch_end));
         if now >= wake {
             events.push_back(Event::Wake);
-        } else if batch_end == Some(now) {
-            upstream.server.wake(now, wake.min(next_sample));
+        } else if now >= batch_end {
+            // Another server's reply could make a client send to this one at any moment.
+            let quiet_until = if faults.len() > 1 { now } else { wake.min(next_sample) };
+            upstream.servers[place].wake(now, quiet_until);
+        } else if now >= next_check {
+            next_check += PROBE_GAP;
+            let health = |replica: usize| faults[replica].health(now).unwrap_or(Health::Warmed);
+            events.extend(
+                (0..replicas).map(|replica| Event::Probed { replica, health: health(replica) }),
+            );
         } else {
             next_sample += SAMPLE_GAP;
-            for reading in upstream.server.readings() {
-                events.push_back(Event::Read(reading.gauges(&gpus)));
-                verdict = verdict.and(sink(PassEvent::Sample { at: now, reading }));
+            let readings = upstream.readings();
+            events.extend(fullest(&readings, &gpus).into_iter().map(Event::Read));
+            for (place, reading) in readings {
+                verdict = verdict.and(sink(PassEvent::Sample {
+                    at: now,
+                    replica: place.and_then(numbered),
+                    reading,
+                }));
             }
         }
     }
@@ -78,19 +113,61 @@ pub fn run(
         let record = FaultRecord::new(number, kind, FaultMethod::Simulated, span);
         verdict = verdict.and(sink(PassEvent::Fault(record)));
     }
-    let (work, caches) = upstream.server.finish();
+    let (mut work, mut caches) = (Work::default(), Vec::new());
+    let has_models = workload.destinations().len() > faults.len();
+    for (place, mut server) in upstream.servers.into_iter().enumerate() {
+        let loads = server.take_model_loads(now);
+        if has_models {
+            verdict = verdict.and(sink(PassEvent::ModelLoads { replica: numbered(place), loads }));
+        }
+        let (own, cache) = server.finish();
+        work.add(own);
+        caches.push(cache);
+    }
     simulated.now.set(now);
     simulated.caches.set(caches);
     verdict.and(sink(PassEvent::Work(work)))
 }
 
+/// Returns the gauges of the fullest server, and then those of the fullest GPU.
+fn fullest(readings: &[(Option<usize>, Reading)], gpus: &[GpuInfo]) -> Vec<Gauges> {
+    let (of_servers, of_gpus): (Vec<_>, Vec<_>) =
+        readings.iter().partition(|(place, _)| place.is_some());
+    let most = |readings: Vec<&(_, Reading)>| {
+        let gauges = readings.into_iter().map(|(_, reading)| reading.gauges(gpus));
+        gauges.reduce(|a, b| if b.kv_use_pct > a.kv_use_pct { b } else { a })
+    };
+    [of_servers, of_gpus].into_iter().filter_map(most).collect()
+}
+
 impl SimulatedUpstream<'_> {
     fn deliver(&mut self, now: Time, events: &mut VecDeque<Event>) {
-        while let Some((execution, reply)) = self.server.replies.pop_front() {
-            if let Some((observer, _)) = self.observers.get(&execution) {
-                sim::deliver(reply, observer, now, |event| events.push_back(event));
+        for (execution, reply) in
+            self.servers.iter_mut().flat_map(|server| server.replies.drain(..))
+        {
+            if let Some(Open { observer, generates_tokens, .. }) = self.open.get(&execution) {
+                sim::deliver(reply, observer, *generates_tokens, now, |event| {
+                    events.push_back(event)
+                });
             }
         }
+    }
+
+    /// Returns each server's own reading with its place, and then one reading of all their GPUs.
+    fn readings(&self) -> Vec<(Option<usize>, Reading)> {
+        let (mut readings, mut gpus) = (Vec::new(), Vec::new());
+        for (place, server) in self.servers.iter().enumerate() {
+            for reading in server.readings() {
+                match reading {
+                    Reading::Gpus(own) => gpus.extend(
+                        own.into_iter().map(|gpu| GpuReading { index: place as u32, ..gpu }),
+                    ),
+                    own => readings.push((Some(place), own)),
+                }
+            }
+        }
+        readings.push((None, Reading::Gpus(gpus)));
+        readings
     }
 
     /// Returns the tokens of the prompt and of the answer, as the server would count them. Every
@@ -158,28 +235,36 @@ impl Upstream for SimulatedUpstream<'_> {
         &mut self,
         now: Time,
         execution: u64,
-        _: usize,
+        destination: &Destination,
         arrival: Arrival,
         _: Past,
         observer: ReplyObserver,
     ) {
-        let (prompt_tokens, max_tokens) = self.tokens(arrival);
+        let (class, place) = (&self.pass.classes[arrival.class], destination.place);
+        let (generates_tokens, (prompt_tokens, max_tokens)) =
+            (class.api.generates_tokens(), self.tokens(arrival));
         let request = SimRequest {
             execution,
             prompt_tokens,
-            max_tokens,
-            streams: self.pass.classes[arrival.class].streams,
+            // Embeddings and rerank cost a prefill, which here ends with one token.
+            max_tokens: if generates_tokens { max_tokens } else { 1 },
+            streams: class.streams,
             cached_tokens: 0,
-            parts: self.parts(arrival, prompt_tokens),
+            parts: if generates_tokens { self.parts(arrival, prompt_tokens) } else { Vec::new() },
         };
-        self.observers.insert(execution, (observer, self.server.send(now, request)));
+        let model = self.pass.target.recorded(destination).1;
+        let ticket = self.servers[place].send_to(now, request, model);
+        self.open.insert(execution, Open { observer, place, ticket, generates_tokens });
     }
 
     fn close(&mut self, now: Time, execution: u64, observer: &ReplyObserver) {
-        if let Some((_, ticket)) = self.observers.remove(&execution)
+        if let Some(Open { place, ticket, generates_tokens, .. }) = self.open.remove(&execution)
             && !observer.has_ended()
         {
-            sim::count_tokens(self.server.hang_up(ticket), observer, now);
+            let streamed = self.servers[place].hang_up(now, ticket);
+            if generates_tokens {
+                sim::count_tokens(streamed, observer, now);
+            }
         }
     }
 }

@@ -12,6 +12,7 @@ use crate::terms::{Api, Random, ServerKind, error_json};
 
 /// Every answer opens with this word, so that nobody takes it for a model's.
 const FIRST_WORD: &str = "Simulated:";
+const DIMENSIONS: usize = 32;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Style {
@@ -21,6 +22,9 @@ pub(super) enum Style {
     OllamaGenerate,
     Messages,
     Responses,
+    Embeddings,
+    OllamaEmbed,
+    Rerank,
 }
 
 pub struct AnswerWriter {
@@ -31,6 +35,8 @@ pub struct AnswerWriter {
     pub(super) streams: bool,
     pub(super) streams_usage: bool,
     pub(super) reaches_limit: bool,
+    /// Counts the texts to embed, or the documents to rank.
+    pub(super) texts: usize,
     /// The answer so far.
     pub(super) text: String,
     pub(super) words: Random,
@@ -41,6 +47,13 @@ impl Style {
         Some(match (api, route) {
             (_, "/api/chat") => Self::OllamaChat,
             (_, "/api/generate") => Self::OllamaGenerate,
+            (_, "/api/embed") => Self::OllamaEmbed,
+            (Api::Embeddings, _)
+                if !route.starts_with("/api/") && route.ends_with("/embeddings") =>
+            {
+                Self::Embeddings
+            }
+            (Api::Rerank, _) => Self::Rerank,
             (Api::Chat, _) => Self::Chat,
             (Api::Completions, _) if route.ends_with("/completions") => Self::Completion,
             (Api::Messages, _) => Self::Messages,
@@ -50,11 +63,15 @@ impl Style {
     }
 
     fn is_ollamas(self) -> bool {
-        matches!(self, Self::OllamaChat | Self::OllamaGenerate)
+        matches!(self, Self::OllamaChat | Self::OllamaGenerate | Self::OllamaEmbed)
     }
 }
 
 impl AnswerWriter {
+    pub fn model(&self) -> &str {
+        &self.model
+    }
+
     pub fn streams(&self) -> bool {
         self.streams
     }
@@ -100,6 +117,7 @@ impl AnswerWriter {
                 ],
                 with(json!({ "type": "response.output_text.delta", "delta": word }), place),
             ),
+            Style::Embeddings | Style::OllamaEmbed | Style::Rerank => return String::new(),
         };
         opening.iter().filter(|_| is_first).chain([&token]).map(|event| self.frame(event)).collect()
     }
@@ -110,7 +128,7 @@ impl AnswerWriter {
             (0..usage.output_tokens).for_each(|_| drop(self.next_word()));
         }
         let reason = if self.reaches_limit { "length" } else { "stop" };
-        let text = if self.streams { "" } else { &self.text };
+        let text = &if self.streams { String::new() } else { self.text.clone() };
         let events = match self.style {
             Style::Chat | Style::Completion => {
                 let last = self.openai(now, json!([self.choice(text, Some(reason))]));
@@ -148,6 +166,9 @@ impl AnswerWriter {
                 json!({ "type": "response.completed", "response": self.response(now, Some(usage)) }),
             ],
             Style::Responses => vec![self.response(now, Some(usage))],
+            Style::Embeddings | Style::OllamaEmbed | Style::Rerank => {
+                vec![self.results(usage, waited)]
+            }
         };
         let says_done = self.streams && matches!(self.style, Style::Chat | Style::Completion);
         let done = says_done.then(|| "data: [DONE]\n\n".to_owned());
@@ -162,6 +183,30 @@ impl AnswerWriter {
             error["type"] = "error".into();
         }
         if has_begun { self.frame(&error) } else { error.to_string() }
+    }
+
+    /// Returns made-up vectors or scores.
+    fn results(&mut self, Usage { prompt_tokens, prefill, .. }: Usage, waited: Duration) -> Value {
+        let mut numbers = |count| -> Vec<_> {
+            (0..count).map(|_| (self.words.unit() * 1e4).round() / 1e4).collect()
+        };
+        let items = (0..self.texts).map(|index| match self.style {
+            Style::Rerank => json!({ "index": index, "relevance_score": numbers(1)[0] }),
+            Style::OllamaEmbed => json!(numbers(DIMENSIONS)),
+            _ => json!({ "object": "embedding", "index": index, "embedding": numbers(DIMENSIONS) }),
+        });
+        let items: Value = items.collect();
+        let usage = json!({ "prompt_tokens": prompt_tokens, "total_tokens": prompt_tokens });
+        match self.style {
+            Style::Rerank => json!({ "model": self.model, "results": items, "usage": usage }),
+            Style::OllamaEmbed => json!({
+                "model": self.model,
+                "embeddings": items,
+                "total_duration": (waited + prefill).as_nanos() as u64,
+                "prompt_eval_count": prompt_tokens,
+            }),
+            _ => json!({ "object": "list", "model": self.model, "data": items, "usage": usage }),
+        }
     }
 
     fn frame(&self, event: &Value) -> String {
@@ -219,7 +264,9 @@ impl AnswerWriter {
                 "time_to_first_token_ms": ms(prefill), "generation_time_ms": ms(decode), "queue_time_ms": ms(waited),
             } }),
             ServerKind::LlamaCpp => json!({ "usage": counts, "timings": usage.timings() }),
-            ServerKind::Ollama | ServerKind::OpenAi => json!({ "usage": counts }),
+            ServerKind::Ollama | ServerKind::Sglang | ServerKind::OpenAi => {
+                json!({ "usage": counts })
+            }
         }
     }
 

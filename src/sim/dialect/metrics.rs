@@ -43,19 +43,21 @@ impl Metrics {
                     "e2e_request_latency_seconds",
                 ],
             ),
-            ServerKind::LlamaCpp | ServerKind::Ollama | ServerKind::OpenAi => (
-                "llamacpp",
-                Vec::new(),
-                ["requests_deferred", "requests_processing", ""],
-                [
-                    "",
-                    "prompt_tokens",
-                    "tokens_predicted",
-                    "prompt_seconds",
-                    "tokens_predicted_seconds",
-                ],
-                [""; 5],
-            ),
+            ServerKind::LlamaCpp | ServerKind::Ollama | ServerKind::Sglang | ServerKind::OpenAi => {
+                (
+                    "llamacpp",
+                    Vec::new(),
+                    ["requests_deferred", "requests_processing", ""],
+                    [
+                        "",
+                        "prompt_tokens",
+                        "tokens_predicted",
+                        "prompt_seconds",
+                        "tokens_predicted_seconds",
+                    ],
+                    [""; 5],
+                )
+            }
         };
         let mut registry = Registry::with_labels(labels.into_iter());
         macro_rules! register {

@@ -3,6 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 use serde_json::value::RawValue;
 
 use super::MODEL;
@@ -16,6 +17,8 @@ const USUAL_ANSWER_TOKENS: u64 = 128;
 /// The cache knows a prompt in blocks of this many bytes, and only in so many of them.
 const BLOCK_BYTES: usize = 256;
 const MOST_BLOCKS: usize = 4096;
+/// OpenAI takes no larger batch.
+const MOST_TEXTS: usize = 2048;
 
 pub struct Inference {
     pub request: SimRequest,
@@ -30,10 +33,11 @@ struct Fields<'a> {
     system: Option<&'a RawValue>,
     #[serde(borrow)]
     messages: Option<Vec<&'a RawValue>>,
-    #[serde(borrow, alias = "input")]
+    #[serde(borrow, alias = "input", alias = "query")]
     prompt: Option<&'a RawValue>,
     #[serde(borrow)]
     keep_alive: Option<&'a RawValue>,
+    documents: Option<Vec<IgnoredAny>>,
     cache_salt: Option<String>,
     cache_prompt: Option<bool>,
     ignore_eos: Option<bool>,
@@ -67,13 +71,29 @@ impl Inference {
             });
         }
         let blocks = fields.blocks();
+        let batch = fields
+            .prompt
+            .and_then(|input| serde_json::from_str::<Vec<&RawValue>>(input.get()).ok());
+        // A list of numbers is the tokens of one text.
+        let batch =
+            batch.filter(|texts| texts.iter().all(|text| text.get().starts_with(['"', '['])));
+        let texts =
+            fields.documents.as_ref().map(Vec::len).or(batch.map(|texts| texts.len())).unwrap_or(1);
+        if texts > MOST_TEXTS && !api.generates_tokens() {
+            return Err((400, "the request has over 2,048 texts"));
+        }
+        let streams = streams && api.generates_tokens();
         // All attempts of a call have the same body, and so they get the same lengths.
         let mut chance = Random::new(hash(body), Purpose::Lengths, [0, 0]);
         let RequestSize { prompt_tokens: estimate, max_tokens, .. } = RequestSize::read(api, body);
         let prompt_tokens =
             profile.prompt_tokens.map_or(estimate, |by| by.of_prompt(estimate, chance.unit()));
         let short = profile.short_answers.as_ref().filter(|_| fields.ignore_eos != Some(true));
-        let ends = [max_tokens, short.and_then(|short| short.draw(chance.unit()))];
+        let ends = [
+            max_tokens,
+            (!api.generates_tokens()).then_some(1),
+            short.and_then(|short| short.draw(chance.unit())),
+        ];
         let output_tokens = ends.into_iter().flatten().min().unwrap_or(USUAL_ANSWER_TOKENS);
         let bytes: usize = blocks.iter().map(|&(_, bytes)| bytes).sum();
         let mut counted = (0, 0);
@@ -84,8 +104,9 @@ impl Inference {
                 (counted.0 + length, prompt_tokens * (counted.0 + length) as u64 / bytes as u64);
             Part { key, tokens: counted.1 - earlier }
         };
-        let uses_cache =
-            fields.cache_prompt != Some(false) || !profile.kind.simulated().fresh_turns_cache_off;
+        let uses_cache = api.generates_tokens()
+            && (fields.cache_prompt != Some(false)
+                || !profile.kind.simulated().fresh_turns_cache_off);
         let parts = blocks.into_iter().filter(|_| uses_cache).map(part).collect();
         let writer = AnswerWriter {
             style,
@@ -97,6 +118,7 @@ impl Inference {
                 .stream_options
                 .is_some_and(|options| options.include_usage == Some(true)),
             reaches_limit: max_tokens == Some(output_tokens),
+            texts,
             text: String::new(),
             words: chance,
         };

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod engines;
+mod other_servers;
 mod router;
 mod strict;
 

@@ -97,6 +97,14 @@ extern "C" fn power(_: u64, milliwatts: &mut u32) -> u32 {
     put(milliwatts, 150_000)
 }
 
+/// Counts millijoules at the same 150 W, from a large start as a real counter does.
+#[unsafe(export_name = "nvmlDeviceGetTotalEnergyConsumption")]
+extern "C" fn energy(_: u64, millijoules: &mut u64) -> u32 {
+    static START: std::sync::LazyLock<std::time::Instant> =
+        std::sync::LazyLock::new(std::time::Instant::now);
+    put(millijoules, 9_000_000_000 + START.elapsed().as_millis() as u64 * 150)
+}
+
 /// Reports 700 MiB for the server on the first GPU, and 200 MiB for another process on each GPU.
 #[unsafe(export_name = "nvmlDeviceGetComputeRunningProcesses_v3")]
 extern "C" fn compute(gpu: u64, count: &mut u32, list: Option<&mut [Process; 2]>) -> u32 {

@@ -1,11 +1,13 @@
 //! Tests against real servers, run one at a time. A test fails if its server is not installed.
 
+mod apis;
 mod gateway;
 mod llamacpp;
 mod ollama;
 mod openai_sdk;
 mod presets;
 mod printed_settings;
+mod prometheus;
 mod serve;
 mod traffic;
 mod vllm;

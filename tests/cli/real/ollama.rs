@@ -6,11 +6,18 @@ use crate::harness::{ONCE, warning};
 const MODEL: &str = "--model smol:q8_0";
 
 pub fn start() -> Real {
+    start_with(&[])
+}
+
+pub fn start_with(variables: &[(&str, &str)]) -> Real {
     Real::start(|port| {
         let mut command = Command::new(installed("ollama/bin/ollama"));
         command.arg("serve").env("OLLAMA_HOST", format!("127.0.0.1:{port}"));
         command.env("OLLAMA_MODELS", installed("gguf/store")).env("HOME", installed("gguf"));
-        command.env("OLLAMA_NO_CLOUD", "1").env("OLLAMA_NUM_PARALLEL", "1");
+        command
+            .env("OLLAMA_NO_CLOUD", "1")
+            .env("OLLAMA_NUM_PARALLEL", "1")
+            .envs(variables.iter().copied());
         command
     })
 }

@@ -3,6 +3,7 @@
 mod bad_files;
 mod data_sets;
 mod formats;
+mod images;
 mod parquet;
 mod recordings;
 mod sizing;

@@ -79,6 +79,7 @@ impl<S: FnMut(Sent) -> Script> Bench<S> {
             identity: id,
             content: None,
             class: 0,
+            prefix: Some(0),
             demand,
             deadline: None,
             streams: true,
