@@ -8,7 +8,7 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from dataclasses import astuple, dataclass, replace
+from dataclasses import astuple, dataclass, fields, replace
 from pathlib import Path
 from statistics import median
 
@@ -30,6 +30,8 @@ class Figures:
     jitter_ms: float
     peak_mb: float
     first_request_s: float
+    tokens_per_s: float
+    gap_p50_ms: float
     # The time that the calls took to arrive, divided by the time that they should have taken.
     stretch: float
 
@@ -50,7 +52,8 @@ def measure(rig: Rig, tool: Tool, load: int, seconds: int) -> Figures:
         truth = server.truth()
     cpu_us = truth["client_cpu_s"] / truth["tokens"] * 1e6
     if tool.result is None:
-        return Figures(cpu_us, math.nan, math.nan, math.nan, ran.peak_mb, math.nan, math.nan)
+        unknown = Figures(*[math.nan] * len(fields(Figures)))
+        return replace(unknown, cpu_us=cpu_us, peak_mb=ran.peak_mb)
     if truth["requests"] < 0.95 * rate * seconds:
         raise SystemExit(f"{tool.name} sent only {truth['requests']} of {rate * seconds} calls")
     name, read = tool.result
@@ -62,6 +65,7 @@ def measure(rig: Rig, tool: Tool, load: int, seconds: int) -> Figures:
         truth["arrival_jitter_p99_ms"],
         ran.peak_mb,
         ran.first_request_s,
+        *tool.speeds(rig.result(name)),
         truth["arrival_span_s"] * rate / (truth["requests"] - 1),
     )
 
@@ -92,7 +96,7 @@ def shown(value: float) -> str:
 
 
 def row(load: int, name: str, figures: Figures) -> str:
-    return f"| {load:,} | {name} | {' | '.join(map(shown, astuple(figures)[:-1]))} |"
+    return f"| {load:,} | {name} | {' | '.join(map(shown, astuple(figures)[:-3]))} |"
 
 
 def verdict(figure: str, ours: str, target: str, is_met: bool) -> None:
@@ -107,6 +111,15 @@ def judge(medians: Medians) -> None:
             is_met = ours <= most * theirs or ours < floor_ms
             verdict(f"{figure} at {load:,}", f"{ours / theirs:.2f} x", target, is_met)
 
+    def agrees(figure: str, load: int, field: str) -> None:
+        if (load, OURS) in medians and (load, FASTEST) in medians:
+            ours, theirs = (getattr(medians[load, name], field) for name in (OURS, FASTEST))
+            both = f"{ours / theirs - 1:+.2%}: {ours:,.2f} against {theirs:,.2f}"
+            verdict(f"{figure} at {load:,}", both, "within 2%", abs(ours / theirs - 1) <= 0.02)
+
+    for load in (LIGHT, MEDIUM, HEAVY):
+        agrees("Tokens a second", load, "tokens_per_s")
+        agrees("Median gap in ms", load, "gap_p50_ms")
     for load in (MEDIUM, HEAVY):
         against("CPU per token", load, "cpu_us", 0.8)
         against("p99 TTFT error", load, "error_p99_ms", 0.5, 1)
@@ -197,7 +210,8 @@ def main() -> None:
         chosen = [tool for tool in tools(binary, asked.cache) if tool.name not in asked.skip]
         if asked.baseline:
             other = tools(asked.baseline.resolve(), asked.cache)[0]
-            chosen = [tools(binary, asked.cache)[0], replace(other, name=BASELINE)]
+            older = Tool(BASELINE, other.command, other.result)
+            chosen = [tools(binary, asked.cache)[0], older]
         medians = climb(rig, chosen, asked.loads, asked.rounds)
         print("| Tokens/s | Tool | CPU per token, µs | TTFT error p50, ms | p99, ms ", end="")
         print("| Arrival jitter p99, ms | Memory, MB | First request, s |\n" + "|---" * 8 + "|")

@@ -1,6 +1,7 @@
 """How each load generator is asked for the same load, and where it leaves its TTFT."""
 
 import json
+import math
 import random
 import shutil
 from collections.abc import Callable
@@ -27,6 +28,8 @@ class Tool:
     command: Callable[[Order], list[str]]
     # The file with its results, and p50 and p99 from that file.
     result: tuple[str, Callable[[Any], tuple[float, float]]] | None
+    # Output tokens a second and the median gap between chunks, from the same file.
+    speeds: Callable[[Any], tuple[float, float]] = lambda _: (math.nan, math.nan)
 
 
 def prepare(folder: Path, tokenizer: Path) -> dict[str, str]:
@@ -62,6 +65,10 @@ def tails(figures: Any) -> tuple[float, float]:
     return figures["p50"], figures["p99"]
 
 
+def own_speeds(summary: Any) -> tuple[float, float]:
+    return summary["warm"]["output_tokens_per_s"], summary["warm"]["itl_ms"]["p50"]
+
+
 def tools(binary: Path, cache: Path) -> list[Tool]:
     tokenizer = cache / "safetensors"
 
@@ -74,7 +81,7 @@ def tools(binary: Path, cache: Path) -> list[Tool]:
             --endpoint /v1/chat/completions --model smol --dataset-name custom
             --dataset-path prompts.jsonl --custom-output-len {TOKENS} --skip-chat-template
             --num-prompts {order.calls} --request-rate {order.rate} --burstiness inf
-            --percentile-metrics ttft --metric-percentiles 50,99
+            --percentile-metrics ttft,itl --metric-percentiles 50,99
             --save-result --result-dir out --result-filename result.json --tokenizer"""
         return [str(cache / "vllm-rs/vllm/vllm-rs"), *flags.split(), str(tokenizer)]
 
@@ -106,8 +113,18 @@ def tools(binary: Path, cache: Path) -> list[Tool]:
         return tails(ttft["successful"]["percentiles"])
 
     return [
-        Tool("stormgauge", stormgauge, ("summary.json", lambda r: tails(r["warm"]["ttft_ms"]))),
-        Tool("vllm-rs", vllm_rs, ("result.json", lambda r: (r["p50_ttft_ms"], r["p99_ttft_ms"]))),
+        Tool(
+            "stormgauge",
+            stormgauge,
+            ("summary.json", lambda r: tails(r["warm"]["ttft_ms"])),
+            own_speeds,
+        ),
+        Tool(
+            "vllm-rs",
+            vllm_rs,
+            ("result.json", lambda r: (r["p50_ttft_ms"], r["p99_ttft_ms"])),
+            lambda r: (r["output_throughput"], r["p50_itl_ms"]),
+        ),
         Tool("wrk", wrk, None),
         Tool(
             "AIPerf",

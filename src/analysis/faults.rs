@@ -6,6 +6,7 @@ use schemars::JsonSchema;
 use serde::Serialize;
 
 use crate::config::FaultKind;
+use crate::config::Workload;
 use crate::record::{FaultMethod, FaultRecord};
 use crate::terms::{CacheState, Repeat};
 use crate::units::seconds;
@@ -54,13 +55,20 @@ impl FaultLog {
         all.into_values().collect()
     }
 
-    /// Returns the longest that the server was out in one warm repeat, if any fault put it out.
-    pub fn downtime_s(&self) -> Option<f64> {
-        let of_repeat = |(_, records): (_, &[FaultRecord])| {
-            let outages = records.iter().filter(|record| record.kind.is_outage());
+    /// Returns the longest that one server was out in one warm repeat, if any fault put it out.
+    pub fn downtime_s(&self, workload: &Workload) -> Option<f64> {
+        let strikes = |record: &FaultRecord, replica| {
+            workload.faults.get(record.number).is_none_or(|fault| fault.strikes(replica))
+        };
+        let of_replica = |records: &[FaultRecord], replica| {
+            let outages =
+                records.iter().filter(|one| one.kind.is_outage() && strikes(one, replica));
             outages.map(FaultRecord::lasted_us).reduce(u64::saturating_add)
         };
-        self.warm().filter_map(of_repeat).max().map(seconds)
+        let of_repeat = |records| {
+            (0..workload.pool_size()).filter_map(|replica| of_replica(records, replica)).max()
+        };
+        self.warm().filter_map(|(_, records)| of_repeat(records)).max().map(seconds)
     }
 
     /// Says which of the `planned` faults did not happen in a repeat, if any, and why.

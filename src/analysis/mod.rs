@@ -5,6 +5,7 @@ mod demand;
 mod distribution;
 mod drift;
 mod energy;
+mod energy_per_token;
 mod evidence;
 mod faults;
 mod figure;

@@ -26,7 +26,10 @@ pub struct Recovery {
     pub surge: Option<String>,
     /// The last trigger in a word or two, such as "surge" or "restart".
     pub trigger: &'static str,
-    /// The longest that `down`, `restart` and `stall` faults put the server out in one repeat.
+    /// The replica that the last trigger struck, if it struck only one.
+    #[serde(skip)]
+    pub replica: Option<u64>,
+    /// The longest that `down`, `restart` and `stall` faults put a server out in one repeat.
     pub downtime_s: Option<f64>,
     /// The timely calls and all calls among those that arrived after the last trigger.
     #[serde(skip)]
@@ -139,7 +142,13 @@ impl Recovery {
     /// Describes the outcome, or returns `None` if it is undecided.
     pub fn words(&self) -> Option<String> {
         let down = self.downtime_s.map(|seconds| format!(" (out for {} s)", figure(seconds)));
-        let trigger = format!("the {}{}", self.trigger, down.unwrap_or_default());
+        let whose = self.replica.map(|replica| format!(" of replica {replica}"));
+        let trigger = format!(
+            "the {}{}{}",
+            self.trigger,
+            whose.unwrap_or_default(),
+            down.unwrap_or_default()
+        );
         Some(match (self.recovered?, self.after_s) {
             (false, _) => format!("did not recover from {trigger}"),
             (true, Some(after)) if after > 0.0 => {

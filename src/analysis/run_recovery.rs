@@ -46,7 +46,8 @@ impl Evidence<'_> {
         Some(Recovery {
             surge: triggers.surge.map(|surge| self.run.schedule.phases[surge].name.clone()),
             trigger: triggers.noun(),
-            downtime_s: self.faults.downtime_s(),
+            replica: triggers.replica().filter(|_| self.run.workload.pool_size() > 1),
+            downtime_s: self.faults.downtime_s(&self.run.workload),
             timely_after,
             ..judged
         })

@@ -159,7 +159,7 @@ Examples:
 const CAPACITY_HELP: &str = "\
 Examples:
   stormgauge find capacity workloads/chat.toml --limit 'ttft.p95 < 2s'
-  stormgauge find capacity --url http://127.0.0.1:8080 --isl 1000 --osl 200 --deadline 20s --think-time 30s
+  stormgauge find capacity --url http://127.0.0.1:8080 --isl 1000 --deadline 20s --think-time 30s
   stormgauge find capacity workloads/chat.toml --concurrency 1,2,4,8,16
   stormgauge find capacity workloads/chat.toml --simulate server.toml --confirm
 

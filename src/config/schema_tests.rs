@@ -12,8 +12,8 @@ const LAYER: &str = r#"backoff.base = "0s", retry_after = {}, budget.ratio = 1"#
 
 /// `Workload::read` does not look at the files that these keys name, an owner must name a layer,
 /// and a schema cannot parse an address.
-const TEXTS_BEYOND_A_SCHEMA: [&str; 5] =
-    ["/extend", "/policy", "/owner", "/server/url", "/server/via"];
+const TEXTS_BEYOND_A_SCHEMA: [&str; 6] =
+    ["/extend", "/policy", "/owner", "/server/url", "/server/via", "/class/0/url"];
 
 /// Lists the JSON pointer and the shape of every key under `shape`.
 fn keys_of<'a>(shape: &'a Value, pointer: &str) -> Vec<(String, &'a Value)> {
@@ -151,6 +151,8 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
         .into_iter();
     let files = variants.map(|[prompts, load, task]| {
         let fault = faults.next().unwrap_or_default();
+ // `batch` needs an API with no tokens, which takes neither images nor a conversation.
+        let api = if load.contains("burst") { "endpoint = 'rerank'" } else { "images.width = 1" };
         format!(
             "server = {{ url = 'http://h', via = 'http://v' }}
             declared = {{ model = {{}}, tokenizer = {{}}, template = {{}}, runtime = {{}}, hardware = {{}} }}
@@ -159,7 +161,7 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
             gate = {{}}
             retest = {{}}
             quality.expect.number = 1
-            prompts = {{ {prompts} }}
+            prompts = {{ {prompts}, {api} }}
             phase = [{{ {load} }}]
             {fault}
             {task}
@@ -168,6 +170,7 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
             share = '50%'
             prompts = {{ {prompts} }}
             retry = [{{ {LAYER} }}]
+            {api}
             {task}
             [[class]]
             name = 'b'

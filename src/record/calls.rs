@@ -57,7 +57,7 @@ pub struct CallContext {
     /// Only a call to a real server has this. It helps to tell whether the prompt was shortened.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub estimated_prompt_tokens: Option<u64>,
-    /// These are those of the deciding attempt's execution. Each is left out if there is only one.
+    /// These say where the call was last sent. Each is left out if there is only one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub replica: Option<usize>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -40,6 +40,8 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
     let server = [
         Some(joined([Some(kind), pin.text("runtime.build")], " ")),
         header.simulation.is_none().then(|| masked_url(&run.workload.server.url)),
+        (run.workload.pool_size() > 1)
+            .then(|| format!("one of {} replicas", run.workload.pool_size())),
         run.workload.server.via.as_ref().map(|via| format!("via {}", masked_url(via))),
         pin.text("runtime.slots").map(|slots| format!("slots {slots}")),
         pin.text("runtime.context_length").map(|length| format!("context {length}")),

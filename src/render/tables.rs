@@ -16,11 +16,29 @@ fn groups(summary: &Summary) -> Vec<(String, &Stats)> {
         summary.phases.iter().filter(|(_, stats)| summary.phases.len() > 1 && stats.calls > 0);
     let is_a_part = |stats: &Stats| (1..summary.warm.calls).contains(&stats.calls);
     let classes = summary.classes.iter().filter(|(_, stats)| is_a_part(stats));
-    let parts = phases.chain(classes).chain(&summary.models).chain(&summary.replicas);
-    let label = |name: &str| {
-        format!("  {}", excerpt(name.trim_start_matches("http://").trim_end_matches('/'), 40))
-    };
-    states.chain(parts.map(|(name, stats)| (label(name), stats))).collect()
+    // A model that one class alone calls would repeat that class's row.
+    let counts = |stats: &Stats| (stats.calls, stats.storm.attempts, stats.prompt_tokens);
+    let is_a_class =
+        |model: &Stats| summary.classes.iter().any(|(_, class)| counts(class) == counts(model));
+    let models = summary
+        .models
+        .iter()
+        .filter(|_| !summary.models.iter().all(|(_, model)| is_a_class(model)));
+    let named = phases.chain(classes).chain(models).map(|(name, stats)| (excerpt(name, 40), stats));
+    let replicas = summary.replicas.iter().map(|(url, stats)| (replica_label(url, summary), stats));
+    states.chain(named.chain(replicas).map(|(name, stats)| (format!("  {name}"), stats))).collect()
+}
+
+/// Names a replica by its port alone if all are on one host, so that a table stays narrow.
+fn replica_label(url: &str, summary: &Summary) -> String {
+    let bare =
+        |url| str::trim_end_matches(url, '/').split_once("://").map_or(url, |(_, rest)| rest);
+    let host = |url| bare(url).rsplit_once(':').map(|(host, _)| host);
+    match host(url).filter(|own| summary.replicas.iter().all(|(other, _)| host(other) == Some(own)))
+    {
+        Some(own) => format!("port {}", excerpt(&bare(url)[own.len() + 1..], 40)),
+        None => excerpt(bare(url), 40),
+    }
 }
 
 pub fn titled(

@@ -34,6 +34,11 @@ impl Triggers {
         self.last_fault.filter(|_| self.ends_in_fault).map_or("surge", |fault| fault.kind.noun())
     }
 
+    /// Returns the replica that the last trigger strikes, if it strikes only one.
+    pub fn replica(&self) -> Option<u64> {
+        self.last_fault.filter(|_| self.ends_in_fault)?.replica
+    }
+
     pub fn is_after_surge(&self, phase: usize) -> bool {
         self.surge.is_none_or(|surge| phase > surge)
     }

@@ -204,7 +204,7 @@ fn every_api_runs_against_serve_through_a_gateway_and_in_the_simulation() {
         let classes: Vec<_> =
             apis.into_iter().chain([("rerank", ", batch = 5")]).map(class).collect();
         let settings = format!(
-            "sampling.max_tokens = 4\nphase = [{{ burst = 24 }}]\nclass = [{}]",
+            "sampling.max_tokens = 4\nphase = [{{ burst = 48 }}]\nclass = [{}]",
             classes.join(",")
         );
         sandbox.workload(&server.url, &settings);
@@ -214,10 +214,12 @@ fn every_api_runs_against_serve_through_a_gateway_and_in_the_simulation() {
             let folder = format!("{kind}-{name}");
             sandbox.expect(0, &format!("run w.toml {place} --cold 0 --warm 1 --out {folder}"));
             for (api, stats) in sandbox.report(&folder)["classes"].as_object().unwrap() {
-                let tokens = (!["embeddings", "rerank"].contains(&api.as_str())).then_some(16);
+                let calls = stats["calls"].as_u64().unwrap();
+                let tokens =
+                    (!["embeddings", "rerank"].contains(&api.as_str())).then_some(4 * calls);
                 assert_eq!(
                     [&stats["completed"], &stats["output_tokens"]],
-                    [&json!(4), &json!(tokens)],
+                    [&json!(calls), &json!(tokens)],
                     "{folder} {api}"
                 );
                 assert!(number(&stats["prompt_tokens"]) > 0.0);

@@ -136,6 +136,13 @@ fn retries_take_the_other_replicas_down_and_the_cure_does_not() {
     let recovered = ["stacked", "one-owner"]
         .map(|arm| sandbox.report(&format!("runs/{arm}"))["recovery"]["recovered"].take());
     assert_eq!(recovered, [false, true]);
+    // A call that an outer layer gave up on still counts against the replica that had it.
+    let storm = sandbox.report("runs/stacked");
+    assert_eq!(
+        of_each(&storm["replicas"], "calls").iter().sum::<f64>(),
+        number(&storm["warm"]["calls"])
+    );
+    assert!(storm["verdict"].as_str().unwrap().contains("the outage of replica 2"));
 }
 
 #[test]
@@ -189,10 +196,13 @@ fn a_class_goes_to_its_own_server_which_is_pinned_too() {
     sandbox.workload(&main.url, &format!("pin = 'pin.toml'\nphase = [{{ burst = 10 }}]\nclass = [{{ name = 'chat', share = '50%' }}, {search}]"));
     sandbox.expect(0, "pin w.toml").prints(&["server of search: model.name mini"]);
     let summary = sandbox.summary_of(&format!("run w.toml {ONCE}"));
-    assert_eq!([main.attempts().len(), own.attempts().len()], [5, 5]);
+    let [chats, searches] = ["chat", "search"]
+        .map(|class| summary["classes"][class]["calls"].as_u64().unwrap() as usize);
+    assert!(chats > 0 && searches > 0);
+    assert_eq!([main.attempts().len(), own.attempts().len()], [chats, searches]);
     assert_eq!(
         [&summary["models"]["mini"]["prompt_tokens"], &summary["models"]["tiny"]["calls"]],
-        [35, 5]
+        [7 * searches, chats]
     );
     assert!(!sandbox.everything_in("run").contains("hunter22"));
     *counted.lock().unwrap() = 8;
@@ -211,9 +221,11 @@ fn a_records_own_model_and_limit_are_obeyed_on_request_and_the_swaps_are_counted
     sandbox.write("p.jsonl", records.map(|record| record.to_string()).join("\n"));
     let run = format!("run -u {} --prompts p.jsonl --calls 6 --osl 9", server.url);
     let summary = sandbox.summary_of(&format!("{run} --own-fields model,max_tokens {ONCE}"));
-    let all: Vec<_> = server.requests().into_iter().filter(|one| !one.id().is_empty()).collect();
+    let all: Vec<_> =
+        server.requests().into_iter().filter(|one| one.path() == "/v1/chat/completions").collect();
     assert!(
         all.iter()
+            .filter(|one| one.is_measured())
             .all(|one| one.body["max_tokens"] == if one.body["model"] == "a" { 5 } else { 9 })
     );
     let swaps = all

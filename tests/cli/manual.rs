@@ -19,7 +19,7 @@ stormgauge() {
     case $word in --confirm | --start-at | "${start-}") ;; *) set -- "$@" "$word" ;; esac
   done
   case $1 in run | find) has --simulate || has --shard || set -- "$@" --simulate "$HOME/small.toml" ;; esac
-  case $1 in find) has capacity || has --seeds || set -- "$@" --seeds 1 ;; esac
+  case $1 in find) has capacity || has depth || has --seeds || set -- "$@" --seeds 1 ;; esac
   case $1 in
     gateway | serve)
       has --listen || set -- "$@" --listen 0

@@ -102,7 +102,8 @@ fn a_bad_request_gets_its_status_and_the_server_goes_on() {
         (CHAT, "{}".to_owned(), 400),
         (CHAT, r#"{"messages":[],"max_tokens":1e300}"#.to_owned(), 400),
         (CHAT, " ".repeat(2 << 20), 413),
-        ("/v1/embeddings", r#"{"input":"a"}"#.to_owned(), 404),
+        ("/v1/embeddings", "{}".to_owned(), 400),
+        ("/v1/audio/speech", r#"{"input":"a"}"#.to_owned(), 404),
         (CHAT, r#"{"messages":[],"max_tokens":1}"#.to_owned(), 200),
     ];
     for (route, body, status) in cases {

@@ -39,6 +39,8 @@ pub struct ActionExecutor<'a> {
     calls: HashMap<u64, Vec<Attempt>>,
     stragglers: HashMap<u64, Straggler>,
     executions: HashMap<u64, Execution>,
+    /// Where each open call was last sent, for a call that no attempt of its own decides.
+    latest_replicas: HashMap<u64, usize>,
     answers: Answers,
 }
 
@@ -72,6 +74,7 @@ impl<'a> ActionExecutor<'a> {
             calls: HashMap::new(),
             stragglers: HashMap::new(),
             executions: HashMap::new(),
+            latest_replicas: HashMap::new(),
             answers: Answers::default(),
         }
     }
@@ -196,6 +199,11 @@ impl<'a> ActionExecutor<'a> {
             observer.expect_results(pass.target.job.prompts.results(arrival.prompt, *api));
         }
         let destination = pass.destination(arrival, replica);
+        if let Some(replica) = pass.target.recorded(&destination).0
+            && self.calls.contains_key(&arrival.call)
+        {
+            self.latest_replicas.insert(arrival.call, replica);
+        }
         upstream.send(
             now,
             execution,
@@ -261,7 +269,8 @@ impl<'a> ActionExecutor<'a> {
         let error = status.and_then(|(code, layer)| {
             layer_error(code, layer, decided_by.map(|index| &attempts[index]))
         });
-        let replica = decided_by.and_then(|index| attempts[index].replica);
+        let latest_replica = self.latest_replicas.remove(&arrival.call);
+        let replica = decided_by.and_then(|index| attempts[index].replica).or(latest_replica);
         let call = CallRecord {
             place: self.place(arrival),
             request_id: self.pass.request_id(arrival.call),

@@ -108,7 +108,9 @@ fn assert_swaps_are_counted(server: &Real, models: [&str; 2]) {
 #[test]
 fn llamacpp_counts_as_we_do_in_every_api() {
     let server = llamacpp::start();
-    ["responses", "messages"].map(|api| assert_counts_are_the_servers(&server, "smol", api));
+    for api in ["responses", "messages"] {
+        assert_counts_are_the_servers(&server, "smol", api);
+    }
     let sandbox = Sandbox::new();
     sandbox
         .expect(5, &format!("run -u {} --endpoint embeddings", server.url))
@@ -142,7 +144,9 @@ pub fn assert_only_cached_hits_the_cache_much(both: [Value; 2]) {
 #[test]
 fn ollama_embeds_beside_chat_and_counts_as_we_do_in_every_api() {
     let (server, sandbox) = (ollama::start(), Sandbox::new());
-    ["responses", "messages"].map(|api| assert_counts_are_the_servers(&server, "smol:q8_0", api));
+    for api in ["responses", "messages"] {
+        assert_counts_are_the_servers(&server, "smol:q8_0", api);
+    }
     assert_eq!(
         assert_counts_are_the_servers(&server, "minilm:f16", "embeddings"),
         "3 vectors of 384 dimensions"
