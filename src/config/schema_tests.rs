@@ -12,8 +12,15 @@ const LAYER: &str = r#"backoff.base = "0s", retry_after = {}, budget.ratio = 1"#
 
 /// `Workload::read` does not look at the files that these keys name, an owner must name a layer,
 /// and a schema cannot parse an address.
-const TEXTS_BEYOND_A_SCHEMA: [&str; 6] =
-    ["/extend", "/policy", "/owner", "/server/url", "/server/via", "/class/0/url"];
+const TEXTS_BEYOND_A_SCHEMA: [&str; 7] = [
+    "/extend",
+    "/policy",
+    "/owner",
+    "/server/url",
+    "/server/via",
+    "/server/replicas",
+    "/class/0/url",
+];
 
 /// Lists the JSON pointer and the shape of every key under `shape`.
 fn keys_of<'a>(shape: &'a Value, pointer: &str) -> Vec<(String, &'a Value)> {
@@ -151,10 +158,12 @@ fn the_workload_schema_accepts_what_the_reader_accepts() {
         .into_iter();
     let files = variants.map(|[prompts, load, task]| {
         let fault = faults.next().unwrap_or_default();
+        let ports = (1..=63).filter(|_| fault.contains("slow"));
+        let replicas: Vec<_> = ports.map(|port| format!("http://r:{port}")).collect();
  // `batch` needs an API with no tokens, which takes neither images nor a conversation.
         let api = if load.contains("burst") { "endpoint = 'rerank'" } else { "images.width = 1" };
         format!(
-            "server = {{ url = 'http://h', via = 'http://v' }}
+            "server = {{ url = 'http://h', via = 'http://v', replicas = {replicas:?} }}
             declared = {{ model = {{}}, tokenizer = {{}}, template = {{}}, runtime = {{}}, hardware = {{}} }}
             sampling.extra = {{}}
             repeats = {{}}

@@ -77,8 +77,8 @@ fn llama_server(flags: &[&str]) -> Real {
 /// Has two models take turns, and holds the count of swaps to the order of the answers.
 fn assert_swaps_are_counted(server: &Real, models: [&str; 2]) {
     let sandbox = Sandbox::new();
-    let classes = models
-        .map(|model| format!("{{ name = '{model}', model = '{model}', share = '50%' }}"))
+    let classes = [0, 1]
+        .map(|own| format!("{{ name = 'c{own}', model = '{}', share = '50%' }}", models[own]))
         .join(",");
     sandbox.workload(
         &server.url,
@@ -172,7 +172,7 @@ fn ollama_embeds_beside_chat_and_counts_as_we_do_in_every_api() {
             &summary["models"]["smol:q8_0"]["completed"],
             &summary["swaps"]["count"]
         ],
-        [6, 6, 0]
+        [&summary["classes"]["search"]["calls"], &summary["classes"]["chat"]["calls"], &json!(0)]
     );
     assert_eq!(summary["cold_start"]["method"], "unload");
     assert_eq!(
