@@ -50,7 +50,7 @@ pub use measure::{Among, Measure, Point, Value};
 pub use measured::{Measured, Reading};
 pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
 pub use parts::Part;
-pub use quality::{Grade, Rulings};
+pub use quality::{Answers, Grade, Rulings};
 pub use recovery::{Aftermath, Milestones, Recovery, doubts as recovery_doubts};
 pub use samples::GpuFigures;
 pub use series::Step;

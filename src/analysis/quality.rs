@@ -23,7 +23,7 @@ pub struct Quality {
     pub missed: BTreeMap<String, u64>,
 }
 
-/// Of all calls that completed or came back empty, checked or not.
+/// Of all calls that completed or came back empty, checked or not. Embeddings and rerank are left out.
 #[derive(Clone, Copy, Debug, Default, Serialize, JsonSchema)]
 pub struct Answers {
     pub count: u64,
@@ -95,7 +95,8 @@ impl QualityTally {
     pub fn add(&mut self, call: &CallRecord, grade: &Grade) {
         let Some(assessment) = &call.quality else { return };
         let Self { answers, quality } = self;
-        answers.count += 1;
+        // Vectors and scores cannot loop or be cut off, so they must not dilute those shares.
+        answers.count += u64::from(call.answer().is_none_or(|answer| answer.results.is_none()));
         answers.empty += u64::from(assessment.empty);
         answers.cut_off += u64::from(assessment.cut_off);
         answers.looping += u64::from(assessment.looping);

@@ -85,7 +85,9 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
         _ => "the answers were not examined",
     };
     let unchecked = match evidence.run.header.checks_sha256 {
-        _ if stats.answers.is_none() => unread,
+        _ if stats.answers.is_none() && (summary.simulated || stats.no_output_why.is_none()) => {
+            unread
+        }
         Some(_) => "no prompt that was answered has an `expect`",
         None => "no prompt has an `expect`, and there is no judge",
     };
@@ -97,7 +99,7 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
     let others = [
         ("executions", stats.storm.executions.is_some(), MEASURED, uncounted),
         ("wasted", stats.storm.wasted.is_some(), MEASURED, proxied),
-        ("answers", stats.answers.is_some(), MEASURED, unread),
+        ("answers", stats.answers.is_some(), MEASURED, stats.no_output_why.unwrap_or(unread)),
         ("quality", stats.quality.is_some(), MEASURED, unchecked),
         ("send_lag_ms", stats.send_lag_ms.is_some(), MEASURED, "no call was sent"),
         ("timely", stats.timely.is_some(), MEASURED, "the workload has no deadline"),

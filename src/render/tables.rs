@@ -2,7 +2,7 @@
 
 use super::mark;
 use super::page::{Block, Grid, cell, p95};
-use crate::analysis::{Distribution, Stats, Summary};
+use crate::analysis::{Answers, Distribution, Stats, Summary};
 use crate::console::excerpt;
 use crate::record::Run;
 use crate::terms::PER_REQUEST_FLAG;
@@ -172,16 +172,18 @@ pub fn quality(summary: &Summary) -> Block {
     let head =
         ["", "answers", "checked", "passed", "correct\nper hour", "empty", "cut off", "looping"];
     let row = |(label, stats): (String, &Stats)| {
-        let (answers, quality) = (stats.answers?, stats.quality.as_ref());
+        let (answers, quality) = (stats.answers, stats.quality.as_ref());
         let checks = [
-            count(answers.count),
+            cell(answers, |answers| count(answers.count)),
             cell(quality, |quality| count(quality.checked)),
             cell(quality, |quality| share(quality.passed, quality.checked)),
             cell(stats.correct_per_hour, figure),
         ];
-        let faults = [answers.empty, answers.cut_off, answers.looping]
-            .map(|part| share(part, answers.count));
-        Some([label].into_iter().chain(checks).chain(faults).collect())
+        let parts: [fn(Answers) -> u64; 3] =
+            [|all| all.empty, |all| all.cut_off, |all| all.looping];
+        let faults = parts.map(|part| cell(answers, |all| share(part(all), all.count)));
+        (answers.is_some() || quality.is_some())
+            .then(|| [label].into_iter().chain(checks).chain(faults).collect())
     };
     let rows = groups(summary).into_iter().filter_map(row).collect();
     titled(summary, "The answers given under load", &head, rows)

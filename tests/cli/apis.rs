@@ -104,9 +104,12 @@ fn embeddings_beside_chat_go_in_batches_and_take_no_figure_from_chat() {
         (&summary["warm"], &summary["classes"]["chat"], &summary["classes"]["search"]);
     assert_eq!([&all["completed"], &all["output_tokens"]], [&json!(20), &chat["output_tokens"]]);
     assert_eq!(number(&search["prompt_tokens"]), 4000.0 * number(&search["calls"]));
-    for figure in ["output_tokens", "output_tokens_per_s", "ttft_ms", "itl_ms", "tpot_ms"] {
+    for figure in
+        ["output_tokens", "output_tokens_per_s", "ttft_ms", "itl_ms", "tpot_ms", "answers"]
+    {
         assert_eq!(search[figure], Value::Null, "{figure}");
     }
+    assert_eq!(all["answers"]["count"], chat["calls"]);
     assert_says(search["no_output_why"].as_str().unwrap(), &["no output tokens"]);
     let batch = server.attempts().into_iter().find(|one| one.path() == "/v1/embeddings").unwrap();
     assert_eq!(Vec::from_iter(batch.body.as_object().unwrap().keys()), ["model", "input"]);

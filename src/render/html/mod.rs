@@ -161,7 +161,10 @@ fn records(arms: &[Arm]) -> Result<Markup> {
         )
     };
     let quality = |Arm { summary, .. }: &Arm| {
-        let why = summary.sources.get("answers").filter(|source| source.starts_with("unknown"));
+        let why = summary
+            .sources
+            .get("answers")
+            .filter(|source| source.starts_with("unknown") && summary.warm.quality.is_none());
         Ok(
             html! { (block(&tables::quality(summary))) (parts::facts(&facts::quality(summary))) @if let Some(why) = why { p.quiet { "Quality is " (why) "." } } },
         )
