@@ -388,7 +388,10 @@ impl<'a> Evidence<'a> {
         Ok(())
     }
 
-    fn add_straggler(&mut self, Straggler { place, attempt }: &Straggler) -> Result<(), String> {
+    fn add_straggler(
+        &mut self,
+        Straggler { place, attempt, replica, model }: &Straggler,
+    ) -> Result<(), String> {
         let (phase, class) = self.run.phase_and_class(place)?;
         self.timeline(place.repeat, attempt.sent_us)?;
         if self.run.header.recorded {
@@ -396,6 +399,9 @@ impl<'a> Evidence<'a> {
         }
         let groups = (Some(phase), Some(class));
         self.tallies.each(place.repeat, groups, |tally| tally.storm.add_attempt(attempt));
+        self.tallies.each_of_destination(place.repeat, *replica, model.as_deref(), |tally| {
+            tally.storm.add_attempt(attempt)
+        });
         if let Some(step) = self.step(place.repeat, attempt.sent_us) {
             step.storm.add_attempt(attempt);
         }

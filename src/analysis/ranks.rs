@@ -6,7 +6,7 @@ use super::distribution::Times;
 use super::figure::{Clock, Figure, GAPS, Statistic};
 use super::{Among, Measure, Point, Slice};
 use crate::config::Class;
-use crate::record::{CallRecord, Figures};
+use crate::record::{CallRecord, FASTEST_TOKEN_US, Figures};
 use crate::terms::{Outcome, Repeat};
 use crate::units::millis;
 
@@ -28,6 +28,9 @@ struct Ranks {
     too_short: usize,
     /// The gaps between chunks are too many to list, so they are ranked to three digits.
     gaps: Times,
+    /// Here a chunk that came together with the one before it counts as late as that one did, or a
+    /// server that holds chunks back would seem to have no gaps.
+    unbuffered_gaps: Times,
     /// The unanswered calls, and then the calls whose gaps are left out or unknown, could have had this
     /// many gaps.
     missing_gaps: [u64; 2],
@@ -103,7 +106,20 @@ impl Ranks {
             Some(answer) if answer.gaps_us.is_empty() && !has_one_token(call) => {
                 self.missing_gaps[1] += max_tokens
             }
-            Some(answer) => self.gaps.add_all(&answer.gaps_us),
+            Some(answer) => {
+                self.gaps.add_all(&answer.gaps_us);
+                let is_real = |gap_us: &u32| u64::from(*gap_us) >= FASTEST_TOKEN_US;
+                let whole_us =
+                    answer.ended_us.saturating_sub(answer.sent_us).try_into().unwrap_or(u32::MAX);
+                let mut burst_wait_us =
+                    answer.gaps_us.iter().copied().find(is_real).unwrap_or(whole_us);
+                for &gap_us in &answer.gaps_us {
+                    if is_real(&gap_us) {
+                        burst_wait_us = gap_us;
+                    }
+                    self.unbuffered_gaps.add_all(&[burst_wait_us]);
+                }
+            }
         }
     }
 
@@ -111,10 +127,11 @@ impl Ranks {
     fn of_gaps(&self, statistic: Statistic, at_worst: bool) -> Option<Point> {
         let [unanswered, unknown] = self.missing_gaps;
         let endless = unanswered + if at_worst { unknown } else { 0 };
-        let with = |endless| match statistic.rank(self.gaps.count() + endless) {
+        let gaps = if at_worst { &self.unbuffered_gaps } else { &self.gaps };
+        let with = |endless| match statistic.rank(gaps.count() + endless) {
             Some(0) => None,
-            Some(rank) => Some(self.gaps.at_rank(rank)),
-            None => self.gaps.with_unanswered(endless).map(|all| all.mean),
+            Some(rank) => Some(gaps.at_rank(rank)),
+            None => gaps.with_unanswered(endless).map(|all| all.mean),
         };
         let value = with(endless)?.ms().unwrap_or(f64::INFINITY);
         let at_least = if value.is_finite() { value } else { 0.0 };

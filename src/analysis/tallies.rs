@@ -118,7 +118,9 @@ impl Tallies {
     }
 
     pub fn add_spans(&mut self, repeat: Repeat, timeline: &RepeatSpans, run: &Run) {
-        let (plans, price_per_hour) = (&run.schedule.phases, run.workload.price_per_hour);
+        // One shard's tokens are only a part of what the price buys.
+        let price_per_hour = run.workload.price_per_hour.filter(|_| run.header.part().is_none());
+        let plans = &run.schedule.phases;
         let whole = Spans { price_per_hour, ..timeline.spans(plans, None) };
         let of_phase =
             |phase: usize| Spans { price_per_hour, ..timeline.phase_spans(phase, &plans[phase]) };

@@ -43,7 +43,10 @@ fn read_outline(json: &Value, observed: &mut Observed) -> Option<Results> {
         count,
         text: format!("{}{}", counted(count, "vector"), size.unwrap_or_default()),
         flaw: vectors()
-            .any(|vector| vector.is_null() || vector[0] == 0)
+            .any(|vector| {
+                vector[0].as_u64().or(vector.as_str().map(|text| text.len() as u64)).unwrap_or(0)
+                    == 0
+            })
             .then_some("a vector is empty, or holds something other than numbers"),
     })
 }

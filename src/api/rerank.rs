@@ -1,5 +1,7 @@
 //! Reranking: a score for each document, against one query.
 
+use std::collections::HashSet;
+
 use serde_json::{Value, json};
 
 use super::Protocol;
@@ -34,10 +36,16 @@ fn read_outline(json: &Value, observed: &mut Observed) -> Option<Results> {
         score.zip(item["index"].as_u64())
     };
     let mut ranked: Vec<_> = items.iter().filter_map(scored).collect();
+    let places: HashSet<_> = ranked
+        .iter()
+        .map(|&(_, index)| index)
+        .filter(|&index| index < items.len() as u64)
+        .collect();
     ranked.sort_by(|a, b| b.0.total_cmp(&a.0));
     Some(Results {
         count: items.len() as u64,
         text: ranked.iter().map(|(_, index)| index.to_string()).collect::<Vec<_>>().join(", "),
-        flaw: (ranked.len() < items.len()).then_some("a result lacks its index or its score"),
+        flaw: (places.len() < items.len())
+            .then_some("a document has no result with its index and a score"),
     })
 }

@@ -12,7 +12,7 @@ use crate::config::{Class, Policy, TaskShape, Workload};
 use crate::console::excerpt;
 use crate::error::Result;
 use crate::input::written_age;
-use crate::pin::Pin;
+use crate::pin::{Pin, split_label};
 use crate::plan::Job;
 use crate::record::Run;
 use crate::schedule::PlannedPhase;
@@ -177,7 +177,8 @@ fn faults(run: &Run, now: &Present) -> Option<Trigger> {
 }
 
 fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigger {
-    let is_watched = |field: &str| watched.iter().any(|start| field.starts_with(start));
+    let is_watched =
+        |field: &str| watched.iter().any(|start| split_label(field).1.starts_with(start));
     let fields: Vec<_> = then.fields().filter(|(field, _)| is_watched(field)).collect();
     let short = |field: &dyn ToString| {
         let text = field.to_string();
@@ -185,7 +186,10 @@ fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigge
     };
     let known = fields.iter().filter(|(_, field)| field.value().is_some());
     let is_shown = |field: &str| {
-        name != "sampling" || field.ends_with("temperature") || field.ends_with("max_tokens")
+        split_label(field).0.is_none()
+            && (name != "sampling"
+                || field.ends_with("temperature")
+                || field.ends_with("max_tokens"))
     };
     let tested = known.filter(|(field, _)| is_shown(field)).map(|(field, value)| {
         format!("{} {}", field.rsplit('.').next().unwrap_or(field), short(value))
@@ -194,6 +198,8 @@ fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigge
     let mut trigger = Trigger::new(name, tested.unwrap_or("unknown".to_owned()));
     for (field, before) in fields {
         match (before.value(), now.get(&field)) {
+            (_, None) if let (Some(label), _) = split_label(&field) => trigger
+                .skip(format!("{} was not asked; give --workload and --url", excerpt(label, 60))),
             (None, _) => trigger.skip(format!("{field} was {before}")),
             (_, None) if name == "sampling" && !field.ends_with("server_defaults") => {
                 trigger.skip("give --workload".to_owned())

@@ -61,7 +61,10 @@ impl Step {
         // This is Little's law. A short step can complete calls faster than it was offered them.
         let users = |think_time: Duration| {
             let calls_per_s = completed_per_s?.min(rate.unwrap_or(f64::MAX));
-            Some((calls_per_s * (think_time.as_secs_f64() + warm.e2e_ms?.mean.ms()? / 1e3)) as u64)
+            let users = calls_per_s * (think_time.as_secs_f64() + warm.e2e_ms?.mean.ms()? / 1e3);
+            // The workers of a closed loop are users who do not even think.
+            let workers = run.workload.phases[0].concurrency.filter(|_| rate.is_none());
+            Some((users as u64).max(workers.unwrap_or(0)))
         };
         Ok(Self {
             run: run.name(),

@@ -102,8 +102,10 @@ pub fn limits(bytes: &[u8]) {
 pub fn prompts(bytes: &[u8]) {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("given"), bytes).unwrap();
+    let with = |keys| format!("prompts = {{ file = 'given'{keys} }}\nphase = [{{ burst = 1 }}]");
+    let further = ["", ", own_fields = ['model', 'max_tokens', 'images']", ", endpoint = 'rerank'"];
     for settings in
-        ["prompts.file = 'given'\nphase = [{ burst = 1 }]", "phase = [{ trace = 'given' }]"]
+        &[&further.map(with)[..], &["phase = [{ trace = 'given' }]".to_owned()]].concat()
     {
         let [loaded, surveyed] = [Job::load, Job::survey].map(|read| {
             let job = read(String::new(), workload(settings, folder.path()).unwrap());

@@ -138,6 +138,9 @@ impl<'a> Case<'a> {
         ];
         let causes: Vec<_> = causes.into_iter().flatten().collect();
         let causes = match causes.is_empty() {
+            true if limit.measure.figure.name() == "itl" => {
+                "some chunks arrived together, or the gaps of some answers are unknown".to_owned()
+            }
             true => "the figure is unknown for some answers".to_owned(),
             false => causes.join(", and "),
         };

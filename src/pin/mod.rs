@@ -94,6 +94,11 @@ const IDENTITY: [&str; 7] = [
 /// This stands between the label of a further model or replica and the name of its field.
 const OF: &str = ": ";
 
+/// Splits a field's name into the label of its further model or replica, if any, and the rest.
+pub fn split_label(name: &str) -> (Option<&str>, &str) {
+    name.rsplit_once(OF).map_or((None, name), |(label, field)| (Some(label), field))
+}
+
 /// Fields by their dotted names, such as `model.weights`. The second map holds the pins of further
 /// models and replicas by their labels, and their fields have names like `replica 1: model.weights`.
 #[derive(Clone, Debug, Default)]

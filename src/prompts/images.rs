@@ -55,14 +55,19 @@ fn read(path: &Path) -> Result<Vec<u8>, String> {
 }
 
 fn data_url(bytes: &[u8]) -> Result<String, String> {
-    let (kind, last_marker): (_, &[u8]) = match imagesize::image_type(bytes) {
-        Ok(ImageType::Png) => ("png", b"IEND"),
-        Ok(ImageType::Jpeg) => ("jpeg", b"\xff\xd9"),
-        Ok(ImageType::Gif) => ("gif", b";"),
-        Ok(ImageType::Webp) => ("webp", b"VP8"),
+    let holds = |marker: &[u8]| memchr::memmem::rfind(bytes, marker).is_some();
+    let riff_length =
+        bytes.get(4..).and_then(<[u8]>::first_chunk).map(|&length| u32::from_le_bytes(length));
+    let (kind, is_whole) = match imagesize::image_type(bytes) {
+        Ok(ImageType::Png) => ("png", holds(b"IEND")),
+        Ok(ImageType::Jpeg) => ("jpeg", holds(b"\xff\xd9")),
+        Ok(ImageType::Gif) => ("gif", bytes.ends_with(b";")),
+        Ok(ImageType::Webp) => {
+            ("webp", riff_length.is_some_and(|length| u64::from(length) + 8 <= bytes.len() as u64))
+        }
         _ => return Err("it is not a PNG, JPEG, GIF or WebP file".to_owned()),
     };
-    if imagesize::blob_size(bytes).is_err() || memchr::memmem::rfind(bytes, last_marker).is_none() {
+    if imagesize::blob_size(bytes).is_err() || !is_whole {
         return Err("it is cut short or damaged".to_owned());
     }
     Ok(format!("data:image/{kind};base64,{}", BASE64_STANDARD.encode(bytes)))

@@ -155,7 +155,12 @@ impl Recording {
         let mut open = lock(&self.open);
         if let Some(mut record) = open.stragglers.remove(&(attempt.call, attempt.number)) {
             end(&mut record);
-            let straggler = Straggler { place: self.place(work), attempt: record };
+            let straggler = Straggler {
+                place: self.place(work),
+                attempt: record,
+                replica: sent.and_then(|sent| *lock(&sent.replica)).filter(|_| self.has_replicas),
+                model: None,
+            };
             return self.write(Record::Straggler(straggler.into()));
         }
         let Some(call) = open.calls.get_mut(&attempt.call) else { return };

@@ -149,6 +149,11 @@ pub struct Straggler {
     pub place: Place,
     #[serde(flatten)]
     pub attempt: AttemptRecord,
+    /// These say where it was sent. Each is left out if there is only one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub replica: Option<usize>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub model: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

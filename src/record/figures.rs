@@ -8,7 +8,7 @@ use crate::terms::Outcome;
 use crate::units::micros;
 
 /// No server decodes one stream faster than this. Closer chunks were buffered and read together.
-const FASTEST_TOKEN_US: u64 = 200;
+pub const FASTEST_TOKEN_US: u64 = 200;
 /// Fewer tokens than this may arrive together by chance, or from one step of speculative decoding.
 const LEAST_BUFFERED_TOKENS: u64 = 4;
 /// A server's parser may split a token, such as one that ends the reasoning, into two chunks.

@@ -24,7 +24,7 @@ pub use events::{
     ColdMethod, Effort, FaultMethod, FaultRecord, ModelLoad, Outlook, PredictedRange, RunEnd,
     RunEvent,
 };
-pub use figures::Figures;
+pub use figures::{FASTEST_TOKEN_US, Figures};
 pub use header::*;
 pub use join::Join;
 pub use messages::Messages;

@@ -48,10 +48,8 @@ pub async fn connect(
             }
             found => found?,
         };
-        // Chat and completions on the only server need no request of their own: the load shows it.
-        let is_unusual = |class: &&&Class| {
-            destinations.len() > 1 || !matches!(class.api, Api::Chat | Api::Completions)
-        };
+        // Chat on the only server needs no request of its own, as its route was found already.
+        let is_unusual = |class: &&&Class| destinations.len() > 1 || class.api != Api::Chat;
         for class in classes.iter().filter(is_unusual) {
             require_api(&server, class, workload).await?;
         }

@@ -117,6 +117,24 @@ fn embeddings_beside_chat_go_in_batches_and_take_no_figure_from_chat() {
 }
 
 #[test]
+fn results_that_hold_no_vector_or_score_one_document_twice_are_no_answer() {
+    let twice = json!({ "index": 0, "relevance_score": 1 });
+    let cases = [
+        ("embeddings", json!({ "error": "out of memory" }), 0),
+        ("embeddings", json!({ "embedding": "" }), 0),
+        ("embeddings", json!({ "embedding": {} }), 0),
+        ("embeddings", json!({ "embedding": "AACAPw".repeat(99) }), 1),
+        ("rerank", twice, 0),
+    ];
+    for (api, item, completed) in cases {
+        let route = if api == "rerank" { "/v1/rerank" } else { "/v1/embeddings" };
+        let server = offering(route, move |_, reply| reply.json(json!({ "data": [item, item] })));
+        let run = format!("run -u {} --endpoint {api} --batch 2 --burst 1 {ONCE}", server.url);
+        assert_eq!(Sandbox::new().summary_of(&run)["warm"]["completed"], completed, "{run}");
+    }
+}
+
+#[test]
 fn a_batch_that_lacks_a_vector_or_holds_a_nan_or_an_error_is_no_answer() {
     let server = offering("/v1/embeddings", |request, reply| match request.number {
         _ if !request.is_measured() => reply.json(vectors(inputs(request), json!(1))),
@@ -226,6 +244,10 @@ fn every_api_runs_against_serve_through_a_gateway_and_in_the_simulation() {
                     "{folder} {api}"
                 );
                 assert!(number(&stats["prompt_tokens"]) > 0.0);
+                assert!(
+                    name != "via" || stats["answers"]["cut_off"] == json!(tokens.map(|_| calls)),
+                    "{folder} {api}"
+                );
             }
         }
     }

@@ -138,10 +138,12 @@ fn retries_take_the_other_replicas_down_and_the_cure_does_not() {
     assert_eq!(recovered, [false, true]);
     // A call that an outer layer gave up on still counts against the replica that had it.
     let storm = sandbox.report("runs/stacked");
-    assert_eq!(
-        of_each(&storm["replicas"], "calls").iter().sum::<f64>(),
-        number(&storm["warm"]["calls"])
-    );
+    for figure in ["calls", "attempts", "executions"] {
+        assert_eq!(
+            of_each(&storm["replicas"], figure).iter().sum::<f64>(),
+            number(&storm["warm"][figure])
+        );
+    }
     assert!(storm["verdict"].as_str().unwrap().contains("the outage of replica 2"));
 }
 
@@ -206,6 +208,11 @@ fn a_class_goes_to_its_own_server_which_is_pinned_too() {
     );
     assert!(!sandbox.everything_in("run").contains("hunter22"));
     *counted.lock().unwrap() = 8;
+    let retest = format!("retest run --url {}", main.url);
+    sandbox.expect(0, &retest).prints(&["server of search was not asked"]);
+    sandbox
+        .expect(1, &format!("{retest} --workload w.toml"))
+        .prints(&["server of search: tokenizer.fingerprint was"]);
     sandbox
         .expect(4, "run w.toml")
         .complains(&["server of search: tokenizer.fingerprint pinned 7 tokens found 8 tokens"]);

@@ -98,3 +98,20 @@ fn capacity_is_told_in_users_from_flags_alone() {
     assert!((29.0..=30.0).contains(&number(&found["capacity"]["users"])));
     assert_says(found["verdict"].as_str().unwrap(), &["users who each think for 29"]);
 }
+
+#[test]
+fn holding_chunks_back_does_not_pass_a_limit_on_the_median_gap() {
+    let server = Mock::start(|_, reply| {
+        reply.begin();
+        for token in 0..20 {
+            pause(if token % 5 == 0 { 60 } else { 0 });
+            reply.token("a ");
+        }
+        reply.finish(json!({ "usage": { "prompt_tokens": 900, "completion_tokens": 20 } }));
+    });
+    let sandbox = Sandbox::new();
+    let warm =
+        sandbox.summary_of(&format!("run -u {} --calls 3 {ONCE}", server.url))["warm"].take();
+    assert!(number(&warm["itl_ms"]["p50"]) < 5.0);
+    sandbox.expect(3, "gate run --limit 'itl.p50 < 5ms'").prints(&["chunks arrived together"]);
+}

@@ -10,7 +10,7 @@ use crate::record::Observed;
 
 /// A batch of 2,048 results takes a tenth of this. A larger outline is not read.
 const LARGEST_OUTLINE: usize = 1 << 20;
-/// A longer text, such as a document or a vector in base64, is left empty.
+/// A longer text, such as a document or a vector in base64, is replaced by `+`.
 const LONGEST_TEXT: usize = 64;
 
 /// Copies the server's counts to `Observed`. Returns `None` for a shape that is not known.
@@ -73,6 +73,7 @@ impl Outline {
         let (is_full, is_inner) = (self.kept.len() - from >= LONGEST_TEXT, self.lists > 1);
         if is_end && is_full {
             self.kept.truncate(from);
+            self.kept.extend((!is_inner).then_some(b'+'));
         }
         self.kept.extend((!is_inner && (is_end || !is_full)).then_some(byte));
         self.text_from = (!is_end).then_some(from);
@@ -114,7 +115,7 @@ mod tests {
             "usage": { "prompt_tokens": 7 },
         });
         let expected = json!({
-            "data": [{ "embedding": [3], "text": "a \"]\\" }, { "embedding": [0], "text": "" }, [3]],
+            "data": [{ "embedding": [3], "text": "a \"]\\" }, { "embedding": [0], "text": "+" }, [3]],
             "usage": { "prompt_tokens": 7 },
         });
         for size in [1, 2, 7, 1000] {

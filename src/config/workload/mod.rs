@@ -210,7 +210,7 @@ impl Workload {
             class.refuse_unfit_settings(workload.origin(if class.name.is_some() {
                 "class"
             } else {
-                "prompts"
+                "prompts.batch"
             }))?;
         }
         fault::require_replicas(&workload.faults, workload.pool_size(), workload.origin("fault"))?;

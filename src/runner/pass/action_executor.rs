@@ -109,10 +109,15 @@ impl<'a> ActionExecutor<'a> {
                     ..AttemptRecord::begun(micros(due), micros(now), retried_by)
                 };
                 match is_straggler {
-                    true => drop(
-                        self.stragglers
-                            .insert(id, Straggler { place: self.place(arrival), attempt: record }),
-                    ),
+                    true => drop(self.stragglers.insert(
+                        id,
+                        Straggler {
+                            place: self.place(arrival),
+                            attempt: record,
+                            replica: None,
+                            model: self.model_of(arrival),
+                        },
+                    )),
                     false => self.calls.entry(arrival.call).or_default().push(Attempt {
                         id,
                         record,
@@ -130,15 +135,17 @@ impl<'a> ActionExecutor<'a> {
                 let end = |record: &mut AttemptRecord| {
                     end_attempt(record, at, outcome, served, has_gateway, execution, &self.secrets)
                 };
+                let replica =
+                    execution.and_then(|one| self.pass.target.recorded(&one.destination).0);
                 if let Some(mut straggler) = self.stragglers.remove(&id) {
+                    straggler.replica = replica;
                     end(&mut straggler.attempt);
                     return Some(PassEvent::Straggler(straggler.into()));
                 }
                 let attempt =
                     self.calls.get_mut(&call)?.iter_mut().rev().find(|attempt| attempt.id == id)?;
                 attempt.seen = end(&mut attempt.record);
-                attempt.replica =
-                    execution.and_then(|one| self.pass.target.recorded(&one.destination).0);
+                attempt.replica = replica;
                 let is_answered = outcome.is_answer();
                 attempt.answer = execution.filter(|_| is_answered).map(|one| one.observer.answer());
             }
@@ -227,6 +234,10 @@ impl<'a> ActionExecutor<'a> {
         });
     }
 
+    fn model_of(&self, arrival: Arrival) -> Option<String> {
+        self.pass.target.recorded(&self.pass.destination(arrival, 0)).1
+    }
+
     fn place(&self, arrival: Arrival) -> Place {
         Place {
             repeat: self.pass.repeat,
@@ -288,7 +299,7 @@ impl<'a> ActionExecutor<'a> {
             context: CallContext {
                 turn: arrival.turn,
                 replica,
-                model: self.pass.target.recorded(&self.pass.destination(arrival, 0)).1,
+                model: self.model_of(arrival),
                 task: arrival.task,
                 max_tokens: prompt.max_tokens(),
                 estimated_prompt_tokens: self

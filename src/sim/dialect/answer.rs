@@ -163,7 +163,7 @@ impl AnswerWriter {
             Style::Messages => vec![self.message(Some(usage))],
             Style::Responses if self.streams => vec![
                 json!({ "type": "response.output_item.done", "output_index": 0, "item": self.output_item(true) }),
-                json!({ "type": "response.completed", "response": self.response(now, Some(usage)) }),
+                json!({ "type": format!("response.{}", self.last_status()), "response": self.response(now, Some(usage)) }),
             ],
             Style::Responses => vec![self.response(now, Some(usage))],
             Style::Embeddings | Style::OllamaEmbed | Style::Rerank => {
@@ -301,7 +301,8 @@ impl AnswerWriter {
             "object": "response",
             "created_at": now.timestamp(),
             "model": self.model,
-            "status": if usage.is_some() { "completed" } else { "in_progress" },
+            "status": if usage.is_some() { self.last_status() } else { "in_progress" },
+            "incomplete_details": usage.filter(|_| self.reaches_limit).map(|_| json!({ "reason": "max_output_tokens" })),
             "output": Vec::from_iter(usage.map(|_| self.output_item(true))),
             "usage": usage.map(|_| json!({
                 "input_tokens": input,
@@ -313,12 +314,16 @@ impl AnswerWriter {
         })
     }
 
+    fn last_status(&self) -> &'static str {
+        if self.reaches_limit { "incomplete" } else { "completed" }
+    }
+
     fn output_item(&self, is_whole: bool) -> Value {
         json!({
             "id": self.id("msg_"),
             "type": "message",
             "role": "assistant",
-            "status": if is_whole { "completed" } else { "in_progress" },
+            "status": if is_whole { self.last_status() } else { "in_progress" },
             "content": Vec::from_iter(is_whole.then(|| output_text(&self.text))),
         })
     }
