@@ -63,6 +63,16 @@ fn opens_inline_command(text: &str) -> bool {
     after.is_some_and(|rest| rest.trim_start_matches(char::is_alphabetic).starts_with('['))
 }
 
+/// Quotes a text for a shell, unless it needs no quotes.
+pub fn shell_word(text: &str) -> String {
+    let is_plain = |symbol: char| symbol.is_ascii_alphanumeric() || "/._-".contains(symbol);
+    if text.chars().all(is_plain) {
+        text.to_owned()
+    } else {
+        format!("'{}'", text.replace('\'', r"'\''"))
+    }
+}
+
 /// Puts outside text on one line, so that it cannot pose as a line of stormgauge's own output, and
 /// cuts it after `limit` characters.
 pub fn excerpt(text: &str, limit: usize) -> String {

@@ -17,6 +17,7 @@ mod fit;
 #[doc(hidden)]
 pub mod fuzzing;
 mod gate;
+mod history;
 mod http;
 mod import;
 mod inject;

@@ -38,6 +38,7 @@ const LAYERS: &[(&str, &str)] = &[
     ("fit", "input config schedule record analysis sim"),
     ("plan", "* -http -backend -telemetry"),
     ("archive", "* -http -backend -telemetry"),
+    ("history", "input config schedule record analysis compare gate archive"),
     ("runner", "*"),
     ("proxy", "* -runner"),
     ("find", "* -proxy"),

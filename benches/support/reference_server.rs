@@ -22,7 +22,7 @@ const STREAM_HEAD: &str =
 static LOG: Mutex<Option<Log>> = Mutex::new(None);
 
 struct Log {
-    /// The time and CPU 1's idle seconds at two moments: when the first request arrived, and when
+    /// The time and the generator's CPU seconds at two moments: when the first request arrived, and when
     /// the number of open requests last fell to zero.
     span: [(Instant, f64); 2],
     arrivals_ms: Vec<f64>,
@@ -150,7 +150,7 @@ fn note(change: impl FnOnce(&mut Log)) {
 
 impl Log {
     fn new(now: Instant) -> Self {
-        let span = [(now, generator_idle_s()); 2];
+        let span = [(now, generator_cpu_s()); 2];
         Self {
             span,
             arrivals_ms: Vec::new(),
@@ -169,8 +169,9 @@ impl Log {
 
     fn leave(&mut self) {
         self.open = self.open.saturating_sub(1);
-        if self.open == 0 {
-            self.span[1] = (Instant::now(), generator_idle_s());
+        // Reading the CPU time takes milliseconds, so a load that often has no open call is spared it.
+        if self.open == 0 && self.span[1].0.elapsed() > Duration::from_millis(500) {
+            self.span[1] = (Instant::now(), generator_cpu_s());
         }
     }
 }
@@ -184,7 +185,7 @@ fn truth(mut log: Log) -> Value {
         || (0..).zip(&log.arrivals_ms).map(|(place, at)| at - f64::from(place) * step_ms);
     let usual = percentile(off_grid().collect(), 50).unwrap_or(0.0);
     let jitter = percentile(off_grid().map(|off| (off - usual).abs()).collect(), 99);
-    let [(began, idle_then), (ended, idle_now)] = log.span;
+    let [(_, cpu_then), (_, cpu_now)] = log.span;
     json!({
         "requests": calls,
         "tokens": log.tokens,
@@ -193,7 +194,7 @@ fn truth(mut log: Log) -> Value {
         "arrival_jitter_p99_ms": jitter,
         "ttft_p50_ms": percentile(log.first_tokens_ms.clone(), 50),
         "ttft_p99_ms": percentile(mem::take(&mut log.first_tokens_ms), 99),
-        "client_cpu_s": (ended - began).as_secs_f64() - (idle_now - idle_then),
+        "client_cpu_s": cpu_now - cpu_then,
     })
 }
 
@@ -206,13 +207,18 @@ fn millis(time: Duration) -> f64 {
     time.as_secs_f64() * 1e3
 }
 
-/// Returns the seconds that CPU 1 has been idle. Linux counts idle time exactly but only samples
-/// busy time, so the generator's CPU time is taken as elapsed time minus idle time.
-fn generator_idle_s() -> f64 {
-    let all = fs::read_to_string("/proc/stat").unwrap_or_default();
-    let own = all.lines().find_map(|line| line.strip_prefix("cpu1 ")).unwrap_or_default();
-    match own.split(' ').map_while(|ticks| ticks.parse().ok()).collect::<Vec<f64>>()[..] {
-        [_, _, _, idle, waiting, _, _, stolen, ..] => (idle + waiting + stolen) / 100.0,
-        _ => f64::NAN,
-    }
+/// Returns the CPU seconds of all processes that may run only on CPU 1: the generator's, and that
+/// core's own kernel threads. The scheduler counts a process's time exactly. A core's busy and idle
+/// times may be only sampled, which misreads a load as regular as this one by up to nine times.
+fn generator_cpu_s() -> f64 {
+    let of_process = |process: fs::DirEntry| {
+        let read = |name| fs::read_to_string(process.path().join(name)).ok();
+        read("status").filter(|status| status.contains("Cpus_allowed_list:\t1\n"))?;
+        let stat = read("stat")?;
+        // These are the user's and the kernel's time, and the same of children that have ended.
+        let ticks = stat.rsplit_once(") ")?.1.split(' ').skip(11).take(4);
+        ticks.map(|ticks| ticks.parse::<f64>().ok()).sum::<Option<f64>>()
+    };
+    fs::read_dir("/proc").into_iter().flatten().flatten().filter_map(of_process).sum::<f64>()
+        / 100.0
 }

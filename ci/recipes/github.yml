@@ -1,4 +1,4 @@
-# Copy this to .github/workflows/, and gate.sh to ci/. The runner needs stormgauge on its PATH.
+# Copy this to .github/workflows/. In `uses`, put the repository and the commit of your stormgauge.
 name: stormgauge
 
 on:
@@ -22,14 +22,12 @@ jobs:
           persist-credentials: false
 
       # The checkout is the merge commit, so its first parent, HEAD^1, is the target branch.
-      - name: Run before and after, and gate
-        run: ci/gate.sh workloads/latency-gate.toml HEAD^1
-        env:
-          STORMGAUGE_SIGNING_KEY: ${{ secrets.STORMGAUGE_SIGNING_KEY }} # optional
-
-      - name: Show the result
-        if: ${{ !cancelled() && hashFiles('stormgauge-results/gate.md') != '' }}
-        run: cat stormgauge-results/gate.md >>"$GITHUB_STEP_SUMMARY"
+      - uses: OWNER/stormgauge@COMMIT
+        with:
+          workload: workloads/latency-gate.toml
+          base: HEAD^1
+          budget: 15m
+          signing-key: ${{ secrets.STORMGAUGE_SIGNING_KEY }} # optional
 
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

@@ -12,6 +12,8 @@ stormgauge:
   variables:
     # The base commit must be in the clone.
     GIT_DEPTH: "0"
+    # The two sides take turns until the limits are decided, for at most this long.
+    STORMGAUGE_BUDGET: 15m
   script:
     # A merged-results pipeline also holds the target branch's newer commits, so its baseline must too.
     - ci/gate.sh workloads/latency-gate.toml "${CI_MERGE_REQUEST_TARGET_BRANCH_SHA:-$CI_MERGE_REQUEST_DIFF_BASE_SHA}"

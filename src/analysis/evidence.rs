@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::by_prompt::PromptTally;
 use super::clients::Clients;
 use super::demand::DemandTally;
 use super::drift::{Drift, Executions, Overload};
@@ -67,6 +68,7 @@ pub struct Evidence<'a> {
     pub after_surge: BTreeMap<Repeat, Vec<(u64, bool)>>,
     latest_totals: BTreeMap<(Repeat, Option<usize>), Totals>,
     energy: Counters,
+    pub by_prompt: BTreeMap<usize, PromptTally>,
 }
 
 impl<'a> Evidence<'a> {
@@ -91,7 +93,8 @@ impl<'a> Evidence<'a> {
             unavailable: BTreeMap::new(),
             warnings: wholeness.warning().into_iter().collect(),
             wholeness,
-            end: (RunEnd::CutOff, None),
+            end: (if run.is_paused { RunEnd::Finished } else { RunEnd::CutOff }, None),
+            by_prompt: BTreeMap::new(),
             oddities: Oddities::default(),
             simulated_work: None,
             tested: Tested::planned(run),
@@ -334,6 +337,9 @@ impl<'a> Evidence<'a> {
                 tally.quality.add(call, &grade);
             },
         );
+        if repeat.state == CacheState::Warm && self.run.header.checks_sha256.is_some() {
+            self.by_prompt.entry(call.prompt).or_default().add(&grade);
+        }
         if figures.is_some() {
             let (is_timely, is_correct) = (is_timely == Some(true), grade.passed() == Some(true));
             self.timeline(repeat, call.ended_us)?.add_done(

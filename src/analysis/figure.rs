@@ -5,6 +5,7 @@ use serde::Serialize;
 use super::Stats;
 use super::energy::Energy;
 use super::worst::{self, Setting, Way};
+use crate::config::Class;
 use crate::record::Figures;
 use crate::terms::Outcome;
 use crate::units::{figure, time_ms};
@@ -81,6 +82,12 @@ static PROMPT_PACE: Clock = Clock {
     source: "prompt_tokens_per_s_per_user",
 };
 
+/// No limit names this time either. `prefill_cost` is taken from it.
+static PREFILL_PACE: Clock =
+    Clock { name: "prefill_pace", pick: |call| call.prefill_pace_us, source: "prompt_tokens" };
+/// The fastest calls had the server most to themselves, so a cost is taken at this percentile.
+const UNHINDERED: Statistic = Statistic::Percentile(10_000);
+
 static CLOCKS: [Clock; 13] = {
     const fn clock(
         name: &'static str,
@@ -109,7 +116,7 @@ static CLOCKS: [Clock; 13] = {
     ]
 };
 
-static AMOUNTS: [Amount; 20] = {
+static AMOUNTS: [Amount; 22] = {
     use Way::{Down, Up};
     const fn number(
         name: &'static str,
@@ -180,7 +187,15 @@ static AMOUNTS: [Amount; 20] = {
             |stats| stats.rates.prompt_tokens_per_s,
             |stats, _| worst::tokens_per_s(stats, stats.gaps.tokens.prompt),
         ),
-        // These two are taken from the ranks of a time: see `Figure::pace`.
+        // These four are taken from the ranks of a time: see `Figure::pace`.
+        Amount {
+            unit: Unit::Ms,
+            ..number("prefill_cost", PREFILL_PACE.source, Some(Down), |_| None, |_, _| None)
+        },
+        Amount {
+            unit: Unit::Ms,
+            ..number("decode_cost", "tpot_ms", Some(Down), |_| None, |_, _| None)
+        },
         number("output_tokens_per_s_per_user", "tpot_ms", Some(Up), |_| None, |_, _| None),
         number("prompt_tokens_per_s_per_user", PROMPT_PACE.source, Some(Up), |_| None, |_, _| None),
         number(
@@ -396,13 +411,18 @@ impl Figure {
         matches!(self, Self::Time(clock, _) if clock.source == "itl_ms")
     }
 
-    /// If the figure is a speed for each user, returns the median time that it is the inverse of, and
-    /// the tokens that this time is for.
-    pub(super) fn pace(self) -> Option<(Self, f64)> {
+    /// If the figure is a cost or a speed for each user, returns the time that it is taken from. A
+    /// speed is the inverse of that time, and also has the tokens that the time is for.
+    pub(super) fn pace(self) -> Option<(Self, Option<f64>)> {
         match self.name() {
-            "output_tokens_per_s_per_user" => Some((Self::named("tpot.p50")?, 1.0)),
+            "prefill_cost" => Some((Self::Time(&PREFILL_PACE, UNHINDERED), None)),
+            "decode_cost" => Some((
+                Self::Time(CLOCKS.iter().find(|clock| clock.name == "tpot")?, UNHINDERED),
+                None,
+            )),
+            "output_tokens_per_s_per_user" => Some((Self::named("tpot.p50")?, Some(1.0))),
             "prompt_tokens_per_s_per_user" => {
-                Some((Self::Time(&PROMPT_PACE, Statistic::Percentile(50_000)), 1000.0))
+                Some((Self::Time(&PROMPT_PACE, Statistic::Percentile(50_000)), Some(1000.0)))
             }
             _ => None,
         }
@@ -443,9 +463,15 @@ impl Clock {
         matches!(self.name, "ttft" | "first_answer" | GAPS | "longest_gap" | "prompt_pace")
     }
 
+    pub fn applies_to(&self, class: &Class) -> bool {
+        (class.streams || !self.needs_stream())
+            && (class.api.generates_tokens() || !self.needs_output())
+    }
+
     /// Embeddings and rerank have no such time, so their calls do not count for it.
     pub fn needs_output(&self) -> bool {
-        self.needs_stream() || matches!(self.name, "queue_wait" | "prefill" | "decode" | "tpot")
+        self.needs_stream()
+            || matches!(self.name, "queue_wait" | "prefill" | "decode" | "tpot" | "prefill_pace")
     }
 }
 

@@ -1,5 +1,8 @@
 //! Computes a figure's value in each repeat. Statistical tests treat a repeat as one sample.
 
+use std::collections::BTreeMap;
+
+use super::by_prompt::PromptTally;
 use super::evidence::Evidence;
 use super::figure::Figure;
 use super::lengths::{Lengths, Shorter};
@@ -8,7 +11,8 @@ use super::worst::{self, Setting};
 use super::{Measure, Point, Recovery, Stats, Summary};
 use crate::error::Result;
 use crate::record::{CallRecord, Run, Wholeness};
-use crate::terms::Repeat;
+use crate::terms::{CacheState, Repeat};
+use crate::units::seconds;
 
 /// Holds at least one point, in the order of the repeats, or the reason why the figure is unknown.
 pub type Values = Result<Vec<Point>, String>;
@@ -20,6 +24,10 @@ pub struct Measured<'a> {
     pub shorter: Option<String>,
     /// Says how drift made the storm milder than it was planned, if it did.
     pub eased_storm: Option<String>,
+    /// The warm repeats took this long together.
+    pub warm_s: f64,
+    /// Counts how the warm calls of each prompt fared, if any answers are checked.
+    pub by_prompt: BTreeMap<usize, PromptTally>,
     readings: Vec<(Measure, Reading)>,
     lengths: Lengths,
 }
@@ -60,6 +68,11 @@ impl<'a> Measured<'a> {
         let outran_surge = eased_storm.is_some();
         let shorter = baseline.and_then(|it| Shorter::find(&it.lengths, &lengths, &run.workload));
         let mut readings = sweep.read(measures, &summary, outran_surge);
+        let warm =
+            sweep.evidence.timelines.iter().filter(|(repeat, _)| repeat.state == CacheState::Warm);
+        let warm_s =
+            warm.map(|(_, spans)| seconds(spans.latest_us.saturating_sub(spans.start_us))).sum();
+        let by_prompt = std::mem::take(&mut sweep.evidence.by_prompt);
         let mut wholeness = sweep.into_wholeness();
 
         for allows_shorter in [false, true].into_iter().filter(|_| has_blanks || shorter.is_some())
@@ -84,7 +97,7 @@ impl<'a> Measured<'a> {
         for (_, reading) in of_energy.filter(|_| shorter.is_some()) {
             reading.worst = Err("shorter answers take less energy".to_owned());
         }
-        Ok(Self { run, summary, shorter, eased_storm, readings, lengths })
+        Ok(Self { run, summary, shorter, eased_storm, warm_s, by_prompt, readings, lengths })
     }
 
     pub fn seen(&self, measure: Measure) -> Option<&[Point]> {

@@ -1,5 +1,6 @@
 //! Computes a run's summary from its records. No server is needed.
 
+mod by_prompt;
 mod clients;
 mod demand;
 mod distribution;
@@ -40,6 +41,7 @@ use std::collections::BTreeMap;
 use schemars::JsonSchema;
 use serde::{Serialize, Serializer};
 
+pub use by_prompt::PromptTally;
 pub use clients::Client;
 pub use distribution::{Curve, Distribution, Latency};
 pub use energy::Energy;
@@ -48,7 +50,7 @@ pub use figure::{Figure, Unit};
 pub use generator::{Generator, TOLERATED_DELAY_MS};
 pub use measure::{Among, Measure, Point, Value};
 pub use measured::{Measured, Reading};
-pub use paired::{Change, FEWEST_PAIRS, Finding, Paired};
+pub use paired::{Change, FEWEST_PAIRS, Finding, Looks, Paired};
 pub use parts::Part;
 pub use quality::{Answers, Grade, Rulings};
 pub use recovery::{Aftermath, Milestones, Recovery, doubts as recovery_doubts};

@@ -50,8 +50,7 @@ impl Rankings {
         let (repeat, figures) = (call.place.repeat, call.figures());
         for (&(slice, among, _), (clock, repeats)) in &mut self.0 {
             if !slice.holds(repeat.state, (Some(phase), Some(class)))
-                || (clock.needs_stream() && !own.streams)
-                || (clock.needs_output() && !own.api.generates_tokens())
+                || !clock.applies_to(own)
                 || (among == Among::NotRefused && call.outcome == Outcome::Refused)
             {
                 continue;
@@ -70,6 +69,7 @@ impl Rankings {
     pub fn point(&self, measure: Measure, repeat: Repeat, at_worst: bool) -> Option<Point> {
         if let Some((figure, tokens)) = measure.figure.pace() {
             let time = self.point(Measure { figure, ..measure }, repeat, at_worst)?;
+            let Some(tokens) = tokens else { return Some(time) };
             return (time.value > 0.0).then(|| Point::exact(tokens * 1e3 / time.value, time.base));
         }
         let Figure::Time(clock, statistic) = measure.figure else { return None };

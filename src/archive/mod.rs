@@ -93,7 +93,24 @@ pub fn verify(folder: &Path, signers: &Signers) -> Result<Verified> {
     }
 }
 
-fn signer_of(manifest: &[u8], signature: &[u8], signers: &Signers) -> Result<String, String> {
+/// Says how a signed folder's signature fails to fit its list of hashes, whoever made it.
+pub fn forgery(folder: &Path) -> Option<String> {
+    signed_list(folder).and_then(|[manifest, signature]| signing_key(&manifest, &signature)).err()
+}
+
+/// Returns who signed a folder's list of hashes. It does not hold the files to that list.
+pub fn signer(folder: &Path, signers: &Signers) -> Result<String, String> {
+    signed_list(folder).and_then(|[manifest, signature]| signer_of(&manifest, &signature, signers))
+}
+
+fn signed_list(folder: &Path) -> Result<[Vec<u8>; 2], String> {
+    let read = |name| {
+        read_small(&folder.join(name)).map_err(|cause| format!("{name} cannot be read: {cause}"))
+    };
+    Ok([read(MANIFEST)?, read(SIGNATURE)?])
+}
+
+fn signing_key(manifest: &[u8], signature: &[u8]) -> Result<PublicKey, String> {
     let signature = SshSig::from_pem(signature).map_err(|_| format!("{SIGNATURE} is damaged"))?;
     if signature.namespace() != NAMESPACE {
         return Err(format!("{SIGNATURE} was made for another namespace than `{NAMESPACE}`"));
@@ -102,6 +119,11 @@ fn signer_of(manifest: &[u8], signature: &[u8], signers: &Signers) -> Result<Str
     key.verify(NAMESPACE, manifest, &signature).map_err(|_| {
         format!("the signature does not fit {MANIFEST}: one of the two has changed")
     })?;
+    Ok(key)
+}
+
+fn signer_of(manifest: &[u8], signature: &[u8], signers: &Signers) -> Result<String, String> {
+    let key = signing_key(manifest, signature)?;
     // Anyone can sign with a key of their own, so the key must also be among the trusted signers.
     let fingerprint = key.fingerprint(HashAlg::Sha256);
     match signers.owner_of(key.key_data()) {

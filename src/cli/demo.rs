@@ -45,7 +45,15 @@ fn show(out: &Path) -> Result<()> {
     let arms = arms(&jobs, &policies, out)?;
     console::result(INTRODUCTION)?;
     let simulation = Some(ServerProfile::named(KEEPS_ABANDONED_WORK)?);
-    let plan = Plan { jobs, arms, allow_drift: false, simulation, sharding: None, metrics: None };
+    let plan = Plan {
+        jobs,
+        arms,
+        allow_drift: false,
+        simulation,
+        sharding: None,
+        metrics: None,
+        until_decided: None,
+    };
     carry_out(plan, |run, summary, _| console::result(&render::brief(run, summary)))?;
     console::result(&format!("\n{NEXT}"))
 }

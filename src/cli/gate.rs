@@ -4,25 +4,30 @@ use std::path::PathBuf;
 
 use crate::analysis::Finding;
 use crate::archive::{self, Signers};
+use crate::config::Workload;
 use crate::error::{Error, Exit, Result};
 use crate::gate::{Gate, Limit};
+use crate::history::{Baseline, History};
 use crate::input::{Node, Origin};
 use crate::record::Run;
 use crate::{console, files, render};
 
 #[derive(clap::Args)]
-#[command(after_help = AFTER_HELP)]
+#[command(after_help = AFTER_HELP, group = clap::ArgGroup::new("against"))]
 pub struct Args {
     /// The run to judge
     run: PathBuf,
     /// The run that signed limits are relative to; its workload's limits are the ones used
-    #[arg(long, value_name = "RUN")]
+    #[arg(long, value_name = "RUN", group = "against")]
     baseline: Option<PathBuf>,
+    /// An archive of earlier runs, which gives the baseline and the noise between runs
+    #[arg(long, value_name = "DIR", group = "against")]
+    history: Option<PathBuf>,
     /// A limit, in place of all the workload's; repeat it for several
     #[arg(long, value_name = "EXPR")]
     limit: Vec<String>,
     /// Refuse a baseline that is not signed by a key in this file
-    #[arg(long, value_name = "ALLOWED_SIGNERS", requires = "baseline")]
+    #[arg(long, value_name = "ALLOWED_SIGNERS", requires = "against")]
     signers: Option<PathBuf>,
     /// For a stored baseline: how much separate runs of one set-up differ, such as 3%
     #[arg(long, value_name = "SHARE", requires = "baseline")]
@@ -48,6 +53,7 @@ enum Format {
 const AFTER_HELP: &str = "\
 Examples:
   stormgauge gate reports/after --baseline reports/before --limit 'ttft.p95 < +10%'
+  stormgauge gate reports/tonight --history reports --limit 'ttft.p95 < +10%'
   stormgauge gate reports/after --limit recovered --limit 'e2e.p95{phase=after} < 2s'
 
 Exit codes:
@@ -56,14 +62,31 @@ Exit codes:
 pub fn execute(args: &Args) -> Result<Exit> {
     let tau = args.tau.as_deref().map(|tau| Node::from_flag("--tau", tau).percent(0.0..=100.0));
     let tau = tau.transpose()?.map(|percent| percent / 100.0);
-    if let Some((baseline, signers)) = args.baseline.as_ref().zip(args.signers.as_ref()) {
-        let verified = archive::verify(baseline, &Signers::load(signers)?)?;
+    let signers = args.signers.as_deref().map(Signers::load).transpose()?;
+    if let Some((baseline, signers)) = args.baseline.as_ref().zip(signers.as_ref()) {
+        let verified = archive::verify(baseline, signers)?;
         console::progress(format_args!("The baseline is signed by {}", verified.signer));
     }
     let run = Run::open(&args.run)?;
-    let baseline = args.baseline.as_deref().map(Run::open).transpose()?;
-    let limits = args.limits(&run, baseline.as_ref())?;
+    let (baseline, limits, note) = match &args.history {
+        Some(folder) => {
+            let earlier = Baseline::find(&History::read(folder, signers.as_ref())?, &run, folder)?;
+            let mut limits = limits(&args.limit, &run.workload, Some(&earlier.latest().workload))?;
+            let (baseline, note) = earlier.choose(&mut limits)?;
+            let unsigned = signers
+                .is_none()
+                .then_some(". Its signature was not asked for; give --signers for that");
+            (Some(baseline), limits, Some(note + unsigned.unwrap_or_default()))
+        }
+        None => {
+            let baseline = args.baseline.as_deref().map(Run::open).transpose()?;
+            let limits =
+                limits(&args.limit, &run.workload, baseline.as_ref().map(|run| &run.workload))?;
+            (baseline, limits, None)
+        }
+    };
     let mut gate = Gate::judge(&run, baseline.as_ref(), &limits, tau)?;
+    gate.notes.splice(..0, note);
     let texts =
         |run: &Run| run.workload.limits.iter().map(|(text, _)| text.clone()).collect::<Vec<_>>();
     if args.limit.is_empty() && baseline.is_some_and(|baseline| texts(&baseline) != texts(&run)) {
@@ -84,34 +107,35 @@ pub fn execute(args: &Args) -> Result<Exit> {
     if let Some(path) = &args.markdown {
         files::write_output(path, &(render::markdown(&blocks) + "\n"))?;
     }
-    Ok(match gate.result {
+    Ok(exit_of(&gate))
+}
+
+pub fn exit_of(gate: &Gate) -> Exit {
+    match gate.result {
         Finding::Pass => Exit::Done,
         Finding::Fail => Exit::No,
         Finding::Inconclusive => Exit::Inconclusive,
-    })
+    }
 }
 
-impl Args {
-    /// Reads the limits from `--limit`, or else from the workload. With a baseline it uses the
-    /// baseline's workload, because the candidate could loosen its own limits.
-    fn limits(&self, run: &Run, baseline: Option<&Run>) -> Result<Vec<Limit>> {
-        let owner = baseline.unwrap_or(run);
-        let flagged: Vec<_> =
-            self.limit.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect();
-        let written = if flagged.is_empty() { &owner.workload.limits } else { &flagged };
-        let limits = Limit::read_all(written, &run.workload)?;
-        if limits.is_empty() {
-            let whose = if baseline.is_some() { "the baseline's" } else { "the run's" };
-            return Err(Error::input(format!("there are no limits: {whose} workload has none"))
-                .help("give --limit, or add [gate] limits to the workload before it is run"));
-        }
-        let relative = limits.iter().find(|limit| !limit.is_implied && limit.is_relative());
-        if let Some(limit) = relative.filter(|_| baseline.is_none() && !flagged.is_empty()) {
-            let words = format!("`{}` is relative, and there is no baseline", limit.text);
-            return Err(Error::input(words)
-                .at("--limit")
-                .help("give --baseline, or a value with no sign"));
-        }
-        Ok(limits)
+/// Reads the limits from `--limit`, or else from the workload. With a baseline it uses the baseline's
+/// workload, because the candidate could loosen its own limits.
+pub fn limits(flags: &[String], own: &Workload, baseline: Option<&Workload>) -> Result<Vec<Limit>> {
+    let flagged: Vec<_> =
+        flags.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect();
+    let written = if flagged.is_empty() { &baseline.unwrap_or(own).limits } else { &flagged };
+    let limits = Limit::read_all(written, own)?;
+    if limits.is_empty() {
+        let whose = if baseline.is_some() { "the baseline's" } else { "the run's" };
+        return Err(Error::input(format!("there are no limits: {whose} workload has none"))
+            .help("give --limit, or add [gate] limits to the workload before it is run"));
     }
+    let relative = limits.iter().find(|limit| !limit.is_implied && limit.is_relative());
+    if let Some(limit) = relative.filter(|_| baseline.is_none() && !flagged.is_empty()) {
+        let words = format!("`{}` is relative, and there is no baseline", limit.text);
+        return Err(Error::input(words)
+            .at("--limit")
+            .help("give --baseline, or a value with no sign"));
+    }
+    Ok(limits)
 }

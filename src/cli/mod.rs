@@ -9,6 +9,7 @@ mod fit;
 mod flags;
 mod gate;
 mod gateway;
+mod history;
 mod import;
 mod init;
 mod learn;
@@ -21,6 +22,7 @@ mod schema;
 mod serve;
 mod shard;
 mod sign;
+mod until_decided;
 mod verify;
 
 use std::process::ExitCode;
@@ -75,6 +77,8 @@ enum Command {
     Compare(compare::Args),
     /// Judge a run by its limits: pass, fail or inconclusive
     Gate(gate::Args),
+    /// Show each figure over an archive of runs, and find where it shifted for good
+    History(history::Args),
     /// Sign every file of a run with an SSH key
     Sign(sign::Args),
     /// Check a run's signature and hashes
@@ -120,7 +124,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Init(args) => online(async |interrupt| interrupt.or(init::execute(args)).await),
         Command::Check(args) => check::execute(&args),
         Command::Pin(args) => online(async |interrupt| interrupt.or(pin::execute(args)).await),
-        Command::Run(args) => run::execute(&args),
+        Command::History(args) => history::execute(&args),
         Command::Merge(args) => merge::execute(&args),
         Command::Import(args) => import::execute(&args),
         Command::Report(args) => report::execute(&args),
@@ -131,6 +135,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Fit(args) => fit::execute(&args),
         Command::Completions(args) => completions::execute(&args),
         // These commands answer a question, and return the answer as their exit code.
+        Command::Run(args) => return run::execute(&args),
         Command::Compare(args) => return compare::execute(&args),
         Command::Gate(args) => return gate::execute(&args),
         Command::Verify(args) => return verify::execute(&args),

@@ -1,16 +1,17 @@
 //! `stormgauge run`
 
 use std::path::{Path, PathBuf};
+use std::time::Instant;
 
 use chrono::Utc;
 
 use super::flags::{LoadFlags, PromptFlags, TargetFlags, TrafficFlags, set};
 use super::gateway::read_address;
 use super::shard::{ShardFlags, own_folder};
-use super::{check, report, sending_load};
+use super::{check, report, sending_load, until_decided};
 use crate::analysis::Summary;
 use crate::config::{Policy, Workload, load_tree};
-use crate::error::{Error, Result};
+use crate::error::{Error, Exit, Result};
 use crate::input::{Node, Origin};
 use crate::plan::{Arm, Job, Plan};
 use crate::record::{Join, Run, Wholeness};
@@ -21,7 +22,7 @@ use crate::{console, files, render, runner};
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, after_help = AFTER_HELP)]
 pub struct Args {
-    /// Workload files; each runs under each policy, and they take turns
+    /// Workload files, or run folders to run again; each runs under each policy, and they take turns
     #[arg(value_name = "WORKLOAD", required_unless_present_any = ["url", "like", "simulate"])]
     workloads: Vec<PathBuf>,
     /// A policy file, or a built-in name such as backoff, stacked or one-owner; repeat it for several arms
@@ -42,6 +43,9 @@ pub struct Args {
     /// Use a simulated server, in virtual time: a file of its settings, or vllm, llamacpp or ollama
     #[arg(long, value_name = "FILE")]
     simulate: Option<PathBuf>,
+    /// Keep the prompts and the answers in the records, and not only their hashes
+    #[arg(long)]
+    store_text: bool,
     #[command(flatten)]
     target: TargetFlags,
     #[command(flatten)]
@@ -52,6 +56,8 @@ pub struct Args {
     load: LoadFlags,
     #[command(flatten)]
     shard: ShardFlags,
+    #[command(flatten)]
+    until_decided: until_decided::Flags,
 }
 
 const AFTER_HELP: &str = "\
@@ -59,28 +65,17 @@ Examples:
   stormgauge run workloads/chat.toml --policy backoff --out reports/before
   stormgauge run workloads/chat.toml --policy my-fix.toml --like reports/before
   stormgauge run workloads/storm.toml --policy stacked --policy one-owner
+  stormgauge run old.toml new.toml --until-decided --limit 'ttft.p95 < +10%' --budget 5m
   stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300
   mpirun -n 4 stormgauge run w.toml --shard auto --start-at 2027-01-05T09:00:00Z --out 'p/{shard}'";
 
-pub fn execute(args: &Args) -> Result<()> {
-    let sharding = args.shard.read()?;
+pub fn execute(args: &Args) -> Result<Exit> {
+    let (began, sharding) = (Instant::now(), args.shard.read()?);
     let metrics =
         args.metrics.as_deref().map(|text| read_address(text, "--metrics")).transpose()?;
-    let earlier = args.like.as_deref().map(Run::open).transpose()?;
     let simulation = args.simulate.as_deref().map(ServerProfile::load).transpose()?;
-    if earlier.as_ref().is_some_and(|earlier| earlier.header.simulation.is_some())
-        && simulation.is_none()
-    {
-        let words = "that run is simulated, and its rates say nothing of a real server";
-        return Err(Error::input(words).at("--like").help("add --simulate, or run without --like"));
-    }
-    if let Some(earlier) = earlier.as_ref().filter(|earlier| !earlier.header.has_own_load()) {
-        let what =
-            if earlier.header.recorded { "a gateway's recording" } else { "an imported run" };
-        return Err(Error::input(format!("that is {what}, and has no schedule"))
-            .at("--like")
-            .help("replay it with a phase's `trace`"));
-    }
+    let earlier =
+        args.like.as_deref().map(|folder| args.open_to_run(folder, "--like")).transpose()?;
     // Only `run.json` is replayed, but a comparison with this run will need its records.
     if let Some(earlier) = &earlier {
         match Wholeness::of(earlier) {
@@ -88,8 +83,8 @@ pub fn execute(args: &Args) -> Result<()> {
             Err(error) => console::warning(error),
         }
     }
-    let jobs = args.jobs(earlier.as_ref())?;
-    let stored = earlier.filter(|_| args.policy.is_empty() && args.workloads.is_empty());
+    let (mut jobs, stored_policies): (Vec<_>, Vec<_>) =
+        args.jobs(earlier.as_ref())?.into_iter().unzip();
     let policies = args.policy.iter().map(|path| Policy::load(path)).collect::<Result<Vec<_>>>()?;
     let name = match (&simulation, sharding) {
         (Some(_), _) => format!("{}-simulated", jobs[0].name),
@@ -104,16 +99,30 @@ pub fn execute(args: &Args) -> Result<()> {
         );
     }
     let mut arms = arms(&jobs, &policies, &out)?;
-    if let Some(stored) = stored {
-        // The stored policy already has the time scale applied.
-        arms[0].policy = stored.policy;
+    for arm in arms.iter_mut().filter(|_| policies.is_empty()) {
+        // A stored policy already has the time scale applied.
+        stored_policies[arm.job].iter().for_each(|stored| arm.policy = stored.clone());
     }
+    let until_decided = args.until_decided.read(began, &mut jobs, &arms)?;
     for job in &jobs {
         job.prompts.notes.iter().for_each(console::warning);
-        console::progress(format_args!("Plan: {}", check::outline(job, policies.len())));
+        if until_decided.is_none() {
+            console::progress(format_args!("Plan: {}", check::outline(job, policies.len())));
+        }
     }
     let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
-    let plan = Plan { jobs, arms, allow_drift: args.allow_drift, simulation, sharding, metrics };
+    let plan = Plan {
+        jobs,
+        arms,
+        allow_drift: args.allow_drift,
+        simulation,
+        sharding,
+        metrics,
+        until_decided,
+    };
+    if plan.until_decided.is_some() {
+        return until_decided::carry_out(plan);
+    }
     carry_out(plan, |run, summary, is_saved| {
         report::print_table(run, summary)?;
         if is_saved {
@@ -126,7 +135,7 @@ pub fn execute(args: &Args) -> Result<()> {
     } else if folders.len() > 1 {
         console::progress(format_args!("\nNext: stormgauge compare {}", folders.join(" ")));
     }
-    Ok(())
+    Ok(Exit::Done)
 }
 
 /// Runs the plan, saves each arm's summary and has it shown, then sets the arms side by side.
@@ -153,41 +162,85 @@ pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary, bool) -> Result<()>) 
 }
 
 impl Args {
-    fn jobs(&self, earlier: Option<&Run>) -> Result<Vec<Job>> {
+    /// Opens a run whose load is to be sent again.
+    fn open_to_run(&self, folder: &Path, place: &str) -> Result<Run> {
+        let run = Run::open(folder)?;
+        if run.header.simulation.is_some() && self.simulate.is_none() {
+            let words = "that run is simulated, and its rates say nothing of a real server";
+            return Err(Error::input(words)
+                .at(place)
+                .help("add --simulate, or give only a workload file"));
+        }
+        if !run.header.has_own_load() {
+            let what =
+                if run.header.recorded { "a gateway's recording" } else { "an imported run" };
+            return Err(Error::input(format!("that is {what}, and has no schedule"))
+                .at(place)
+                .help("replay it with a phase's `trace`"));
+        }
+        Ok(run)
+    }
+
+    /// Returns each job with its stored policy, if it comes from a run folder.
+    fn jobs(&self, earlier: Option<&Run>) -> Result<Vec<(Job, Option<Policy>)>> {
         // The error does not quote the argument, because a URL can hold a password.
         if self.workloads.iter().any(|path| path.to_string_lossy().contains("://")) {
             return Err(Error::input("an address stands where a workload file belongs")
                 .help("put --url before it"));
         }
-        let trees = match (&self.workloads[..], earlier) {
-            ([], Some(earlier)) => {
-                vec![(earlier.header.workload_name.clone(), stored_workload(earlier))]
-            }
-            ([], None) => vec![("run".to_owned(), self.load.workload())],
-            (paths, _) => paths
-                .iter()
-                .map(|path| Ok((files::stem(path), load_tree(path)?)))
-                .collect::<Result<_>>()?,
+        let again = |name: String, stored: &Run| {
+            Ok((
+                self.job(name, stored_workload(stored), Some(stored), earlier)?,
+                Some(stored.policy.clone()),
+            ))
         };
-        trees.into_iter().map(|(name, tree)| self.job(name, tree, earlier)).collect()
+        let of_path = |path: &PathBuf| match path.is_dir() {
+            true => {
+                let stored = self.open_to_run(path, &path.display().to_string())?;
+                again(
+                    if self.workloads.len() > 1 {
+                        stored.name()
+                    } else {
+                        stored.header.workload_name.clone()
+                    },
+                    &stored,
+                )
+            }
+            false => Ok((self.job(files::stem(path), load_tree(path)?, None, earlier)?, None)),
+        };
+        match (&self.workloads[..], earlier) {
+            ([], Some(earlier)) => Ok(vec![again(earlier.header.workload_name.clone(), earlier)?]),
+            ([], None) => {
+                Ok(vec![(self.job("run".to_owned(), self.load.workload(), None, None)?, None)])
+            }
+            (paths, _) => paths.iter().map(of_path).collect(),
+        }
     }
 
-    fn job(&self, name: String, mut tree: Node, earlier: Option<&Run>) -> Result<Job> {
+    /// `stored` is the run that `tree` comes from, and `earlier` the one whose schedule is replayed.
+    fn job(
+        &self,
+        name: String,
+        mut tree: Node,
+        stored: Option<&Run>,
+        earlier: Option<&Run>,
+    ) -> Result<Job> {
+        set(&mut tree, "store_text", "--store-text", self.store_text.then_some(true.into()));
         self.target.apply(&mut tree)?;
         self.prompts.apply(&mut tree);
         self.traffic.apply(&mut tree);
         if self.simulate.is_some() && tree.find("server.url").is_none() {
             set(&mut tree, "server.url", "--simulate", Some("http://simulated.invalid".into()));
         }
-        let scale = earlier.map(|earlier| earlier.header.time_scale);
-        let unapplied = scale.filter(|_| !self.workloads.is_empty());
+        let scale = stored.or(earlier).map(|run| run.header.time_scale);
+        let unapplied = scale.filter(|_| stored.is_none());
         set(&mut tree, "time_scale", "--like", unapplied.map(Into::into));
         let mut workload = Workload::read(tree)?;
         workload.time_scale = scale.unwrap_or(workload.time_scale);
+        if let Some(stored) = stored.filter(|_| self.simulate.is_none()) {
+            refuse_masked(&workload, stored)?;
+        }
         if let Some(earlier) = earlier {
-            if self.workloads.is_empty() && self.simulate.is_none() {
-                refuse_masked(&workload, earlier)?;
-            }
             if workload.adopt_schedule(&earlier.workload) {
                 console::warning(format_args!(
                     "the phases, faults, repeats and seed are those of {}, not {name}'s",

@@ -1,22 +1,26 @@
 //! Compares runs with a baseline: which settings differ, which figures changed, and how certainly.
 
+mod causes;
 mod differences;
+mod prompts;
 mod row;
 mod verdict;
 
 use serde::Serialize;
 
+pub use causes::Causes;
 pub use differences::{APART, Difference, DifferenceKind, Mismatch, confounders, differences};
 pub use differences::{mismatches, policy_differences, ran_apart, speed_drift, streams_differ};
+pub use prompts::{Changed, PromptChanges};
 pub use row::{Direction, Row};
 
-use crate::analysis::{Among, Figure, Measure, Measured, Slice, sentence};
+use crate::analysis::{Among, Figure, Looks, Measure, Measured, Slice, sentence};
 use crate::error::Result;
 use crate::record::{self, Run};
 use crate::terms::Warning;
 
 /// Each row holds a figure's name as limits spell it, its label, and the calls that it covers.
-const ROWS: [(&str, &str, Among); 33] = [
+const ROWS: [(&str, &str, Among); 35] = [
     ("recovered", "recovered", Among::All),
     ("timely", "timely", Among::All),
     ("failed", "failed", Among::All),
@@ -39,6 +43,8 @@ const ROWS: [(&str, &str, Among); 33] = [
     ("queue_wait.mean", "mean queue wait, if completed", Among::Completed),
     ("prefill.mean", "mean prefill, if completed", Among::Completed),
     ("decode.mean", "mean decode, if completed", Among::Completed),
+    ("prefill_cost", "cost of prefill, for 1,000 tokens", Among::All),
+    ("decode_cost", "cost of decoding, for a token", Among::All),
     ("quality", "answers that passed", Among::All),
     ("correct_per_hour", "correct per hour", Among::All),
     ("answer_tokens", "tokens an answer", Among::All),
@@ -74,6 +80,9 @@ pub struct Candidate {
     /// Neither run knows these pin fields, so they could differ too.
     pub unknown: Vec<String>,
     pub figures: Vec<Row>,
+    /// Says why the latency moved, if it clearly did.
+    pub causes: Option<Causes>,
+    pub prompts: Option<PromptChanges>,
     pub callouts: Vec<Warning>,
 }
 
@@ -96,7 +105,13 @@ impl<'a> Comparison<'a> {
         }
         let (baseline_name, baseline) = &arms[0];
         let candidates = arms[1..].iter().map(|(name, own)| Candidate::of(name, baseline, own));
-        let candidates: Vec<_> = candidates.collect();
+        let mut candidates: Vec<_> = candidates.collect();
+        for (candidate, run) in candidates.iter_mut().zip(&runs[1..]) {
+            candidate
+                .prompts
+                .iter_mut()
+                .try_for_each(|prompts| prompts.add_texts([&runs[0], run]))?;
+        }
         let verdicts: Vec<_> = candidates.iter().map(|one| one.verdict(baseline_name)).collect();
         let words = format!("against {baseline_name}, {}", verdicts.join("; "));
         let simulated = runs.iter().any(|run| run.header.simulated);
@@ -163,6 +178,7 @@ impl Candidate {
         let incomparable: Vec<_> = unpaired.chain(incomplete).collect();
         let has_same_checks =
             baseline.run.header.checks_sha256 == candidate.run.header.checks_sha256;
+        let looks = Looks::at([baseline.run, candidate.run]);
         let rows = lines(candidate.run).into_iter().filter_map(|line| {
             let same = base_lines.iter().find(|other| other.figure == line.figure);
             let before = same.and_then(|same| baseline.reading(same.measure));
@@ -172,13 +188,34 @@ impl Candidate {
                 && !streams_differ(baseline.run, candidate.run, line.measure);
             let (after, are_apart) =
                 (candidate.reading(line.measure)?, ran_apart(baseline.run, candidate.run));
-            Row::of(line, before, after, is_paired.then_some(are_apart))
+            Row::of(line, before, after, is_paired.then_some((are_apart, looks)))
         });
+        let mut rows: Vec<_> = rows.collect();
+        let is_paired = incomparable.is_empty() && !candidate.run.workload.quick;
+        let prompts =
+            PromptChanges::of(baseline, candidate).filter(|_| is_paired && has_same_checks);
+        let quality = rows.iter_mut().find(|row| row.figure == "quality");
+        // The paired test sees a loss that is too small for the interval on the shares.
+        if let Some((row, prompts)) =
+            quality.zip(prompts.as_ref()).filter(|(row, _)| row.direction.is_none())
+        {
+            row.direction =
+                prompts.direction.filter(|&way| way == Direction::Worse && prompts.may_be_worse);
+            row.may_be_worse |= prompts.may_be_worse;
+        }
+        let is_latency = |time: &Figure| matches!(time.name(), "ttft" | "e2e");
+        let moved = rows
+            .iter()
+            .filter(|row| row.direction.is_some())
+            .filter_map(|row| Figure::named(&row.figure));
+        let causes = Causes::of(moved.filter(is_latency), baseline, candidate);
         let mut compared = Self {
             name: name.to_owned(),
             differences: differences(baseline.run, candidate.run),
             unknown: differences::unknown_in_both(baseline.run, candidate.run),
-            figures: rows.collect(),
+            figures: rows,
+            causes,
+            prompts,
             incomparable,
             callouts: Vec::new(),
         };

@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use super::Line;
-use crate::analysis::{Change, FEWEST_PAIRS, Figure, Finding, Measure, Paired, Point, Reading};
+use crate::analysis::{
+    Change, FEWEST_PAIRS, Figure, Finding, Looks, Measure, Paired, Point, Reading,
+};
 use crate::analysis::{Unit, Value};
 
 /// A statistically clear change gets no direction if it is smaller than these thresholds.
@@ -47,16 +49,17 @@ pub enum Direction {
 struct Test {
     measure: Measure,
     are_apart: bool,
+    looks: Looks,
 }
 
 impl Row {
-    /// Builds a row, or returns `None` if neither side has the figure. `are_apart` is `None` if the
-    /// repeats cannot be paired.
+    /// Builds a row, or returns `None` if neither side has the figure. `pairing` says whether the runs
+    /// were made apart and how they stopped. It is `None` if their repeats cannot be paired.
     pub(super) fn of(
         Line { figure, label, measure }: Line,
         baseline: Option<&Reading>,
         candidate: &Reading,
-        are_apart: Option<bool>,
+        pairing: Option<(bool, Looks)>,
     ) -> Option<Self> {
         let before = baseline.and_then(|reading| reading.seen.as_deref().ok());
         let (seen, worst) = (candidate.seen.as_deref().ok(), candidate.worst.as_deref().ok());
@@ -73,8 +76,8 @@ impl Row {
             seems_better: false,
             may_be_worse: false,
         };
-        let Some((before, are_apart)) = before.zip(are_apart) else { return Some(row) };
-        let test = Test { measure, are_apart };
+        let Some((before, (are_apart, looks))) = before.zip(pairing) else { return Some(row) };
+        let test = Test { measure, are_apart, looks };
         row.change = seen.and_then(|seen| test.change(before, seen));
         if measure.figure.good_way().is_none() {
             return Some(row);
@@ -118,7 +121,8 @@ impl Test {
     }
 
     fn is_worse(&self, before: &[Point], after: &[Point]) -> bool {
-        let clamped = || Paired::ratios(before, after, self.measure.wanted, 0.0);
+        let clamped =
+            || Paired::ratios(before, after, self.measure.wanted, 0.0).with_looks(self.looks);
         let is_clear = || {
             before.len() >= FEWEST_PAIRS
                 && self.sizes(before, after).unwrap_or_else(clamped).finding() == Finding::Fail
@@ -144,6 +148,7 @@ impl Test {
             Figure::Share(_) => Paired::points(before, after, self.measure.wanted, 0.0),
             _ => Paired::wide_ratios(before, after, self.measure.wanted),
         }
+        .with_looks(self.looks)
     }
 
     /// Returns `None` if the change has no size, as one to or from an endless time has not.
@@ -151,7 +156,8 @@ impl Test {
         match self.measure.figure {
             Figure::Recovered => None,
             Figure::Share(_) => Some(self.paired(before, after)),
-            _ => Paired::sizes(before, after, self.measure.wanted),
+            _ => Paired::sizes(before, after, self.measure.wanted)
+                .map(|sizes| sizes.with_looks(self.looks)),
         }
     }
 

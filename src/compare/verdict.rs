@@ -22,7 +22,9 @@ const HEADLINES: [&str; 12] = [
     "cut_off",
 ];
 /// No caller sees these figures, or they repeat a headline. They can explain a verdict, but never decide it.
-const EXPLANATIONS: [&str; 14] = [
+const EXPLANATIONS: [&str; 16] = [
+    "prefill_cost",
+    "decode_cost",
     "queue_wait.mean",
     "prefill.mean",
     "decode.mean",

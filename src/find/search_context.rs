@@ -78,6 +78,7 @@ impl SearchContext<'_> {
             simulation,
             sharding: None,
             metrics: None,
+            until_decided: None,
         };
         let finished = runner::run(plan, self.interrupt).await?;
         let runs: Vec<_> = finished.folders.iter().map(|folder| (self.conclude)(folder)).collect();

@@ -22,6 +22,8 @@ pub struct Limit {
     pub bound: Bound,
     /// The gate added this limit itself, beside the user's limits.
     pub is_implied: bool,
+    /// A history has shown that separate runs of one set-up differ by this much in the figure.
+    pub tau: Option<f64>,
     /// Holds the selector with its braces but without `refused`, for reuse in a limit on `failed`.
     selector: String,
 }
@@ -140,7 +142,15 @@ impl Limit {
             }
         };
         let measure = Measure { wanted: way, ..measure };
-        Ok(Self { text: excerpt(text, 200), measure, way, bound, is_implied: false, selector })
+        Ok(Self {
+            text: excerpt(text, 200),
+            measure,
+            way,
+            bound,
+            is_implied: false,
+            tau: None,
+            selector,
+        })
     }
 }
 

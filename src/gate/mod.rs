@@ -1,6 +1,7 @@
 //! Judges a run by its limits. The result is pass, fail, or inconclusive with what would decide it.
 
 mod limit;
+mod next_run;
 mod ruling;
 #[cfg(test)]
 mod tests;
@@ -9,10 +10,11 @@ mod validity;
 use serde::Serialize;
 
 pub use limit::{Bound, Limit};
+pub use next_run::NextRun;
 pub use ruling::{Ruling, Side};
 
-use crate::analysis::{Finding, Measured, sentence};
-use crate::compare;
+use crate::analysis::{Figure, Finding, Looks, Measured, sentence};
+use crate::compare::{self, Causes};
 use crate::error::Result;
 use crate::record::{self, Run};
 use crate::units::counted;
@@ -27,7 +29,13 @@ pub struct Gate {
     pub simulated: bool,
     pub run: String,
     pub baseline: Option<String>,
+    /// The runs could have stopped after any pair, and the intervals allow for that.
+    pub sequential: bool,
     pub limits: Vec<Ruling>,
+    /// Says why the latency moved, if a limit on it failed against a baseline.
+    pub causes: Option<Causes>,
+    /// Says what run would decide a gate that is inconclusive, if a longer one would.
+    pub next_run: Option<NextRun>,
     /// Notes tell the reader of possible problems, and do not affect the result.
     pub notes: Vec<String>,
 }
@@ -41,7 +49,8 @@ impl Gate {
         limits: &[Limit],
         tau: Option<f64>,
     ) -> Result<Self> {
-        let measures: Vec<_> = limits.iter().map(|limit| limit.measure).collect();
+        let measures: Vec<_> =
+            limits.iter().map(|limit| limit.measure).chain(Causes::measures()).collect();
         // If the runs do not match, a phase's index may mean another phase in the baseline, or
         // none.
         let is_matched = baseline.is_some_and(|it| compare::mismatches(it, run).is_empty());
@@ -51,7 +60,21 @@ impl Gate {
         let case = Case::new(&after, before.as_ref(), limits, tau);
         let (result, rulings) = case.judge();
         let simulated = run.header.simulated || baseline.is_some_and(|run| run.header.simulated);
+        let has_failed = |limit: &&Limit| {
+            rulings.iter().any(|one| one.limit == limit.text && one.result == Finding::Fail)
+        };
+        let times = limits.iter().filter(has_failed).map(|limit| limit.measure.figure);
+        let moved = times.filter(|figure| matches!(figure, Figure::Time(..)));
+        let causes = before
+            .as_ref()
+            .filter(|_| is_matched)
+            .and_then(|before| Causes::of(moved, before, &after));
+        let next_run =
+            before.as_ref().and_then(|before| NextRun::of(result, &rulings, [before, &after]));
         Ok(Self {
+            sequential: Looks::at(baseline.into_iter().chain([run])) == Looks::Many,
+            causes,
+            next_run,
             format: record::FORMAT,
             result,
             verdict: sentence(&verdict(result, &rulings), simulated),
@@ -61,6 +84,31 @@ impl Gate {
             notes: case.notes(),
             limits: rulings,
         })
+    }
+
+    /// Says in one line where each of the user's limits stands, and which others are not met yet.
+    pub fn progress(&self) -> String {
+        let stands = |ruling: &Ruling| {
+            let interval = ruling.change.and_then(|change| change.interval_words());
+            let change = ruling.change.map(|change| {
+                change.words() + &interval.map_or(String::new(), |words| format!(" ({words})"))
+            });
+            let value =
+                change.or(ruling.candidate.as_ref().map(|side| ruling.unit.show(side.typical.0)));
+            let result = match ruling.result {
+                Finding::Pass => ", passes",
+                Finding::Inconclusive => "",
+                Finding::Fail => ", fails",
+            };
+            format!("`{}` is at {}{result}", ruling.limit, value.as_deref().unwrap_or("no figure"))
+        };
+        let are_own_met = self.limits.iter().all(|one| one.implied || one.result == Finding::Pass);
+        let is_shown = |one: &&Ruling| {
+            !one.implied
+                || one.result == Finding::Fail
+                || (are_own_met && one.result != Finding::Pass)
+        };
+        self.limits.iter().filter(is_shown).map(stands).collect::<Vec<_>>().join("; ")
     }
 }
 

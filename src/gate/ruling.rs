@@ -3,7 +3,9 @@
 use serde::Serialize;
 
 use super::limit::{Bound, Limit};
-use crate::analysis::{Change, FEWEST_PAIRS, Figure, Finding, Paired, Point, Unit, Value, Way};
+use crate::analysis::{
+    Change, FEWEST_PAIRS, Figure, Finding, Looks, Paired, Point, Unit, Value, Way,
+};
 use crate::config::MOST_REPEATS;
 use crate::units::{count, counted};
 
@@ -21,6 +23,9 @@ pub struct Ruling {
     pub reasons: Vec<String>,
     /// Estimates how many more repeats would decide the limit, if nothing else prevents a result.
     pub more_repeats: Option<u64>,
+    /// The repeats have too few calls for the limit's percentile.
+    #[serde(skip)]
+    pub has_short_repeats: bool,
 }
 
 #[derive(Serialize)]
@@ -49,6 +54,7 @@ impl Ruling {
             change: None,
             reasons: Vec::new(),
             more_repeats: None,
+            has_short_repeats: false,
         }
     }
 
@@ -63,28 +69,40 @@ impl Ruling {
             change: None,
             reasons: vec![words.to_owned()],
             more_repeats: None,
+            has_short_repeats: false,
         }
     }
 
     /// Judges a limit. If it is relative, `baseline` must have a point for each of `candidate`'s.
-    pub fn of(limit: &Limit, baseline: Option<&[Point]>, candidate: &[Point], tau: f64) -> Self {
+    pub fn of(
+        limit: &Limit,
+        baseline: Option<&[Point]>,
+        candidate: &[Point],
+        tau: f64,
+        looks: Looks,
+    ) -> Self {
         let mut ruling = Self::undecided(limit, baseline, Some(candidate));
         let paired = baseline.unwrap_or_default();
         match limit.bound {
             Bound::Absolute { value, inclusive } => {
-                ruling.judge_each(limit, candidate, value, inclusive)
+                ruling.judge_each(limit, candidate, value, inclusive);
+                if looks == Looks::Many && limit.measure.figure.is_per_repeat() {
+                    ruling.allow_for_looks(limit, candidate, value);
+                }
             }
             Bound::Ratio(tolerance) => {
                 let ratios = Paired::ratios(paired, candidate, limit.way, tolerance);
-                ruling.judge_pairs(&ratios.with_tau(tau), paired.len());
+                let ratios = ratios.with_tau(tau).with_looks(looks);
+                ruling.judge_pairs(&ratios, paired.len());
                 // The clamp serves the test alone. The size shown is the one that `compare` shows.
                 let size = Paired::sizes(paired, candidate, limit.way);
-                ruling.change = size.map(|size| size.with_tau(tau).change()).or(ruling.change);
+                ruling.change =
+                    size.map(|size| size.with_tau(tau).like(&ratios).change()).or(ruling.change);
                 ruling.explain_interval(1.0 + tolerance);
             }
             Bound::Points(points) => {
                 let differences = Paired::points(paired, candidate, limit.way, points);
-                ruling.judge_pairs(&differences, paired.len());
+                ruling.judge_pairs(&differences.with_looks(looks), paired.len());
                 ruling.explain_interval(points);
             }
         }
@@ -98,6 +116,7 @@ impl Ruling {
                 count(least),
                 counted(needed - least, "more call")
             ));
+            ruling.has_short_repeats = true;
         }
         ruling
     }
@@ -166,6 +185,30 @@ impl Ruling {
         }
     }
 
+    /// Sooner or later most repeats miss a limit that the figure lies on, so a run that is looked at
+    /// again and again fails only if its interval lies beyond the limit too.
+    fn allow_for_looks(&mut self, limit: &Limit, points: &[Point], bound: f64) {
+        let bounds = vec![Point::exact(bound, u32::MAX.into()); points.len()];
+        let paired = match limit.measure.figure {
+            Figure::Share(_) => Paired::points(&bounds, points, limit.way, 0.0),
+            _ => Paired::ratios(&bounds, points, limit.way, 0.0),
+        };
+        let (paired, fewest) = (paired.with_looks(Looks::Many), Looks::Many.fewest_pairs_to_pass());
+        let (needed, why) = match self.result {
+            Finding::Pass if points.len() < fewest => {
+                (Some(fewest), format!("a pass takes {fewest} repeats"))
+            }
+            Finding::Fail if paired.finding() != Finding::Fail => (
+                paired.pairs_needed(MOST_REPEATS as usize),
+                "the repeats vary too much to fail it yet".to_owned(),
+            ),
+            _ => return,
+        };
+        (self.result, self.more_repeats) =
+            (Finding::Inconclusive, needed.map(|needed| (needed - points.len()) as u64));
+        self.reasons.push(why);
+    }
+
     fn judge_pairs(&mut self, paired: &Paired, pairs: usize) {
         (self.result, self.change) = (paired.finding(), Some(paired.change()));
         if self.result != Finding::Inconclusive {
@@ -175,11 +218,20 @@ impl Ruling {
             let words = "in some repeat of the candidate too few calls were answered for this figure, which can never pass";
             return self.reasons.push(words.to_owned());
         }
+        if let Some(first) = paired.pairs_that_bar_a_pass().filter(|_| paired.mean() < 0.0) {
+            let words = format!(
+                "the first {first} pairs missed the limit and later ones did not, so the machine or the server changed during the run"
+            );
+            return self.reasons.push(words);
+        }
         let needed = paired.pairs_needed(MOST_REPEATS as usize);
         self.more_repeats = needed.map(|needed| (needed - pairs) as u64);
         let cause = match pairs {
             ..FEWEST_PAIRS => {
                 format!("under {FEWEST_PAIRS} repeats cannot show how noisy the machine is")
+            }
+            _ if paired.mean() < 0.0 && pairs < paired.fewest_pairs_to_pass() => {
+                format!("a pass takes {} pairs", paired.fewest_pairs_to_pass())
             }
             _ => "the interval takes in the limit".to_owned(),
         };

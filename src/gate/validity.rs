@@ -2,7 +2,7 @@
 
 use super::limit::{Bound, Limit};
 use super::ruling::Ruling;
-use crate::analysis::{Figure, Finding, Generator, Measured, Point, Slice, Summary};
+use crate::analysis::{Figure, Finding, Generator, Looks, Measured, Point, Slice, Summary};
 use crate::analysis::{TOLERATED_DELAY_MS, Unit, Way};
 use crate::compare::{self, DifferenceKind, Mismatch};
 use crate::terms::WarningCode;
@@ -51,7 +51,9 @@ impl<'a> Case<'a> {
         let baseline = self.baseline.and_then(|baseline| baseline.seen(limit.measure));
         let [seen, worst] =
             [Measured::seen, Measured::worst].map(|pick| pick(self.candidate, limit.measure));
-        let judge = |points| Ruling::of(limit, baseline, points, self.tau.unwrap_or(0.0));
+        let looks = Looks::at(self.sides(limit).map(|(_, side)| side.run));
+        let tau = self.tau.or(limit.tau).unwrap_or(0.0);
+        let judge = |points| Ruling::of(limit, baseline, points, tau, looks);
         let mut blockers = self.blockers(limit);
         let at_worst = worst.filter(|_| blockers.is_empty()).map(judge);
         let result_at_worst = at_worst.as_ref().map(|ruling| ruling.result);
@@ -286,6 +288,7 @@ impl<'a> Case<'a> {
                 notes.push("the run is its own baseline, so no relative limit can fail".to_owned());
             } else if has_ratio
                 && self.tau.is_none()
+                && self.limits.iter().all(|limit| limit.tau.is_none())
                 && compare::ran_apart(baseline.run, self.candidate.run)
             {
                 notes.push(format!("{}; run both in one `run`, or give --tau", compare::APART));

@@ -1,13 +1,19 @@
 //! Handles Ctrl-C and SIGTERM. The first signal stops the run cleanly, and the second exits at
 //! once.
 
+use std::time::Instant;
+
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
 use crate::error::{Error, Exit, Result};
 
 #[derive(Clone)]
-pub struct Interrupt(watch::Receiver<bool>);
+pub struct Interrupt {
+    raised: watch::Receiver<bool>,
+    /// The work is interrupted at this time too, though no signal has come.
+    budget_end: Option<Instant>,
+}
 
 impl Interrupt {
     pub fn listen() -> Result<Self> {
@@ -34,17 +40,30 @@ impl Interrupt {
                 }
             }
         });
-        Ok(Self(raised))
+        Ok(Self { raised, budget_end: None })
+    }
+
+    pub fn or_at(&self, budget_end: Option<Instant>) -> Self {
+        Self { budget_end, ..self.clone() }
     }
 
     pub async fn raised(&self) -> Error {
-        let _ = self.0.clone().wait_for(|&raised| raised).await;
-        interrupted()
+        let mut raised = self.raised.clone();
+        let budget_end =
+            tokio::time::sleep_until(self.budget_end.unwrap_or_else(Instant::now).into());
+        tokio::select! {
+            _ = raised.wait_for(|&raised| raised) => interrupted(),
+            () = budget_end, if self.budget_end.is_some() => out_of_budget(),
+        }
     }
 
     /// Fails if a signal has come. Work that never awaits must poll this.
     pub fn check(&self) -> Result<()> {
-        if *self.0.borrow() { Err(interrupted()) } else { Ok(()) }
+        match self.budget_end {
+            _ if *self.raised.borrow() => Err(interrupted()),
+            Some(end) if Instant::now() >= end => Err(out_of_budget()),
+            _ => Ok(()),
+        }
     }
 
     /// Runs `work`, and drops it if a signal comes first.
@@ -59,4 +78,9 @@ impl Interrupt {
 
 fn interrupted() -> Error {
     Error::new(Exit::Interrupted, "interrupted")
+}
+
+fn out_of_budget() -> Error {
+    Error::new(Exit::Inconclusive, "the budget ran out while load was being sent")
+        .help("give a longer --budget")
 }

@@ -1,6 +1,7 @@
 //! Everything that depends on the operating system.
 
 mod alarm;
+pub mod git;
 mod interrupt;
 #[cfg(target_os = "linux")]
 mod linux;

@@ -1,12 +1,14 @@
 //! What a run is asked to do, and everything about it that can be checked without a server.
 
 mod shortfalls;
+mod slices;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use shortfalls::shortfalls;
+pub use slices::{UntilDecided, is_steady};
 
 use crate::config::{Length, Load, Phase, Policy, TaskShape, Workload};
 use crate::error::{Error, Result};
@@ -31,6 +33,8 @@ pub struct Plan {
     pub sharding: Option<Sharding>,
     /// Live metrics are served at this address.
     pub metrics: Option<SocketAddr>,
+    /// If this is set, there are two arms, and the first is the baseline.
+    pub until_decided: Option<UntilDecided>,
 }
 
 impl Plan {

@@ -45,6 +45,10 @@ pub struct Figures {
     /// This is the TTFT for each thousand tokens of the prompt.
     #[serde(skip)]
     pub prompt_pace_us: Option<u64>,
+    /// This is the prefill time for each thousand tokens that were computed. Where the server gives no
+    /// such time, it includes the wait in the server's queue.
+    #[serde(skip)]
+    pub prefill_pace_us: Option<u64>,
 }
 
 impl CallRecord {
@@ -108,6 +112,12 @@ impl CallRecord {
             decode_us: decode_start.map(|start| between(start, ended)),
             tpot_us: answer.time_per_token_us(),
             longest_gap_us: answer.gaps_us.iter().max().map(|&gap| gap.into()),
+            prefill_pace_us: decode_start.zip(answer.prompt_tokens).and_then(|(end, tokens)| {
+                let computed = tokens.saturating_sub(answer.cached_tokens.unwrap_or(0)).max(1);
+                end.saturating_sub(prefill_start.unwrap_or(sent))
+                    .checked_mul(1000)
+                    .map(|all| all / computed)
+            }),
             prompt_pace_us: ttft_us
                 .zip(answer.prompt_tokens)
                 .and_then(|(ttft_us, tokens)| ttft_us.saturating_mul(1000).checked_div(tokens)),

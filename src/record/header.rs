@@ -1,18 +1,19 @@
 //! `run.json`: everything that was settled before the first measured call.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use chrono::{DateTime, Utc};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::FORMAT;
+use super::{FORMAT, HEADER};
 use crate::config::{Policy, Workload};
-use crate::digest;
+use crate::error::{Error, Result};
 use crate::os::unique_id;
 use crate::pin::Pin;
 use crate::terms::Shard;
+use crate::{digest, files};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Header {
@@ -48,6 +49,12 @@ pub struct Header {
     pub schedule_sha256: String,
     /// This is the id of the run whose schedule this one replays.
     pub like: Option<String>,
+    /// The run was judged after every warm repeat, and could have stopped at any.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub sequential: bool,
+    /// This is the git commit of the workload's folder. It ends in `-dirty` if tracked files differed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
     pub machine: Machine,
     /// This is set only if the run is one shard of a load.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -143,11 +150,19 @@ impl Header {
             // The hash is unique, because no other run has had this load.
             schedule_sha256: digest::of(&id),
             like: None,
+            sequential: false,
+            commit: None,
             machine: Machine::this(Vec::new()),
             sharding: None,
             merged_from: Vec::new(),
             id,
         }
+    }
+
+    pub fn write(&self, folder: &Path) -> Result<()> {
+        let text =
+            serde_json::to_string_pretty(self).map_err(|cause| Error::failed(cause.to_string()))?;
+        files::replace(&folder.join(HEADER), &format!("{text}\n"))
     }
 
     /// Says whether stormgauge planned and sent the load, so that the workload's settings are real.

@@ -24,6 +24,8 @@ pub struct Run {
     pub workload: Workload,
     pub policy: Policy,
     pub schedule: Schedule,
+    /// The run is between two repeats, and is read as if it had ended there.
+    pub is_paused: bool,
 }
 
 impl Run {
@@ -52,7 +54,7 @@ impl Run {
         let policy = Policy::read(header.policy_name.clone(), &policy)?;
         let capacity = header.capacity.map(|capacity| capacity.calls_per_s);
         let schedule = Schedule::new(&workload, capacity, &header.prompts.per_class)?;
-        Ok(Self { folder: folder.into(), header, workload, policy, schedule })
+        Ok(Self { folder: folder.into(), header, workload, policy, schedule, is_paused: false })
     }
 
     /// Returns the name of the run's folder, which is what output calls the run.

@@ -17,7 +17,6 @@ use super::{CALLS, EVENTS, EXECUTIONS, HEADER, SAMPLES, STRAGGLERS, VERDICTS};
 use super::{CallRecord, ExecutionRecord, Figures, Header, RunEvent, Sample, Straggler, Verdict};
 use super::{OPEN_CALLS, OpenCallLine, PASSAGES, Passage, RELAYED, Relayed, Run};
 use crate::error::{Error, Result};
-use crate::files;
 
 /// Every folder has these files. The others are created with their first record.
 const LINE_FILES: [&str; 6] = [CALLS, EXECUTIONS, SAMPLES, EVENTS, STRAGGLERS, VERDICTS];
@@ -37,6 +36,8 @@ pub enum Record {
     Verdict(Box<Verdict>),
     Passage(Box<Passage>),
     Relayed(Box<Relayed>),
+    /// This is no record. The sender is told once all records before it can be read from the files.
+    Flush(SyncSender<()>),
 }
 
 /// Reserves a folder for a run. Dropping it before the run starts removes what it created.
@@ -94,9 +95,7 @@ impl Claim {
     }
 
     pub fn start(mut self, header: &Header) -> Result<Writer> {
-        let text = serde_json::to_string_pretty(header)
-            .map_err(|cause| Error::failed(cause.to_string()))?;
-        files::replace(&self.folder.join(HEADER), &format!("{text}\n"))?;
+        header.write(&self.folder)?;
         // Settings that are too large to be read back would lose the run after its load.
         if let Err(error) = Run::open(&self.folder) {
             let _ = fs::remove_file(self.folder.join(HEADER));
@@ -228,6 +227,7 @@ impl LineFiles {
             Record::Verdict(verdict) => self.write_line(VERDICTS, &verdict),
             Record::Passage(passage) => self.write_line(PASSAGES, &passage),
             Record::Relayed(relayed) => self.write_line(RELAYED, &relayed),
+            Record::Flush(done) => self.flush().map(|()| _ = done.try_send(())),
         }
     }
 

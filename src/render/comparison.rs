@@ -2,7 +2,8 @@
 
 use super::page::{Block, Facts, Grid, NONE, cell};
 use crate::analysis::Value;
-use crate::compare::{Candidate, Comparison, DifferenceKind, Direction, Row};
+use crate::compare::{Candidate, Changed, Comparison, DifferenceKind, Direction, Row};
+use crate::units::{count, counted, figure};
 
 pub fn blocks(comparison: &Comparison) -> Vec<Block> {
     let mut blocks = vec![Block::Verdict(comparison.verdict.clone())];
@@ -11,6 +12,8 @@ pub fn blocks(comparison: &Comparison) -> Vec<Block> {
             Block::Heading(format!("What differs: {} -> {}", comparison.baseline, candidate.name)),
             Block::Facts(differences(candidate)),
             Block::Table(figures(comparison, candidate)),
+            Block::Facts(causes(candidate)),
+            Block::Facts(prompts(candidate)),
             Block::Facts(callouts(candidate)),
         ]);
     }
@@ -43,6 +46,69 @@ pub fn differences(candidate: &Candidate) -> Facts {
         lines
     };
     kinds.into_iter().flat_map(of_kind).collect()
+}
+
+pub fn causes(candidate: &Candidate) -> Facts {
+    candidate.causes.iter().map(|causes| ("Cause", causes.words.clone())).collect()
+}
+
+pub fn prompts(candidate: &Candidate) -> Facts {
+    const SHOWN: usize = 10;
+    let Some(changes) = &candidate.prompts else { return Facts::new() };
+    let (lost, gained) = (changes.right_to_wrong, changes.wrong_to_right);
+    let chance = match changes.chance * 100.0 {
+        ..0.1 => "under 0.1".to_owned(),
+        percent => figure(percent),
+    };
+    let judged = match changes.direction {
+        _ if lost + gained == 0 => String::new(),
+        Some(Direction::Worse) => {
+            format!(". That is clearly worse: chance alone does it {chance}% of the time")
+        }
+        Some(Direction::Better) => {
+            format!(". That is clearly better: chance alone does it {chance}% of the time")
+        }
+        None => ". That is no clear change".to_owned(),
+    };
+    let counts = format!(
+        "of {}, {} went from right to wrong and {} from wrong to right{judged}",
+        counted(changes.compared, "prompt"),
+        count(lost),
+        count(gained)
+    );
+    let line = |one: &Changed| {
+        let [before, after] =
+            [one.baseline, one.candidate].map(|own| format!("{} of {}", own.passed, own.checked));
+        let texts = [
+            ("", &one.text),
+            ("It was answered ", &one.baseline_answer),
+            ("It is now answered ", &one.candidate_answer),
+        ];
+        let texts = texts
+            .into_iter()
+            .filter_map(|(lead, text)| Some(format!(". {lead}\"{}\"", text.as_ref()?)));
+        format!(
+            "prompt {} passed {before}, and now {after}{}",
+            one.prompt,
+            texts.collect::<String>()
+        )
+    };
+    let mut facts = vec![("Prompts", counts)];
+    for (label, listed, all) in
+        [("Now wrong", &changes.now_wrong, lost), ("Now right", &changes.now_right, gained)]
+    {
+        let more = (all > SHOWN as u64)
+            .then(|| format!("and {} more, which --format json lists", count(all - SHOWN as u64)));
+        let lines = listed.iter().take(SHOWN).map(line).chain(more);
+        facts.extend([label].into_iter().chain(std::iter::repeat("")).zip(lines));
+    }
+    let first = changes.now_wrong.iter().chain(&changes.now_right).next();
+    facts.extend(
+        first.filter(|one| one.text.is_none()).map(|_| {
+            ("", "run with --store-text to see the prompts and the answers here".to_owned())
+        }),
+    );
+    facts
 }
 
 pub fn callouts(candidate: &Candidate) -> Facts {

@@ -8,6 +8,7 @@ use crate::analysis::{Grade, Rulings};
 use crate::compare::Comparison;
 use crate::console::inert;
 use crate::error::Result;
+use crate::history::{FIGURES, History};
 use crate::record::{CallRecord, Figures, Observed, Run};
 use crate::terms::Prompt;
 use crate::units::{millis, seconds};
@@ -118,6 +119,28 @@ pub fn figures(comparison: &Comparison, out: impl Write) -> io::Result<()> {
             ];
             writer.write_record(cells.map(cell)).map_err(cause)?;
         }
+    }
+    writer.flush()
+}
+
+/// Writes a row for each run.
+pub fn history(history: &History, out: impl Write) -> io::Result<()> {
+    let mut writer = csv::Writer::from_writer(out);
+    let head = "run folder series started_at commit policy simulated used marks shifts".split(' ');
+    writer.write_record(head.chain(FIGURES.map(|(name, _)| name))).map_err(cause)?;
+    for (place, entry) in history.runs.iter().enumerate() {
+        let marks: Vec<_> = entry.marks.iter().map(|mark| mark.code.word()).collect();
+        let shifts =
+            history.changes.iter().filter(|shift| shift.place == place).map(|shift| shift.figure);
+        let mut fields = json!(entry);
+        let own =
+            ["run", "folder", "series", "started_at", "commit", "policy", "simulated", "used"]
+                .map(|name| fields[name].take());
+        let lists = [marks.join(" "), shifts.collect::<Vec<_>>().join(" ")].map(Value::from);
+        let figures = FIGURES.map(|(name, _)| json!(entry.figures.get(name)));
+        writer
+            .write_record(own.into_iter().chain(lists).chain(figures).map(cell))
+            .map_err(cause)?;
     }
     writer.flush()
 }

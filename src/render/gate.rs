@@ -25,17 +25,22 @@ pub fn blocks(gate: &Gate) -> Vec<Block> {
         ]
     };
     let title = format!("The typical repeat of {}", subject(gate));
-    let head = ["", "result", "baseline", "run", "change", "90% interval"];
+    let interval = if gate.sequential { "90% interval,\nover all looks" } else { "90% interval" };
+    let head = ["", "result", "baseline", "run", "change", interval];
     let details = gate.limits.iter().flat_map(|ruling| {
         let lines = details(ruling);
         let heading = (!lines.is_empty()).then(|| ("Limit", name(ruling)));
         heading.into_iter().chain(lines.into_iter().map(|line| ("", line)))
     });
     let notes = gate.notes.iter().map(|note| ("Note", note.clone()));
+    let causes = gate.causes.iter().map(|causes| ("Cause", causes.words.clone()));
+    let next = gate.next_run.as_ref();
+    let next_words = next.map(|next| ("Next", next.words.clone()));
     vec![
         Block::Verdict(gate.verdict.clone()),
         Block::Table(Grid::new(title, &head, gate.limits.iter().map(row).collect())),
-        Block::Facts(details.chain(notes).collect::<Facts>()),
+        Block::Facts(causes.chain(details).chain(notes).chain(next_words).collect::<Facts>()),
+        Block::Drawing(next.map(|next| next.command.clone()).unwrap_or_default()),
     ]
 }
 

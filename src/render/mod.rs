@@ -8,6 +8,7 @@ mod facts;
 pub mod fit;
 pub mod found;
 pub mod gate;
+pub mod history;
 pub mod html;
 mod layout;
 pub mod learned;

@@ -7,13 +7,13 @@ use super::judge_queue::JudgeQueue;
 use crate::judge;
 use crate::plan::Job;
 use crate::quality::Answer;
-use crate::record::{CallRecord, Record, Recorder, next_in_batches};
+use crate::record::{Record, Recorder, next_in_batches};
 
 /// Above this backlog the generator waits, which then shows as send lag.
 const BACKLOG: usize = 1 << 14;
 
 pub struct AnswerChecker {
-    sender: SyncSender<(Box<CallRecord>, Option<Answer>)>,
+    sender: SyncSender<(Record, Option<Answer>)>,
     thread: JoinHandle<Option<JudgeQueue>>,
 }
 
@@ -22,9 +22,13 @@ impl AnswerChecker {
         let expectations = judge::expectations(&job.workload, &job.prompts);
         let mut judge_queue = job.judge.is_some().then(|| JudgeQueue::new(recorder.folder()));
         let (recorder, stores_text) = (recorder.clone(), job.workload.store_text);
-        let (sender, receiver) = sync_channel::<(Box<CallRecord>, Option<Answer>)>(BACKLOG);
+        let (sender, receiver) = sync_channel::<(Record, Option<Answer>)>(BACKLOG);
         let thread = thread::spawn(move || {
-            while let Some((mut call, answer)) = next_in_batches(&receiver) {
+            while let Some((record, answer)) = next_in_batches(&receiver) {
+                let Record::Call(mut call) = record else {
+                    recorder.record(record);
+                    continue;
+                };
                 if let Some(answer) = answer {
                     let reason =
                         call.last_execution.as_ref().and_then(|last| last.finish_reason.as_deref());
@@ -46,9 +50,9 @@ impl AnswerChecker {
         Self { sender, thread }
     }
 
-    /// Records the call, once its answer has been checked.
-    pub fn submit(&self, call: Box<CallRecord>, answer: Option<Answer>) {
-        let _ = self.sender.send((call, answer));
+    /// Passes the record on, once its answer and all earlier ones have been checked.
+    pub fn submit(&self, record: Record, answer: Option<Answer>) {
+        let _ = self.sender.send((record, answer));
     }
 
     /// Returns what is left for the judge, once every call has been recorded.

@@ -34,7 +34,7 @@ pub use host::Host;
 
 use crate::error::Result;
 use crate::os::{Interrupt, make_room_for_files};
-use crate::plan::Plan;
+use crate::plan::{Plan, UntilDecided};
 use crate::record::{Claim, RunEnd};
 use session::Session;
 
@@ -47,7 +47,7 @@ pub struct Finished {
 }
 
 /// Carries out a plan. An error means that no measured load was sent and no folder is left behind.
-pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
+pub async fn run(mut plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
     if plan.sharding.is_some() {
         plan.arms.iter().try_for_each(|arm| sharding::check(&plan.jobs[arm.job], &arm.policy))?;
     }
@@ -61,8 +61,14 @@ pub async fn run(plan: Plan, interrupt: &Interrupt) -> Result<Finished> {
     // empty.
     claims.reverse();
 
-    let mut session = interrupt.or(Session::prepare(plan, &mut claims, interrupt)).await?;
-    let ending = session.run_repeats().await;
+    let until_decided = plan.until_decided.take();
+    let interrupt = &interrupt.or_at(until_decided.as_ref().map(UntilDecided::budget_end));
+    let preparing = Session::prepare(plan, until_decided.as_ref(), &mut claims, interrupt);
+    let mut session = interrupt.or(preparing).await?;
+    let ending = match &until_decided {
+        Some(asked) => session.run_until_decided(asked).await,
+        None => session.run_repeats().await,
+    };
     Ok(session.close(ending).await)
 }
 

@@ -18,7 +18,8 @@ use super::sampling::Samplers;
 
 use crate::error::{Error, Result};
 use crate::os::{Alarm, Interrupt};
-use crate::record::{ExecutionRecord, Join, Record, Recorder, RunEvent, Sample};
+use crate::record::{CallRecord, ExecutionRecord, Join, Record, Recorder, RunEvent, Sample};
+use crate::schedule::{Backlog, FIRST_CARRIED_CALL, LeadIn};
 use crate::telemetry::RunMetrics;
 use crate::terms::{Gauges, Outcome};
 use crate::units::{Time, micros};
@@ -45,6 +46,8 @@ pub struct RepeatResult {
     pub dead: Option<String>,
     /// The time from the start of the load to its end.
     pub took: Duration,
+    /// The calls that were still open when the arrivals were planned to end.
+    pub lead_in: LeadIn,
 }
 
 impl Rejections {
@@ -89,6 +92,8 @@ pub struct Measured<'a> {
     pub start: Option<Instant>,
     /// The live metrics, if they are served, and this arm's name in them.
     pub metrics: Option<(&'a RunMetrics, String)>,
+    /// The repeat is a slice of a steady load, whose open calls go on into the next.
+    pub carries_backlog: bool,
 }
 
 impl Measured<'_> {
@@ -98,7 +103,7 @@ impl Measured<'_> {
             None => self
                 .load(self.pass.now(), rejections, None, |_| {})
                 .await
-                .map(|()| RepeatResult::default()),
+                .map(|lead_in| RepeatResult { lead_in, ..RepeatResult::default() }),
         }
     }
 
@@ -129,19 +134,28 @@ impl Measured<'_> {
         rejections: &mut Rejections,
         gauges: Option<mpsc::Receiver<Gauges>>,
         mut watch: impl FnMut(&PassEvent),
-    ) -> Result<()> {
+    ) -> Result<LeadIn> {
         let Self { pass, recorder, interrupt, .. } = self;
         let (repeat, has_faults) = (pass.repeat, !pass.schedule.faults.is_empty());
         let (mut calls, mut peak_open, mut peak_let_out) = (0, 0, 0);
-        recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(start) });
+        let own_start = start + pass.schedule.lead_in.length;
+        let length = pass.schedule.phases[0].length().filter(|_| self.carries_backlog);
+        let mut backlog = length.map(|length| Backlog::at(micros(own_start + length)));
+        recorder.event(RunEvent::RepeatStarted { repeat, at_us: micros(own_start) });
         let record = |pass_event| {
             watch(&pass_event);
+            if let (PassEvent::Call(call, _), Some(backlog)) = (&pass_event, &mut backlog) {
+                self.add_to(backlog, call);
+            }
+            if pass_event.place().is_some_and(|place| place.call >= FIRST_CARRIED_CALL) {
+                return Ok(());
+            }
             self.count(&pass_event);
             match pass_event {
                 PassEvent::Call(call, answer) => {
                     calls += 1;
                     match self.checker {
-                        Some(checker) => checker.submit(call, answer),
+                        Some(checker) => checker.submit(Record::Call(call), answer),
                         None => recorder.record(Record::Call(call)),
                     }
                 }
@@ -189,7 +203,18 @@ impl Measured<'_> {
             peak_open: Some(peak_open),
             peak_let_out: Some(peak_let_out),
         });
-        verdict
+        verdict.map(|()| backlog.map(Backlog::lead_in).unwrap_or_default())
+    }
+
+    fn add_to(&self, backlog: &mut Backlog, call: &CallRecord) {
+        let classes = self.pass.classes;
+        let class = classes.iter().position(|own| own.name == call.place.class).unwrap_or(0);
+        let last = call.last_execution.as_ref();
+        // Nothing shows when an answer that is not streamed began, so its sending stands for that.
+        let began_us = last.and_then(|last| {
+            if classes[class].streams { last.first_token_us } else { Some(last.sent_us) }
+        });
+        backlog.add((class, call.prompt), call.planned_us, began_us, call.ended_us);
     }
 
     async fn run_watched(&self, rejections: &mut Rejections) -> Result<RepeatResult> {
@@ -211,7 +236,9 @@ impl Measured<'_> {
         let mut last_reply_us = micros(clock.elapsed());
         let start = pass.now();
         let load = self.load(start, rejections, Some(gauges), |pass_event| match pass_event {
-            PassEvent::Call(call, _) => live.call_ended(call),
+            PassEvent::Call(call, _) if call.place.call < FIRST_CARRIED_CALL => {
+                live.call_ended(call)
+            }
             PassEvent::Execution(execution) => {
                 join.iter_mut().for_each(|join| join.count_sent(&execution.place));
                 let hung_up = matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);
@@ -270,13 +297,14 @@ impl Measured<'_> {
         };
         let verdict = tokio::select! {
             biased;
-            (verdict, played) = async { tokio::join!(load, faults) } => verdict.and(played),
+            (verdict, played) = async { tokio::join!(load, faults) } => verdict.and_then(|lead_in| played.map(|()| lead_in)),
             never = watch => never,
         };
         let (ended_us, took) = (micros(clock.elapsed()), began.elapsed());
 
+        let mut lead_in = LeadIn::default();
         let last_look = interrupt.or(async {
-            verdict?;
+            lead_in = verdict?;
             samplers.finish().await;
             if last_failure_us.is_some() || join.is_some() {
                 // A dying server drops its calls a moment before it stops listening, and a
@@ -309,6 +337,6 @@ impl Measured<'_> {
         };
         let dead = last_look.await.map(|death| death.map(record));
         live.finish();
-        Ok(RepeatResult { abandoned, dead: dead?, took })
+        Ok(RepeatResult { abandoned, dead: dead?, took, lead_in })
     }
 }

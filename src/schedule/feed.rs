@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::iter::Peekable;
 use std::time::Duration;
 
-use super::{Dealer, Offsets, Pace, Schedule};
+use super::{Dealer, FIRST_CARRIED_CALL, Offsets, Pace, Schedule};
 use crate::config::{Length, TaskShape};
 use crate::terms::{MOST_CALLS, Repeat};
 use crate::units::Time;
@@ -105,8 +105,30 @@ impl Feed {
             ready_workers: BinaryHeap::new(),
             last_call_end: start,
         };
+        feed.start_with_lead_in();
         feed.pass_over_other_shards();
         feed
+    }
+
+    fn start_with_lead_in(&mut self) {
+        let (lead_in, start) = (std::mem::take(&mut self.schedule.lead_in), self.phase_start);
+        self.phase_start += lead_in.length;
+        for (call, carried) in (FIRST_CARRIED_CALL..).zip(lead_in.calls) {
+            let arrival = Arrival {
+                call,
+                phase: 0,
+                class: carried.class,
+                prompt: carried.prompt,
+                planned: start + carried.after,
+                cap: None,
+                task: None,
+                turn: None,
+                carried_tokens: 0,
+                is_replayed: false,
+            };
+            self.open_tasks += 1;
+            self.follow_up(call, 0, arrival);
+        }
     }
 
     pub fn is_exhausted(&self) -> bool {
@@ -136,9 +158,15 @@ impl Feed {
             Next::Task => Fed::Call(self.begin_task(at)),
             Next::FollowUp => {
                 let (_, arrival) = self.follow_ups.pop_first()?;
-                let arrival = self.placed(arrival);
-                self.calls += 1;
-                Fed::Call(arrival)
+                let placed = self.placed(arrival);
+                // A carried call takes no number, so the others have the same on both sides.
+                let is_carried = arrival.call >= FIRST_CARRIED_CALL;
+                self.calls += u64::from(!is_carried);
+                Fed::Call(if is_carried {
+                    Arrival { call: arrival.call, ..placed }
+                } else {
+                    placed
+                })
             }
             Next::PhaseEnd => self.end_phase(at),
             Next::Stuck => Fed::Stuck,

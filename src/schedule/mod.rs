@@ -1,5 +1,6 @@
 //! Decides what arrives when, as a pure function of the seed, the phases and the capacity.
 
+mod backlog;
 mod deck;
 mod feed;
 mod offsets;
@@ -13,6 +14,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
+pub use backlog::{Backlog, FIRST_CARRIED_CALL, LeadIn};
 pub use deck::calls_per_task;
 pub use feed::{Arrival, Fed, Feed, NextTurn};
 pub use offsets::Spacing;
@@ -39,6 +41,8 @@ pub struct Schedule {
     pub shard: Shard,
     /// A quick storm stops once its verdict is settled, and needs the capacity to tell that.
     pub quick_at_capacity: Option<f64>,
+    /// The next repeat starts with these calls. They are no part of the schedule's hash.
+    pub lead_in: LeadIn,
     pools: Vec<PromptPool>,
 }
 
@@ -90,7 +94,16 @@ impl Schedule {
         };
         let pools = sized().enumerate().map(pool).collect();
         let faults = Vec::new();
-        Self { seed, phases, faults, repeats, shard: Shard::WHOLE, quick_at_capacity: None, pools }
+        Self {
+            seed,
+            phases,
+            faults,
+            repeats,
+            shard: Shard::WHOLE,
+            quick_at_capacity: None,
+            lead_in: LeadIn::default(),
+            pools,
+        }
     }
 
     fn prompts(&self) -> usize {

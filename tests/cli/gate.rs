@@ -164,13 +164,18 @@ fn the_ci_recipe_gates_the_working_tree_against_its_base_commit() {
         "ssh-keygen -q -t ed25519 -N '' -f key; cd repo; git init -q; git add .
         git -c user.name=ci -c user.email=ci@localhost commit -q --no-gpg-sign -m base",
     );
-    let recipe = |out: &str| {
+    // This stands in for the build, which `ci/test-install` tests. It sees no signing key.
+    let cargo = "#!/bin/sh\ntest -z \"$STORMGAUGE_SIGNING_KEY\" && mkdir -p \"$7/bin\" && ln -sf \"$5\" \"$7/bin/stormgauge\"";
+    sandbox.write("bin/cargo", cargo);
+    let recipe = |out: &str, budget: &str| {
         sandbox.start(&format!(
-            "export PATH=\"${{0%/*}}:$PATH\" STORMGAUGE_SIGNING_KEY=\"$(cat key)\" STORMGAUGE_OUT=../{out}
+            "chmod +x bin/cargo; export PATH=\"$PWD/bin:$PATH\" STORMGAUGE_SOURCE=\"$0\" RUNNER_TOOL_CACHE=\"$PWD\"
+            export STORMGAUGE_SIGNING_KEY=\"$(cat key)\" STORMGAUGE_OUT=../{out} STORMGAUGE_BUDGET={budget}
+            export GITHUB_STEP_SUMMARY=../{out}.md
             cd repo; exec '{REPOSITORY}/ci/recipes/gate.sh' load/w.toml HEAD --simulate vllm"
         ))
     };
-    recipe("same").expect(0);
+    recipe("same", "").expect(0);
     sandbox.expect(0, "verify same/baseline same/candidate --signers key.pub");
     let compared = sandbox.expect(0, "compare same/baseline same/candidate --format json").json();
     assert_eq!(compared["candidates"][0]["differences"], json!([]));
@@ -178,8 +183,13 @@ fn the_ci_recipe_gates_the_working_tree_against_its_base_commit() {
     // The change breaks every call, and also loosens the limit that would catch it.
     workload("failed <= 100%");
     sandbox.write("repo/load/p.toml", "retry = [{ timeout = '1ms' }]");
-    recipe("worse").expect(1);
+    recipe("worse", "1m").expect(1).complains(&["Pair 3"]);
+    assert_eq!(sandbox.read("worse.md"), sandbox.read("worse/gate.md"));
     assert!(sandbox.read("worse/junit.xml").contains("<failure"));
     assert!(sandbox.read("worse/gate.md").starts_with("**Simulated: fail"));
     assert!(sandbox.read("worse/comparison.html").contains("candidate is worse"));
+
+    sandbox.write("repo/load/p.toml", "retry = [{ timeout = 'soon' }]");
+    recipe("broken", "1m").expect(2);
+    assert!(sandbox.read("broken.md").contains("gave no verdict, and exited 2"));
 }

@@ -1,16 +1,18 @@
 //! A paired t-interval over repeats that had the same load on both sides.
 
+mod looks;
+#[cfg(test)]
+mod sequential_tests;
 #[cfg(test)]
 mod tests;
 
 use std::f64::consts::LN_2;
-use std::sync::LazyLock;
 
 use serde::Serialize;
-use statrs::distribution::{ContinuousCDF, StudentsT};
+
+pub use looks::Looks;
 
 use super::{Point, Way};
-use crate::config::MOST_REPEATS;
 
 /// Fewer pairs than this cannot show how noisy the machine is.
 pub const FEWEST_PAIRS: usize = 3;
@@ -19,11 +21,9 @@ const VAST: f64 = 20.0;
 /// A pair that lies this near the limit lies on it.
 const ROUNDING: f64 = 1e-9;
 
-/// Holds the 95th percentile of Student's t for each number of pairs from `FEWEST_PAIRS` on.
-static T_95: LazyLock<Vec<f64>> = LazyLock::new(|| {
-    let student = |pairs: u64| StudentsT::new(0.0, 1.0, (pairs - 1) as f64).ok();
-    (FEWEST_PAIRS as u64..=MOST_REPEATS).filter_map(student).map(|t| t.inverse_cdf(0.95)).collect()
-});
+/// These name an end of the interval by what it decides. Each is also the sign of that end.
+const TO_PASS: f64 = 1.0;
+const TO_FAIL: f64 = -1.0;
 
 /// The variants run from best to worst, so the worst of several findings is their maximum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -70,6 +70,7 @@ pub struct Paired {
     /// This extra standard deviation of the mean log ratio allows for drift between runs whose
     /// repeats were not interleaved.
     tau: f64,
+    looks: Looks,
 }
 
 impl Paired {
@@ -123,6 +124,7 @@ impl Paired {
             counts: Vec::new(),
             bases: Vec::new(),
             tau: 0.0,
+            looks: Looks::One,
         }
     }
 
@@ -140,16 +142,51 @@ impl Paired {
         Self { tau, ..self }
     }
 
+    pub fn with_looks(self, looks: Looks) -> Self {
+        Self { looks, ..self }
+    }
+
+    /// Makes an interval that is as wide as `test`'s would be with no clamp.
+    pub fn like(self, test: &Self) -> Self {
+        if test.looks == Looks::One {
+            return self;
+        }
+        let shift = test.sign * (self.allowed - test.allowed);
+        let excesses = self.excesses.iter().map(|excess| excess + shift).collect();
+        Self { excesses, allowed: test.allowed, looks: test.looks, ..self }
+    }
+
+    pub fn fewest_pairs_to_pass(&self) -> usize {
+        self.looks.fewest_pairs_to_pass()
+    }
+
     pub fn has_total_loss(&self) -> bool {
         self.has_total_loss
     }
 
     pub fn finding(&self) -> Finding {
-        match self.half_width(self.excesses.len()) {
+        match self.half_width(self.excesses.len(), TO_FAIL) {
             Some(half) if self.mean() - half > 0.0 => Finding::Fail,
-            _ if self.is_better_by(0.0) => Finding::Pass,
+            _ if self.is_better_by(0.0) && self.pairs_that_bar_a_pass().is_none() => Finding::Pass,
             _ => Finding::Inconclusive,
         }
+    }
+
+    /// Returns how many of the first pairs would have ended the run with a failure, had the worst of
+    /// them been less bad. Without this bar, making one pair worse could keep a run going that would
+    /// have failed, and so let it pass later.
+    pub fn pairs_that_bar_a_pass(&self) -> Option<usize> {
+        let first = |pairs: usize| {
+            let share = pairs as f64 / self.excesses.len() as f64;
+            Self {
+                excesses: self.excesses[..pairs].to_vec(),
+                counts: self.counts.iter().map(|side| side.map(|count| count * share)).collect(),
+                bases: self.bases.iter().take(pairs).copied().collect(),
+                ..*self
+            }
+        };
+        let mut earlier = (FEWEST_PAIRS..self.excesses.len()).filter(|_| self.looks == Looks::Many);
+        earlier.find(|&pairs| first(pairs).is_worse_by(0.0))
     }
 
     /// Returns whether the interval lies on the good side and the mean is at least `margin` beyond
@@ -158,22 +195,25 @@ impl Paired {
     /// One very good pair widens a t-interval more than it moves it. Without the second clause,
     /// making that pair worse would turn an undecided result into a pass.
     pub fn is_better_by(&self, margin: f64) -> bool {
-        !self.has_total_loss && self.clears(1.0, margin)
+        let has_enough = self.excesses.len() >= self.looks.fewest_pairs_to_pass();
+        !self.has_total_loss && has_enough && self.clears(TO_PASS, margin)
     }
 
     /// This is the mirror image of `is_better_by`, so making a pair worse never undoes it.
     pub fn is_worse_by(&self, margin: f64) -> bool {
-        self.clears(-1.0, margin)
+        self.clears(TO_FAIL, margin)
     }
 
-    /// `side` is 1 to test that the excesses lie below zero, and -1 to test that they lie above.
+    /// Tests whether the excesses lie below zero, for `TO_PASS`, or above it, for `TO_FAIL`.
     fn clears(&self, side: f64, margin: f64) -> bool {
         let pairs = self.excesses.len();
         // Raising the lowest values to a common floor gives the least spread for each mean.
         let overshoot = |floor: f64| {
             let moved = |excess: f64| side * (side * excess).max(floor);
             let mean = side * self.mean_of(moved);
-            mean + self.half_width_of(pairs, moved).map_or(f64::INFINITY, |half| half.max(margin))
+            mean + self
+                .half_width_of(pairs, side, moved)
+                .map_or(f64::INFINITY, |half| half.max(margin))
         };
         let values = || self.excesses.iter().map(|excess| side * excess);
         let mut low = values().fold(f64::INFINITY, f64::min);
@@ -198,20 +238,29 @@ impl Paired {
             Scale::Ratio => value.exp(),
             Scale::Points => value.clamp(-100.0, 100.0),
         };
-        let half = self.half_width(self.excesses.len());
+        // Where more is worse, the upper end decides a pass.
+        let [below, above] =
+            [-self.sign, self.sign].map(|end| self.half_width(self.excesses.len(), end));
         Change {
             kind: self.scale,
             estimate: shown(centre),
-            interval: half.map(|half| [shown(centre - half), shown(centre + half)]),
+            interval: below
+                .zip(above)
+                .map(|(below, above)| [shown(centre - below), shown(centre + above)]),
             clamped: self.clamped,
         }
     }
 
     /// Estimates how many pairs in all would decide the test, if further pairs resembled these.
     pub fn pairs_needed(&self, most: usize) -> Option<usize> {
-        let settles =
-            |&pairs: &usize| self.half_width(pairs).is_some_and(|half| half < self.mean().abs());
-        (self.excesses.len() + 1..=most).find(settles)
+        let (end, fewest) = match self.mean() < 0.0 {
+            true => (TO_PASS, self.looks.fewest_pairs_to_pass()),
+            false => (TO_FAIL, FEWEST_PAIRS),
+        };
+        let settles = |&pairs: &usize| {
+            self.half_width(pairs, end).is_some_and(|half| half < self.mean().abs())
+        };
+        (fewest.max(self.excesses.len() + 1)..=most).find(settles)
     }
 
     /// Returns how much worse than allowed the pairs are on average.
@@ -223,14 +272,19 @@ impl Paired {
         self.excesses.iter().map(|&excess| moved(excess)).sum::<f64>() / self.excesses.len() as f64
     }
 
-    /// Returns the half-width that the interval would have with this many pairs.
-    fn half_width(&self, pairs: usize) -> Option<f64> {
-        self.half_width_of(pairs, |excess| excess)
+    /// Returns how far one `end` of the interval would lie from the mean, with this many pairs.
+    fn half_width(&self, pairs: usize, end: f64) -> Option<f64> {
+        self.half_width_of(pairs, end, |excess| excess)
     }
 
     /// Returns the same, had each excess been `moved`.
-    fn half_width_of(&self, pairs: usize, moved: impl Fn(f64) -> f64 + Copy) -> Option<f64> {
-        let t = T_95.get(pairs.checked_sub(FEWEST_PAIRS)?).or(T_95.last())?;
+    fn half_width_of(
+        &self,
+        pairs: usize,
+        end: f64,
+        moved: impl Fn(f64) -> f64 + Copy,
+    ) -> Option<f64> {
+        let (t, of_counts) = self.looks.multipliers(pairs)?;
         let (mean, seen, pairs) = (self.mean_of(moved), self.excesses.len() as f64, pairs as f64);
         let squares: f64 = self.excesses.iter().map(|&one| (moved(one) - mean).powi(2)).sum();
         let moves = self.excesses.iter().zip(&self.bases);
@@ -243,8 +297,15 @@ impl Paired {
                 let share = (part + 1.0) / (whole + 2.0);
                 1e4 * share * (1.0 - share) / whole
             });
-        let variance = (squares / (seen - 1.0).max(1.0) / pairs).max(by_counts.sum());
-        Some(t * (variance + self.tau.powi(2)).sqrt())
+        let least_noise = match self.scale == Scale::Ratio && end == TO_PASS {
+            true => self.looks.least_noise() * self.allowed,
+            false => 0.0,
+        };
+        let variance = (squares / (seen - 1.0).max(1.0)).max(least_noise.powi(2)) / pairs;
+        Some(
+            (t * (variance + self.tau.powi(2)).sqrt())
+                .max(of_counts * by_counts.sum::<f64>().sqrt()),
+        )
     }
 }
 

@@ -5,12 +5,12 @@ use super::*;
 use crate::analysis::figure::Statistic;
 use crate::terms::{Purpose, Random};
 
-const TRIALS: u64 = 2000;
+pub const TRIALS: u64 = 2000;
 const REPEATS: usize = 5;
 const CALLS: usize = 300;
 const ENDLESS: f64 = f64::INFINITY;
 
-fn points(values: &[f64]) -> Vec<Point> {
+pub fn points(values: &[f64]) -> Vec<Point> {
     values.iter().map(|&value| Point { value, at_least: value, base: CALLS as u64 }).collect()
 }
 
@@ -79,12 +79,12 @@ fn drift_between_runs_widens_the_interval() {
 }
 
 /// Returns the percentage of trials whose finding is `wanted`.
-fn rate(findings: &[Finding], wanted: Finding) -> f64 {
+pub fn rate(findings: &[Finding], wanted: Finding) -> f64 {
     findings.iter().filter(|&&finding| finding == wanted).count() as f64 * 100.0
         / findings.len() as f64
 }
 
-fn log_normal(random: &mut Random, sigma: f64) -> f64 {
+pub fn log_normal(random: &mut Random, sigma: f64) -> f64 {
     let normal = (-2.0 * random.unit().ln()).sqrt() * (std::f64::consts::TAU * random.unit()).cos();
     (sigma * normal).exp()
 }
@@ -149,8 +149,17 @@ impl Pair {
     }
 }
 
-fn p95(mut ttfts: Vec<f64>) -> f64 {
+pub fn p95(mut ttfts: Vec<f64>) -> f64 {
     Statistic::Percentile(95_000).of(&mut ttfts)
+}
+
+/// Returns how many times as long the typical repeat's p95 gets, on a machine with no noise.
+pub fn typical_ratio(load: f64, slowdown: f64) -> f64 {
+    let log_ratio = |trial| {
+        let pair = Pair::draw(&mut Random::new(trial, Purpose::Arrivals, [0, 0]), load, 0.0);
+        (p95(pair.ttfts(1, slowdown)) / p95(pair.ttfts(0, 1.0))).ln()
+    };
+    ((0..TRIALS).map(log_ratio).sum::<f64>() / TRIALS as f64).exp()
 }
 
 /// Returns the findings of all trials for each of `N` cases. For one pair, `p95s` returns each

@@ -44,6 +44,7 @@ fn script(phases: &[(&str, u64, u64)]) -> Script {
         has_judge,
         started_hour,
         peak_queue,
+        is_sequential: false,
         calls,
     }
 }

@@ -83,7 +83,7 @@ impl Dice {
             _ => (vec![(json!({ "concurrency": 4, "calls": size }), SECOND)], vec![(size, 0.0)]),
         };
         let streams: Vec<_> = (0..self.pick(&[1, 1, 2])).map(|_| self.chance(0.85)).collect();
-        let (cold, warm) = (self.chance(0.15).into(), self.pick(&[1, 3, 3, 3, 3, 3, 4, 5]));
+        let (cold, warm) = (self.chance(0.15).into(), self.pick(&[1, 3, 3, 3, 3, 3, 4, 5, 8]));
         let lengths = [(); 8].map(|()| self.pick(&[1, 4, 12, 20, 20, 20, 40, 40, MAX_TOKENS]));
         let backlog_us = self.pick(&[0, 600_000, 600_000]);
         let mut calls = Vec::new();
@@ -123,13 +123,14 @@ impl Dice {
             has_judge,
             started_hour: 0,
             peak_queue: 0,
+            is_sequential: warm == 8,
             calls,
         }
     }
 
     fn served(&mut self, plan: &Script, speed: f64, noise: f64, lengths_vary: bool) -> Script {
         let mut script = Script { peak_queue: self.pick(&[3, 4, 9]), ..plan.clone() };
-        let by_repeat = [(); 6].map(|()| speed * self.between(-noise, noise).exp());
+        let by_repeat = [(); 9].map(|()| speed * self.between(-noise, noise).exp());
         let [wrong, looping, retried, unjudged, untimed] =
             [(); 5].map(|()| self.pick(&[0.0, 0.0, 0.0, 0.03, 0.3]));
         let lag_us = if self.chance(0.1) { self.pick(&[20_000, 80_000, 150_000]) } else { 100 };

@@ -27,6 +27,8 @@ pub struct Script {
     /// Runs with different values here did not take turns.
     pub started_hour: u64,
     pub peak_queue: u64,
+    /// The run was judged after every repeat.
+    pub is_sequential: bool,
     pub calls: Vec<Call>,
 }
 
@@ -151,7 +153,7 @@ impl Script {
             "directory": ".", "workload_name": "w", "workload": workload,
             "policy_name": "p", "policy": {}, "pin": {},
             "prompts": { "count": 8, "per_class": vec![8; self.streams.len()], "sha256": "", "shared_messages": 0 },
-            "checks_sha256": "", "schedule_sha256": "",
+            "checks_sha256": "", "schedule_sha256": "", "sequential": self.is_sequential,
             "capacity": { "calls_per_s": 1.0, "concurrency": 2, "calls": 40, "failed": 0, "on_cache_hits": false },
             "machine": { "os": "", "kernel": "", "arch": "", "gpus": [] },
         })

@@ -8,6 +8,8 @@ const TALL: f64 = 260.0;
 const TOP: f64 = 18.0;
 const AXIS: f64 = 20.0;
 
+pub type Place = (f64, f64);
+
 /// All positions in a chart run from 0 to 1, left to right and bottom to top.
 #[derive(Default)]
 pub struct Chart {
@@ -164,4 +166,28 @@ pub fn round(label: String) -> String {
         true => format!("{}{unit}", number.trim_end_matches('0').trim_end_matches('.')),
         false => label,
     }
+}
+
+pub fn line(class: &str, places: impl IntoIterator<Item = Place>) -> Line {
+    let points = places.into_iter().map(|(x, y)| (x, Some(y)));
+    Line { class: class.to_owned(), points: points.collect() }
+}
+
+pub fn dots(class: &str, places: impl IntoIterator<Item = Place>) -> Line {
+    let points = places.into_iter().flat_map(|(x, y)| [(x, Some(y)), (x, None)]);
+    Line { class: class.to_owned(), points: points.collect() }
+}
+
+pub fn plot(
+    description: String,
+    lines: Vec<Line>,
+    x_ticks: Vec<(f64, String)>,
+    y_ticks: Vec<(f64, String)>,
+) -> Markup {
+    Chart { description, lines, x_ticks, y_ticks, is_tall: true, ..Chart::default() }.draw()
+}
+
+pub fn framed(title: &str, keys: &[(&str, &str)], content: &Markup) -> Markup {
+    let keys = keys.iter().map(|&(class, name)| (class.to_owned(), name.to_owned()));
+    html! { figure { figcaption { b { (title) } (legend(keys)) } (content) } }
 }

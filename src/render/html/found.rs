@@ -2,7 +2,7 @@
 
 use maud::{Markup, html};
 
-use super::chart::{Chart, Line, Scale, legend, round};
+use super::chart::{Place, Scale, dots, framed, line, plot, round};
 use super::parts::{self, block};
 use crate::analysis::{Distribution, Latency};
 use crate::find::capacity::Curve;
@@ -13,8 +13,6 @@ use crate::find::{Answer, Chance, Found, Step, StormOutcomes, percent};
 use crate::render::found::{changes, details, other_surges};
 use crate::render::mark;
 use crate::units::{figure, time_ms};
-
-type Place = (f64, f64);
 
 pub fn found(found: &Found) -> String {
     let is_simulated = found.simulation.is_some();
@@ -257,28 +255,4 @@ fn trade_off(proposal: &Proposal) -> Markup {
     );
     let chart = plot(title.clone(), lines, shares(), shares());
     framed(&title, &keys, &html! { (chart) p.axis { "all calls that are delivered in the end" } })
-}
-
-fn line(class: &str, places: impl IntoIterator<Item = Place>) -> Line {
-    let points = places.into_iter().map(|(x, y)| (x, Some(y)));
-    Line { class: class.to_owned(), points: points.collect() }
-}
-
-fn dots(class: &str, places: impl IntoIterator<Item = Place>) -> Line {
-    let points = places.into_iter().flat_map(|(x, y)| [(x, Some(y)), (x, None)]);
-    Line { class: class.to_owned(), points: points.collect() }
-}
-
-fn plot(
-    description: String,
-    lines: Vec<Line>,
-    x_ticks: Vec<(f64, String)>,
-    y_ticks: Vec<(f64, String)>,
-) -> Markup {
-    Chart { description, lines, x_ticks, y_ticks, is_tall: true, ..Chart::default() }.draw()
-}
-
-fn framed(title: &str, keys: &[(&str, &str)], content: &Markup) -> Markup {
-    let keys = keys.iter().map(|&(class, name)| (class.to_owned(), name.to_owned()));
-    html! { figure { figcaption { b { (title) } (legend(keys)) } (content) } }
 }

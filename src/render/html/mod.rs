@@ -2,6 +2,7 @@
 
 mod chart;
 mod found;
+mod history;
 mod latency;
 mod parts;
 mod timelines;
@@ -9,6 +10,7 @@ mod timelines;
 use maud::{Markup, html};
 
 pub use found::found;
+pub use history::history;
 
 use super::page::Facts;
 use super::{comparison, facts, mark, tables, traffic};
@@ -67,6 +69,7 @@ pub fn comparison(compared: &Comparison) -> Result<String> {
         @for candidate in &compared.candidates {
             (named(candidate))
             (parts::tiles(&changes(candidate)))
+            (parts::facts(&comparison::causes(candidate)))
             (parts::cautions(&candidate.callouts.iter().map(|callout| callout.message.clone()).collect::<Vec<_>>()))
         }
         (section("What differs", &html! { @for candidate in &compared.candidates {
@@ -77,6 +80,9 @@ pub fn comparison(compared: &Comparison) -> Result<String> {
             @if let Some(grid) = comparison::overview(compared) { (parts::table(&grid)) }
             @for candidate in &compared.candidates { (parts::table(&comparison::figures(compared, candidate))) }
         }))
+        (section("Answers by prompt", &html! { @for candidate in compared.candidates.iter().filter(|one| one.prompts.is_some()) {
+            (named(candidate)) (parts::facts(&comparison::prompts(candidate)))
+        } }))
         (section("Where the time went", &latency::bars(&arms)))
         (section("The tail", &latency::curves(&arms)))
         (records(&arms)?)

@@ -23,7 +23,7 @@ use crate::os::Interrupt;
 use crate::policy::{Engine, FaultTimetable, Traffic};
 use crate::quality::Answer;
 use crate::record::{
-    CallRecord, Effort, ExecutionRecord, FaultRecord, ModelLoad, Reading, Straggler,
+    CallRecord, Effort, ExecutionRecord, FaultRecord, ModelLoad, Place, Reading, Straggler,
 };
 use crate::schedule::{Arrival, Schedule};
 use crate::terms::{Gauges, Prompt, Repeat, Work};
@@ -73,6 +73,16 @@ pub enum PassEvent {
 }
 
 impl PassEvent {
+    /// Returns the call that the event belongs to, if it belongs to one.
+    pub fn place(&self) -> Option<&Place> {
+        match self {
+            Self::Call(call, _) => Some(&call.place),
+            Self::Execution(execution) => Some(&execution.place),
+            Self::Straggler(straggler) => Some(&straggler.place),
+            _ => None,
+        }
+    }
+
     /// Keeps the event's time, if the verdict on recovery depends on it.
     pub fn note_in(&self, milestones: &mut Milestones, schedule: &Schedule) {
         match self {

@@ -1,5 +1,7 @@
 //! The order of a run, and the state that it carries from repeat to repeat.
 
+mod until_decided;
+
 use std::collections::BTreeSet;
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -16,8 +18,8 @@ use super::target::{Caching, Site, Target};
 use super::unmeasured::Unmeasured;
 use super::{Ending, Finished, Host, preflight, probe, range, reset};
 use crate::error::{Error, Exit, Result};
-use crate::os::{Interrupt, unique_id};
-use crate::plan::{Arm, Plan};
+use crate::os::{Interrupt, git, unique_id};
+use crate::plan::{Arm, Plan, UntilDecided, is_steady};
 use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo, RunEnd};
 use crate::record::{RunEvent, Writer};
 use crate::schedule::Schedule;
@@ -45,7 +47,7 @@ pub struct Session<'a> {
 
 struct RunningArm {
     arm: Arm,
-    id: String,
+    header: Header,
     schedule: Schedule,
     writer: Writer,
     checker: Option<AnswerChecker>,
@@ -69,7 +71,7 @@ impl RunningArm {
             repeat,
             policy: &self.arm.policy,
             drain: target.job.workload.drain,
-            id: format!("{}-{}", self.id, repeat.to_string().replace(' ', "")),
+            id: format!("{}-{}", self.header.id, repeat.to_string().replace(' ', "")),
             clock,
             is_measured: true,
         }
@@ -81,6 +83,7 @@ impl<'a> Session<'a> {
     /// order of the arms.
     pub async fn prepare(
         plan: Plan,
+        until_decided: Option<&UntilDecided>,
         claims: &mut Vec<Claim>,
         interrupt: &'a Interrupt,
     ) -> Result<Self> {
@@ -119,6 +122,7 @@ impl<'a> Session<'a> {
 
         let capacities = session.capacities().await?;
         let probed = session.probe().await?;
+        until_decided.into_iter().for_each(|asked| session.cut_into_slices(asked, capacities[0]));
         let targets = session.targets.iter().zip(&capacities);
         let schedules = targets.map(|(target, &capacity)| target.job.schedule(capacity));
         let schedules = schedules.collect::<Result<Vec<_>>>()?;
@@ -127,8 +131,10 @@ impl<'a> Session<'a> {
             let mut schedule = schedules[arm.job].clone();
             schedule.shard = shard;
             let (target, capacity) = (&session.targets[arm.job], capacities[arm.job]);
-            let header =
-                session.header(&arm, &schedule, capacity, claim.folder(), started_at).await;
+            let header = Header {
+                sequential: until_decided.is_some(),
+                ..session.header(&arm, &schedule, capacity, claim.folder(), started_at).await
+            };
             if let Some(endpoint) = &session.endpoint {
                 endpoint.metrics.add_arm(&folder_name(&arm), header.simulated);
             }
@@ -146,8 +152,14 @@ impl<'a> Session<'a> {
             }
             let checker =
                 target.server().map(|_| AnswerChecker::start(&target.job, &writer.recorder));
-            let id = header.id;
-            session.arms.push(RunningArm { arm, id, schedule, writer, checker, repeats_done: 0 });
+            session.arms.push(RunningArm {
+                arm,
+                header,
+                schedule,
+                writer,
+                checker,
+                repeats_done: 0,
+            });
         }
         Ok(session)
     }
@@ -240,6 +252,8 @@ impl<'a> Session<'a> {
             capacity,
             schedule_sha256,
             like: job.like.as_ref().map(|like| like.id.clone()),
+            sequential: false,
+            commit: git::commit_of(&job.workload.origin("phase").base).await,
             machine: Machine::this(gpus.unwrap_or_default()),
             sharding,
             merged_from: Vec::new(),
@@ -257,13 +271,9 @@ impl<'a> Session<'a> {
                 if !self.arms[index].schedule.repeats.contains(&repeat) {
                     continue;
                 }
-                let result = self.run_repeat(index, repeat).await?;
-                if let Some(sign) = result.dead {
-                    let cause = self.cause_of_death(index).unwrap_or(sign);
+                if let Some(cause) = self.take_turn(index, repeat).await? {
                     return Ok((RunEnd::ServerDied, Some(cause)));
                 }
-                let interrupt = self.interrupt;
-                interrupt.or(self.tidy_up(index, &result)).await?;
             }
             self.rejections.iter().try_for_each(Rejections::require_some_work)?;
             // The order alternates (AB, BA, AB), so that a machine that drifts over time favours no
@@ -272,6 +282,18 @@ impl<'a> Session<'a> {
         }
         (0..self.arms.len()).try_for_each(|index| self.predict_range(index))?;
         Ok((RunEnd::Finished, None))
+    }
+
+    /// Runs one arm's repeat. Returns the cause of the server's death, if it died.
+    async fn take_turn(&mut self, index: usize, repeat: Repeat) -> Result<Option<String>> {
+        let result = self.run_repeat(index, repeat).await?;
+        if let Some(sign) = result.dead {
+            return Ok(self.cause_of_death(index).or(Some(sign)));
+        }
+        let interrupt = self.interrupt;
+        interrupt.or(self.tidy_up(index, &result)).await?;
+        self.arms[index].schedule.lead_in = result.lead_in;
+        Ok(None)
     }
 
     fn predict_range(&self, index: usize) -> Result<()> {
@@ -291,7 +313,7 @@ impl<'a> Session<'a> {
         // cache entries.
         let mut caching = match self.arms.len() {
             1 => Caching::AsAsked,
-            _ => Caching::Apart(self.arms[index].id.clone()),
+            _ => Caching::Apart(self.arms[index].header.id.clone()),
         };
         if let Some(warning) = self.not_drained.take() {
             self.arms[index].writer.recorder.event(RunEvent::Warning(warning));
@@ -323,6 +345,8 @@ impl<'a> Session<'a> {
             interrupt,
             start,
             metrics,
+            carries_backlog: running.header.sequential
+                && is_steady(&self.targets[job].job.workload),
         };
         measured.run(&mut self.rejections[arm.job]).await
     }
@@ -342,13 +366,17 @@ impl<'a> Session<'a> {
         Ok(Some(start))
     }
 
+    async fn start_servers(&mut self, job: usize) -> Result<()> {
+        for Connected { settings, server, .. } in each_server(self.targets[job].connected()) {
+            self.host.switch_to(settings, &server.endpoint).await?;
+        }
+        Ok(())
+    }
+
     async fn make_warm(&mut self, job: usize) -> Result<()> {
-        let target = &self.targets[job];
         if self.warm_target.replace(job) != Some(job) {
-            for Connected { settings, server, .. } in each_server(target.connected()) {
-                self.host.switch_to(settings, &server.endpoint).await?;
-            }
-            Unmeasured::new(target, self.interrupt).warm_up().await?;
+            self.start_servers(job).await?;
+            Unmeasured::new(&self.targets[job], self.interrupt).warm_up().await?;
         }
         Ok(())
     }
@@ -356,9 +384,11 @@ impl<'a> Session<'a> {
     /// Drains the server if another repeat follows, and checks the pin after an arm's last repeat.
     async fn tidy_up(&mut self, index: usize, result: &RepeatResult) -> Result<()> {
         self.arms[index].repeats_done += 1;
-        let is_done = |arm: &RunningArm| arm.repeats_done == arm.schedule.repeats.len();
+        let is_done = |arm: &RunningArm| {
+            !arm.header.sequential && arm.repeats_done == arm.schedule.repeats.len()
+        };
         let running = &self.arms[index];
-        let (target, recorder) = (&self.targets[running.arm.job], &running.writer.recorder);
+        let target = &self.targets[running.arm.job];
         if result.abandoned && !self.arms.iter().all(is_done) {
             // The wait is a multiple of the time that the backlog took to build up. A server that
             // we started gets only a little longer than a restart would take.
@@ -377,10 +407,15 @@ impl<'a> Session<'a> {
             }
         }
         if is_done(running) {
-            let drift = target.recheck(&mut self.host, recorder).await;
-            self.drift_at_end = self.drift_at_end.take().or(drift);
+            self.recheck_pin(index).await;
         }
         Ok(())
+    }
+
+    async fn recheck_pin(&mut self, index: usize) {
+        let RunningArm { arm, writer, .. } = &self.arms[index];
+        let drift = self.targets[arm.job].recheck(&mut self.host, &writer.recorder).await;
+        self.drift_at_end = self.drift_at_end.take().or(drift);
     }
 
     fn cause_of_death(&self, index: usize) -> Option<String> {
@@ -408,6 +443,9 @@ impl<'a> Session<'a> {
         let (how, detail) = match &ending {
             Ok(end) => end.clone(),
             Err(error) if error.exit == Exit::Interrupted => (RunEnd::Interrupted, None),
+            Err(error) if error.exit == Exit::Inconclusive => {
+                (RunEnd::Interrupted, Some(error.message.clone()))
+            }
             Err(error) => (RunEnd::Failed, Some(console::excerpt(&error.message, 400))),
         };
         let mut verdict = ending.map(drop);
