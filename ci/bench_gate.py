@@ -35,10 +35,13 @@ class Trial:
 
 
 def write_workloads(folder: Path, url: str, flags: list[str]) -> None:
+    # Short prompts with no chat template let two cores make a slice of 100 calls in a few seconds.
+    text = PROMPTS.read_text().replace("What is the capital", "The capital").replace('?"', ' is"')
+    (folder / "prompts.jsonl").write_text(text)
     (folder / "old.toml").write_text(f"""
         server = {{ url = "{url}", command = {json.dumps(SERVER)} }}
-        prompts = {{ file = "{PROMPTS}", endpoint = "completions" }}
-        sampling.max_tokens = 4
+        prompts = {{ file = "prompts.jsonl", endpoint = "completions" }}
+        sampling.max_tokens = 3
         phase = [{{ concurrency = 1, duration = "1m" }}]""")
     command = json.dumps(SERVER + flags)
     (folder / "new.toml").write_text(f'extend = "old.toml"\nserver.command = {command}')
@@ -73,7 +76,7 @@ def main() -> None:
     binary, folder, cache = map(Path, sys.argv[1:4])
     url, trials = sys.argv[4], int(sys.argv[5])
     cases = [
-        Case("F16", ["-m", str(cache / "gguf/smol-f16.gguf")], 1, 120, "fail"),
+        Case("F16", ["-m", str(cache / "gguf-f16/smol-f16.gguf")], 1, 120, "fail"),
         Case("regression", REGRESSION, trials, 300, "fail"),
         # This flag changes nothing, but it makes the sides two commands with restarts between them.
         Case("unchanged", ["--host", "127.0.0.1"], trials, 300, "pass"),

@@ -167,6 +167,7 @@ convert() (
   done
   for model in "${@:1:$#-1}"; do
     case $model in
+      smol:f16) source=$cache/safetensors level=() ;;
       smol:*) source=$cache/safetensors level=(-q "${model#*:}") ;;
       *) source=$(flat_embedder "$folder/minilm") level=() ;;
     esac

@@ -50,7 +50,7 @@ pub use figure::{Figure, Unit};
 pub use generator::{Generator, TOLERATED_DELAY_MS};
 pub use measure::{Among, Measure, Point, Value};
 pub use measured::{Measured, Reading};
-pub use paired::{Change, FEWEST_PAIRS, Finding, Looks, Paired};
+pub use paired::{Change, FEWEST_PAIRS, Finding, Looks, MOST_EXCESS, Paired};
 pub use parts::Part;
 pub use quality::{Answers, Grade, Rulings};
 pub use recovery::{Aftermath, Milestones, Recovery, doubts as recovery_doubts};

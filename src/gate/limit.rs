@@ -1,6 +1,6 @@
 //! Parses limits as users write them: `FIGURE{phase=..,class=..} < VALUE`.
 
-use crate::analysis::{Among, Figure, Measure, Slice, Unit, Way};
+use crate::analysis::{Among, Figure, MOST_EXCESS, Measure, Slice, Unit, Way};
 use crate::config::Workload;
 use crate::console::excerpt;
 use crate::error::{Error, Result};
@@ -91,6 +91,12 @@ impl Limit {
         (workload.quick && self.measure.figure != Figure::Recovered).then_some(
             "a quick storm stops when its verdict is settled, so only `recovered` can be judged",
         )
+    }
+
+    /// Returns the candidate's value beyond which a pair counts as no worse, for an upper limit on a ratio.
+    pub fn most_counted(&self, baseline: f64) -> Option<f64> {
+        let (Bound::Ratio(tolerance), Way::Down) = (self.bound, self.way) else { return None };
+        Some(baseline * (1.0 + tolerance) * MOST_EXCESS).filter(|most| most.is_finite())
     }
 
     pub fn is_relative(&self) -> bool {

@@ -86,11 +86,23 @@ impl Gate {
         })
     }
 
+    /// Says whether the latest pair counts as the worst that it can, under one of the `limits`.
+    pub fn is_far_worse(&self, limits: &[Limit]) -> bool {
+        let latest = |side: &Option<Side>| Some(side.as_ref()?.repeats.last()?.0);
+        let is_beyond = |limit: &Limit| {
+            let ruling = self.limits.iter().find(|ruling| ruling.limit == limit.text)?;
+            Some(latest(&ruling.candidate)? > limit.most_counted(latest(&ruling.baseline)?)?)
+        };
+        limits.iter().any(|limit| is_beyond(limit) == Some(true))
+    }
+
     /// Says in one line where each of the user's limits stands, and which others are not met yet.
     pub fn progress(&self) -> String {
         let stands = |ruling: &Ruling| {
             let interval = ruling.change.and_then(|change| change.interval_words());
-            let change = ruling.change.map(|change| {
+            let is_answered =
+                ruling.candidate.as_ref().is_some_and(|side| side.typical.0.is_finite());
+            let change = ruling.change.filter(|_| is_answered).map(|change| {
                 change.words() + &interval.map_or(String::new(), |words| format!(" ({words})"))
             });
             let value =

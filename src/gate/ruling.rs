@@ -106,7 +106,14 @@ impl Ruling {
                 ruling.explain_interval(points);
             }
         }
-        let sides = candidate.iter().chain(paired.iter().filter(|_| limit.is_relative()));
+        // A run that goes on until it is decided cuts a slice short once it counts as the worst that it can.
+        let was_cut = |pair: usize, point: &Point| {
+            let most = paired.get(pair).and_then(|before| limit.most_counted(before.value));
+            looks == Looks::Many && most.is_some_and(|most| point.value > most)
+        };
+        let whole = candidate.iter().enumerate().filter(|&(pair, point)| !was_cut(pair, point));
+        let sides =
+            whole.map(|(_, point)| point).chain(paired.iter().filter(|_| limit.is_relative()));
         let (least, needed) =
             (sides.map(|point| point.base).min().unwrap_or(0), limit.measure.figure.fewest_calls());
         if least < needed {

@@ -177,12 +177,22 @@ impl<'a> Engine<'a> {
         let Some(Settled { has_recovered, by_calls }) = settled else { return };
         self.settling = None;
         self.actions.push(Action::Settled { by_calls });
-        if let Some(Fed::PhaseEnded { phase, at }) = self.feed.end_early(at) {
-            self.actions.push(Action::PhaseEnded { phase, at });
-        }
+        self.end_arrivals_at(at);
         if !has_recovered {
             self.give_up(now, at);
         }
+    }
+
+    fn end_arrivals_at(&mut self, at: Time) {
+        if let Some(Fed::PhaseEnded { phase, at }) = self.feed.end_early(at) {
+            self.actions.push(Action::PhaseEnded { phase, at });
+        }
+    }
+
+    /// Lets no more calls arrive. The open ones go on.
+    pub fn end_arrivals(&mut self, now: Time) -> Vec<Action> {
+        self.end_arrivals_at(now);
+        mem::take(&mut self.actions)
     }
 
     /// Handles, in order, everything that is due by `until`.

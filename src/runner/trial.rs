@@ -60,6 +60,7 @@ impl Bench {
             id: "trial".to_owned(),
             clock: Instant::now(),
             is_measured: true,
+            cutoff: None,
         };
         let server = Simulated::new(model);
         let mut milestones = Milestones::default();

@@ -171,6 +171,7 @@ impl<'a> Unmeasured<'a> {
             id: format!("unmeasured-{}", unique_id()),
             clock: Instant::now(),
             is_measured: false,
+            cutoff: None,
         };
         let start = pass.now();
         let (mut step, completed) = (Step::of(workers), Cell::new(0));

@@ -35,7 +35,7 @@ fn repeats(sandbox: &Sandbox, run: &str) -> usize {
 fn it_stops_once_it_is_decided_and_gate_says_the_same_of_its_folders() {
     let sandbox = simulated("rate = 5, duration = '1h'", "5s");
     let cases = [
-        ("same", "ttft.p95 < +10%", 0, 7),
+        ("same", "ttft.p95 < +10%", 0, 6),
         ("slow", "ttft.p95 < +10%", 1, 3),
         ("same", "ttft.p95 < 1m", 0, 6),
         ("slow", "ttft.p95 < 1s", 1, 3),
@@ -44,14 +44,26 @@ fn it_stops_once_it_is_decided_and_gate_says_the_same_of_its_folders() {
         let out = format!("r{number}");
         let ran = sandbox.expect(code, &against(policy, limit, &out));
         ran.complains(&["slices of 100 calls", &format!("Pair {pairs}, after")]);
+        assert!(!sandbox.everything_in(&format!("{out}/old")).contains("limit_out_of_reach"));
         let sides = ["old", policy].map(|arm| format!("{out}/{arm}"));
         assert_eq!(sides.each_ref().map(|run| repeats(&sandbox, run)), [pairs; 2], "{limit}");
         let gate = sandbox.expect(code, &format!("gate {} --baseline {}", sides[1], sides[0]));
         assert_eq!(gate.stdout, ran.stdout);
         assert_eq!(sandbox.json(&format!("{}/summary.json", sides[1]))["complete"], true);
     }
+    let starts = |arm: &str| {
+        let events = sandbox.lines(&format!("r0/{arm}/events.jsonl"));
+        events
+            .iter()
+            .filter(|one| one["event"] == "repeat_started")
+            .map(|one| number(&one["at_us"]))
+            .collect::<Vec<_>>()
+    };
+    let is_first: Vec<_> =
+        starts("old").into_iter().zip(starts("same")).map(|(old, new)| old < new).collect();
+    assert_eq!(is_first[..4], [true, false, true, false]);
     sandbox.expect(0, "run --like r0/old --simulate s.toml --out again");
-    assert_eq!(repeats(&sandbox, "again"), 7);
+    assert_eq!(repeats(&sandbox, "again"), 6);
 }
 
 #[test]
@@ -60,11 +72,25 @@ fn a_queue_that_keeps_growing_grows_from_slice_to_slice_and_carried_calls_are_no
     sandbox.expect(0, &against("same", "ttft.p95 < +10%", "r"));
     let sliced = sandbox.report("r/old");
     let calls = number(&sliced["warm"]["calls"]);
-    assert_eq!([calls, number(&sliced["warm"]["executions"])], [700.0; 2]);
-    sandbox.write("w.toml", sandbox.read("w.toml").replace("duration = '1h'", "calls = 700"));
+    assert_eq!([calls, number(&sliced["warm"]["executions"])], [600.0; 2]);
+    sandbox.write("w.toml", sandbox.read("w.toml").replace("duration = '1h'", "calls = 600"));
     let whole = sandbox.summary_of("run w.toml --simulate s.toml --cold 0 --warm 1 --out run");
     let [sliced, whole] = [sliced, whole].map(|summary| number(&summary["warm"]["ttft_ms"]["p95"]));
     assert!(whole > 10_000.0 && (sliced / whole - 1.0).abs() < 0.05, "{sliced} and {whole}");
+}
+
+#[test]
+fn a_slice_that_is_far_beyond_the_limit_is_cut_short_and_still_fails() {
+    let sandbox = simulated("concurrency = 1, duration = '1h'", "1m");
+    sandbox.expect(1, &against("slow", "ttft.p95 < +10%", "r"));
+    let calls =
+        ["old", "slow"].map(|arm| number(&sandbox.report(&format!("r/{arm}"))["warm"]["calls"]));
+    assert!(calls[0] == 300.0 && (60.0..=66.0).contains(&calls[1]), "{calls:?}");
+    sandbox.expect(1, "gate r/slow --baseline r/old");
+    // Twenty calls are too few for any other verdict on a p95.
+    sandbox
+        .expect(3, "gate r/slow --baseline r/old --limit 'ttft.p95 < +900000%'")
+        .prints(&["takes 100 calls"]);
 }
 
 #[test]
@@ -90,18 +116,6 @@ fn two_servers_take_turns_and_the_slower_fails_with_its_cause() {
         "run w.toml new.toml --until-decided --slice 10 --limit 'e2e.p50 < +10%' --out r",
     );
     ran.prints(&["Fail: 1 of 2 limits missed", "Cause", "the cost of prefill"]);
-    let starts = |arm: &str| {
-        let events = sandbox.lines(&format!("r/{arm}/events.jsonl"));
-        events
-            .iter()
-            .filter(|one| one["event"] == "repeat_started")
-            .map(|one| number(&one["at_us"]))
-            .collect::<Vec<_>>()
-    };
-    let is_first: Vec<_> =
-        starts("w").into_iter().zip(starts("new")).map(|(old, new)| old < new).collect();
-    assert_eq!(is_first[..3], [true, false, true]);
-    assert_eq!(servers[1].attempts().len(), 10 * is_first.len());
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! How wide an interval must be, given how often it is looked at.
 //!
 //! A run that stops as soon as its interval clears the limit has had a chance to be wrong at every
-//! pair. So its look at n pairs uses the one-sided level 5%/n in place of 5%. The tests show that
+//! pair. So its look at n pairs uses the one-sided level 5.5%/n in place of 5%. The tests show that
 //! all looks up to the most repeats then add up to about 5% each way.
 
 use std::sync::LazyLock;
@@ -13,6 +13,7 @@ use crate::config::MOST_REPEATS;
 use crate::record::Run;
 
 const LEVEL: f64 = 0.05;
+const SHARED_LEVEL: f64 = 0.055;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Looks {
@@ -35,7 +36,7 @@ fn quantiles(level: fn(f64) -> f64) -> Quantiles {
 }
 
 static OF_ONE: LazyLock<Quantiles> = LazyLock::new(|| quantiles(|_| LEVEL));
-static OF_MANY: LazyLock<Quantiles> = LazyLock::new(|| quantiles(|pairs| LEVEL / pairs));
+static OF_MANY: LazyLock<Quantiles> = LazyLock::new(|| quantiles(|pairs| SHARED_LEVEL / pairs));
 
 impl Looks {
     pub fn at<'a>(runs: impl IntoIterator<Item = &'a Run>) -> Self {

@@ -6,8 +6,6 @@ mod sequential_tests;
 #[cfg(test)]
 mod tests;
 
-use std::f64::consts::LN_2;
-
 use serde::Serialize;
 
 pub use looks::Looks;
@@ -16,6 +14,8 @@ use super::{Point, Way};
 
 /// Fewer pairs than this cannot show how noisy the machine is.
 pub const FEWEST_PAIRS: usize = 3;
+/// No pair counts as more than this many times what its limit allows, nor as less by that factor.
+pub const MOST_EXCESS: f64 = 2.0;
 /// A log ratio is cut to this where it need only be finite.
 const VAST: f64 = 20.0;
 /// A pair that lies this near the limit lies on it.
@@ -76,7 +76,7 @@ pub struct Paired {
 impl Paired {
     /// Compares by ratio. `tolerance` is signed: 0.1 allows 10% more, and -0.05 allows 5% less.
     pub fn ratios(baseline: &[Point], candidate: &[Point], good: Way, tolerance: f64) -> Self {
-        Self::ratios_within(LN_2, [baseline, candidate], good, tolerance)
+        Self::ratios_within(MOST_EXCESS.ln(), [baseline, candidate], good, tolerance)
     }
 
     /// Compares by ratio with no change allowed, and with no clamp but on endless ratios.

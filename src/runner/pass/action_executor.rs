@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use super::answers::{Answers, Past};
-use super::{Pass, PassEvent};
+use super::{Cutoff, Pass, PassEvent};
 use crate::api::stream::{ObserverSettings, ReplyObserver};
 use crate::config::{Class, Destination};
 use crate::error::Result;
@@ -11,7 +11,7 @@ use crate::policy::{Action, Engine, Event};
 use crate::quality::Answer;
 use crate::record::Straggler;
 use crate::record::{AttemptRecord, CallContext, CallRecord, ExecutionRecord, Observed, Place};
-use crate::schedule::Arrival;
+use crate::schedule::{Arrival, FIRST_CARRIED_CALL};
 use crate::secrets::Secrets;
 use crate::terms::{Api, Outcome, Served};
 use crate::units::{Time, micros};
@@ -42,6 +42,7 @@ pub struct ActionExecutor<'a> {
     /// Where each open call was last sent, for a call that no attempt of its own decides.
     latest_replicas: HashMap<u64, usize>,
     answers: Answers,
+    cutoff: Option<Cutoff>,
 }
 
 struct Attempt {
@@ -76,6 +77,7 @@ impl<'a> ActionExecutor<'a> {
             executions: HashMap::new(),
             latest_replicas: HashMap::new(),
             answers: Answers::default(),
+            cutoff: pass.cutoff.clone(),
         }
     }
 
@@ -91,6 +93,14 @@ impl<'a> ActionExecutor<'a> {
         let actions = engine.step(now, event).into_iter();
         let mut pass_events: Vec<_> =
             actions.filter_map(|action| self.carry_out(now, action, upstream)).collect();
+        let mut calls = pass_events.iter().filter_map(|event| match event {
+            PassEvent::Call(call, _) if call.place.call < FIRST_CARRIED_CALL => Some(call),
+            _ => None,
+        });
+        if self.cutoff.take_if(|cutoff| calls.any(|call| cutoff.add(call))).is_some() {
+            let actions = engine.end_arrivals(now).into_iter();
+            pass_events.extend(actions.filter_map(|action| self.carry_out(now, action, upstream)));
+        }
         pass_events
             .push(PassEvent::Open { all: engine.open_calls(), let_out: engine.calls_let_out() });
         pass_events.into_iter().map(sink).reduce(Result::and).unwrap_or(Ok(()))

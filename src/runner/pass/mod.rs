@@ -2,6 +2,7 @@
 
 mod action_executor;
 mod answers;
+mod cutoff;
 mod exchange;
 mod generator_monitor;
 mod io_threads;
@@ -29,6 +30,7 @@ use crate::schedule::{Arrival, Schedule};
 use crate::terms::{Gauges, Prompt, Repeat, Work};
 use crate::units::{Time, micros};
 use answers::Past;
+pub use cutoff::Cutoff;
 pub use exchange::Exchange;
 
 pub struct Pass<'a> {
@@ -44,6 +46,8 @@ pub struct Pass<'a> {
     pub id: String,
     pub clock: Instant,
     pub is_measured: bool,
+    /// The arrivals end early once this says so.
+    pub cutoff: Option<Cutoff>,
 }
 
 pub enum PassEvent {

@@ -11,7 +11,7 @@ use chrono::{DateTime, Utc};
 use super::answer_checker::AnswerChecker;
 use super::destinations::{Connected, each_server};
 use super::metrics_endpoint::MetricsEndpoint;
-use super::pass::Pass;
+use super::pass::{Cutoff, Pass};
 use super::repeat::{Measured, Rejections, RepeatResult};
 use super::sharding::{self, RUN_UP, Timetable};
 use super::target::{Caching, Site, Target};
@@ -52,6 +52,8 @@ struct RunningArm {
     writer: Writer,
     checker: Option<AnswerChecker>,
     repeats_done: usize,
+    /// This may cut the arm's next repeat short.
+    cutoff: Option<Cutoff>,
 }
 
 impl RunningArm {
@@ -74,6 +76,7 @@ impl RunningArm {
             id: format!("{}-{}", self.header.id, repeat.to_string().replace(' ', "")),
             clock,
             is_measured: true,
+            cutoff: self.cutoff.clone(),
         }
     }
 }
@@ -159,6 +162,7 @@ impl<'a> Session<'a> {
                 writer,
                 checker,
                 repeats_done: 0,
+                cutoff: None,
             });
         }
         Ok(session)

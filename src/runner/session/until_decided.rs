@@ -4,13 +4,14 @@ use std::sync::mpsc::sync_channel;
 use std::time::{Duration, Instant};
 
 use super::{RunningArm, Session};
-use crate::analysis::{FEWEST_PAIRS, Finding};
+use crate::analysis::{FEWEST_PAIRS, Finding, Measured};
 use crate::config::{Length, MOST_REPEATS};
 use crate::error::{Error, Result};
 use crate::gate::Gate;
 use crate::plan::{UntilDecided, is_steady};
 use crate::record::{Capacity, Record, Run, RunEnd};
 use crate::runner::Ending;
+use crate::runner::pass::Cutoff;
 use crate::terms::{CacheState, Repeat};
 use crate::units::{counted, time};
 use crate::{compare, console};
@@ -34,7 +35,7 @@ impl Session<'_> {
             .all(is_steady)
             .then(|| asked.slice_of(baseline, capacity, restart.unwrap_or_default()));
         for workload in self.targets.iter_mut().map(|target| &mut target.job.workload) {
-            (workload.repeats.cold, workload.repeats.warm) = (0, 1);
+            (workload.repeats.cold, workload.repeats.warm) = (0, MOST_REPEATS);
             workload.phases[0].length = length.unwrap_or(workload.phases[0].length);
         }
         let size = match length {
@@ -51,20 +52,27 @@ impl Session<'_> {
     }
 
     pub async fn run_until_decided(&mut self, asked: &UntilDecided) -> Ending {
-        let mut order = [0, 1];
+        // The baseline goes first for as long as every pair has been far beyond a limit, so that the
+        // candidate's slice can be cut short. Drift is then small beside the change.
+        let (mut order, mut is_far_worse) = ([0, 1], is_steady(&self.targets[0].job.workload));
         for pairs in 1..=MOST_REPEATS {
             let began = Instant::now();
             self.plan_slices(pairs)?;
             for index in order {
                 let repeat = Repeat { state: CacheState::Warm, repeat: pairs };
+                if index == 1 {
+                    self.arms[1].cutoff = if is_far_worse { self.cutoff(asked)? } else { None };
+                }
                 if let Some(cause) = self.take_turn(index, repeat).await? {
                     return Ok((RunEnd::ServerDied, Some(cause)));
                 }
             }
             self.rejections.iter().try_for_each(super::Rejections::require_some_work)?;
-            order.reverse();
+
             let [baseline, candidate] = [self.arms[0].so_far()?, self.arms[1].so_far()?];
             let gate = Gate::judge(&candidate, Some(&baseline), &asked.limits, None)?;
+            is_far_worse &= gate.is_far_worse(&asked.limits);
+            order = if is_far_worse { [0, 1] } else { [order[1], order[0]] };
             console::progress(format_args!(
                 "Pair {pairs}, after {}: {}",
                 time(asked.began.elapsed()),
@@ -78,13 +86,23 @@ impl Session<'_> {
                 break;
             }
         }
-        // The arm that ran last comes first, as its server is the one that is running.
+        // The arm whose server is running comes first.
+        order.sort_by_key(|&index| self.warm_target != Some(self.arms[index].arm.job));
         for index in order {
             let interrupt = self.interrupt;
             interrupt.or(self.start_servers(self.arms[index].arm.job)).await?;
             self.recheck_pin(index).await;
         }
         Ok((RunEnd::Finished, None))
+    }
+
+    fn cutoff(&self, asked: &UntilDecided) -> Result<Option<Cutoff>> {
+        let (baseline, measures) =
+            (self.arms[0].so_far()?, asked.limits.iter().map(|limit| limit.measure));
+        Ok(Cutoff::against(
+            &Measured::take(&baseline, &Vec::from_iter(measures), None)?,
+            &asked.limits,
+        ))
     }
 
     /// Writes into each `run.json` that the run has this many repeats. The folders are then those of an
