@@ -19,6 +19,7 @@ key=${STORMGAUGE_SIGNING_KEY:-}
 unset STORMGAUGE_SIGNING_KEY
 
 scratch=$(mktemp -d)
+# shellcheck disable=SC2329 # The trap below calls it.
 finish() {
   local code=$?
   if [[ -f $scratch/gate.md ]]; then
@@ -29,6 +30,11 @@ finish() {
   rm -rf "$scratch"
 }
 trap finish EXIT
+
+if [[ -e $out/baseline || -e $out/candidate ]]; then
+  echo "error: $out holds the runs of an earlier change; remove it, or set STORMGAUGE_OUT" >&2
+  exit 2
+fi
 
 if [[ -n ${STORMGAUGE_SOURCE:-} ]]; then
   # The build is kept, so that a runner which stays builds each version only once.
@@ -51,7 +57,7 @@ echo "extend = '$PWD/$workload'" >"$scratch/candidate.toml"
 code=0
 stormgauge run "$scratch"/{baseline,candidate}.toml --out "$out" "$@" || code=$?
 # Exit codes 1 and 3 are verdicts, which the gate gives again below.
-[[ $code == [013] && -f $out/candidate/run.json ]] || exit "$code"
+[[ $code == [013] && -f $out/candidate/run.json ]] || exit $((code ? code : 2))
 if [[ -n $key ]]; then
   STORMGAUGE_SIGNING_KEY=$key stormgauge sign "$out"/{baseline,candidate} --key-env STORMGAUGE_SIGNING_KEY
 fi

@@ -7,7 +7,7 @@ use crate::archive::{self, Signers};
 use crate::config::Workload;
 use crate::error::{Error, Exit, Result};
 use crate::gate::{Gate, Limit};
-use crate::history::{Baseline, History};
+use crate::history::Baseline;
 use crate::input::{Node, Origin};
 use crate::record::Run;
 use crate::{console, files, render};
@@ -70,8 +70,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
     let run = Run::open(&args.run)?;
     let (baseline, limits, note) = match &args.history {
         Some(folder) => {
-            let earlier = Baseline::find(&History::read(folder, signers.as_ref())?, &run, folder)?;
-            let mut limits = limits(&args.limit, &run.workload, Some(&earlier.latest().workload))?;
+            let earlier = Baseline::find(folder, signers.as_ref(), &run)?;
+            let mut limits = limits(&args.limit, &run.workload, Some(&earlier.limits()))?;
             let (baseline, note) = earlier.choose(&mut limits)?;
             let unsigned = signers
                 .is_none()
@@ -80,16 +80,19 @@ pub fn execute(args: &Args) -> Result<Exit> {
         }
         None => {
             let baseline = args.baseline.as_deref().map(Run::open).transpose()?;
-            let limits =
-                limits(&args.limit, &run.workload, baseline.as_ref().map(|run| &run.workload))?;
+            let limits = limits(
+                &args.limit,
+                &run.workload,
+                baseline.as_ref().map(|run| &run.workload.limits[..]),
+            )?;
             (baseline, limits, None)
         }
     };
     let mut gate = Gate::judge(&run, baseline.as_ref(), &limits, tau)?;
     gate.notes.splice(..0, note);
-    let texts =
-        |run: &Run| run.workload.limits.iter().map(|(text, _)| text.clone()).collect::<Vec<_>>();
-    if args.limit.is_empty() && baseline.is_some_and(|baseline| texts(&baseline) != texts(&run)) {
+    let used = limits.iter().filter(|limit| !limit.is_implied).map(|limit| limit.text.clone());
+    let own = run.workload.limits.iter().map(|(text, _)| console::excerpt(text, 200));
+    if args.limit.is_empty() && !used.eq(own) {
         gate.notes
             .insert(0, "the run's own limits differ, and the baseline's were used".to_owned());
     }
@@ -120,10 +123,14 @@ pub fn exit_of(gate: &Gate) -> Exit {
 
 /// Reads the limits from `--limit`, or else from the workload. With a baseline it uses the baseline's
 /// workload, because the candidate could loosen its own limits.
-pub fn limits(flags: &[String], own: &Workload, baseline: Option<&Workload>) -> Result<Vec<Limit>> {
+pub fn limits(
+    flags: &[String],
+    own: &Workload,
+    baseline: Option<&[(String, Origin)]>,
+) -> Result<Vec<Limit>> {
     let flagged: Vec<_> =
         flags.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect();
-    let written = if flagged.is_empty() { &baseline.unwrap_or(own).limits } else { &flagged };
+    let written = if flagged.is_empty() { baseline.unwrap_or(&own.limits) } else { &flagged };
     let limits = Limit::read_all(written, own)?;
     if limits.is_empty() {
         let whose = if baseline.is_some() { "the baseline's" } else { "the run's" };

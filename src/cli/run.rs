@@ -188,7 +188,7 @@ impl Args {
             return Err(Error::input("an address stands where a workload file belongs")
                 .help("put --url before it"));
         }
-        let again = |name: String, stored: &Run| {
+        let again = |name: String, stored: &Run| -> Result<_> {
             Ok((
                 self.job(name, stored_workload(stored), Some(stored), earlier)?,
                 Some(stored.policy.clone()),
@@ -197,14 +197,14 @@ impl Args {
         let of_path = |path: &PathBuf| match path.is_dir() {
             true => {
                 let stored = self.open_to_run(path, &path.display().to_string())?;
-                again(
-                    if self.workloads.len() > 1 {
-                        stored.name()
-                    } else {
-                        stored.header.workload_name.clone()
-                    },
-                    &stored,
-                )
+                let name = if self.workloads.len() > 1 {
+                    stored.name()
+                } else {
+                    stored.header.workload_name.clone()
+                };
+                let (mut job, policy) = again(name, &stored)?;
+                job.pin_to(&stored);
+                Ok((job, policy))
             }
             false => Ok((self.job(files::stem(path), load_tree(path)?, None, earlier)?, None)),
         };
@@ -240,13 +240,13 @@ impl Args {
         if let Some(stored) = stored.filter(|_| self.simulate.is_none()) {
             refuse_masked(&workload, stored)?;
         }
-        if let Some(earlier) = earlier {
-            if workload.adopt_schedule(&earlier.workload) {
-                console::warning(format_args!(
-                    "the phases, faults, repeats and seed are those of {}, not {name}'s",
-                    earlier.folder.display()
-                ));
-            }
+        if let Some(earlier) = earlier
+            && workload.adopt_schedule(&earlier.workload)
+        {
+            console::warning(format_args!(
+                "the phases, faults, repeats and seed are those of {}, not {name}'s",
+                earlier.folder.display()
+            ));
         }
         let mut job = Job::load(name, workload)?;
         if self.simulate.is_none() {

@@ -75,9 +75,9 @@ impl Flags {
                 .at("--until-decided")
                 .help("give both the same load, as by `extend`"));
         }
-        let limits = gate::limits(&self.limit, after, Some(before))?;
+        let limits = gate::limits(&self.limit, after, Some(&before.limits))?;
         if !self.limit.is_empty() {
-            for job in jobs {
+            for job in jobs.iter_mut() {
                 job.workload.limits =
                     self.limit.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect();
                 job.limits.clone_from(&limits);
@@ -91,7 +91,7 @@ impl Flags {
             limits,
             slice: self.slice,
         };
-        asked.refuse_cold_limits()?;
+        asked.refuse_unfit_limits(jobs.iter().any(|job| job.judge.is_some()))?;
         Ok(Some(asked))
     }
 }

@@ -230,6 +230,10 @@ pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
         };
         add(DifferenceKind::Workload, words, false);
     }
+    if baseline.header.sequential != candidate.header.sequential {
+        let words = "only one run was made with --until-decided, whose repeats each start with a backlog; run both in one `run`";
+        add(DifferenceKind::Workload, words, false);
+    }
     if before.deadlines() != after.deadlines() {
         add(DifferenceKind::Workload, "the runs had different deadlines", false);
     }

@@ -4,6 +4,7 @@ use serde::Serialize;
 
 use super::Ruling;
 use crate::analysis::{Finding, Measured};
+use crate::compare;
 use crate::console::shell_word;
 use crate::units::{count, counted};
 
@@ -49,9 +50,13 @@ impl NextRun {
         let own = rulings.iter().filter(|one| !one.implied);
         let limits: String =
             own.map(|one| format!(" --limit {}", shell_word(&one.limit))).collect();
-        let [own, theirs] = [baseline, candidate].map(|run| &run.workload.server);
-        let is_one_after_the_other =
-            own.url == theirs.url && !own.is_started_by_us() && !baseline.has_server_of(candidate);
+        // Runs that were made apart on one address may have had two servers, and only one is there now.
+        // Only a new policy on a server that is pinned alike can be run again side by side.
+        let [own, theirs] = [baseline, candidate].map(|run| &run.header.workload["server"]);
+        let has_new_policy = !compare::policy_differences(baseline, &candidate.policy).is_empty();
+        let is_one_after_the_other = compare::ran_apart(baseline, candidate)
+            && ["url", "command"].iter().all(|&key| own[key] == theirs[key])
+            && !(has_new_policy && baseline.has_server_of(candidate));
         let command = match (more, minutes) {
             (Some(more), _) if is_one_after_the_other => format!(
                 "stormgauge run {before} --warm {} --out longer/baseline; then change the server, and: stormgauge run {after} --like longer/baseline --out longer/candidate",

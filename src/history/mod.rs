@@ -75,6 +75,11 @@ pub struct Shift {
 
 impl History {
     pub fn read(folder: &Path, signers: Option<&Signers>) -> Result<Self> {
+        Self::of_load(folder, signers, None)
+    }
+
+    /// Only runs with the load of `wanted` are used, if it is given.
+    fn of_load(folder: &Path, signers: Option<&Signers>, wanted: Option<&Entry>) -> Result<Self> {
         let (mut runs, mut unreadable) = (Vec::new(), Vec::new());
         for read in read_all(&archive::runs_in(folder)?, signers) {
             match read {
@@ -93,7 +98,7 @@ impl History {
             unreadable,
         };
         for series in history.series() {
-            history.mark_incomparable(&series);
+            history.mark_incomparable(&series, wanted);
             let shifts = history.shifts_of(&series);
             history.changes.extend(shifts);
         }
@@ -114,8 +119,8 @@ impl History {
         self.runs.iter().enumerate().filter(move |(_, entry)| entry.used && entry.series == series)
     }
 
-    /// Holds a series to the load that most of its runs had, or of several such to the latest.
-    fn mark_incomparable(&mut self, series: &str) {
+    /// Returns a run with the latest load that has enough runs to show a shift, or else with the commonest.
+    fn of_usual_load(&self, series: &str) -> Option<&Entry> {
         let mut loads: Vec<(usize, usize)> = Vec::new();
         for (place, entry) in self.used(series) {
             let is_same = |(_, latest): &&mut (usize, usize)| {
@@ -126,12 +131,18 @@ impl History {
                 None => loads.push((1, place)),
             }
         }
-        let Some((_, usual)) = loads.into_iter().max() else { return };
+        let usual =
+            loads.into_iter().map(|(runs, latest)| (runs.min(2 * shifts::LASTING), latest)).max();
+        usual.map(|(_, latest)| &self.runs[latest])
+    }
+
+    fn mark_incomparable(&mut self, series: &str, wanted: Option<&Entry>) {
+        let Some(usual) = wanted.or_else(|| self.of_usual_load(series)) else { return };
         let mismatch = |(place, entry): (usize, &Entry)| {
-            Some((place, compare::mismatches(&self.runs[usual].stored, &entry.stored).pop()?.words))
+            let why = compare::mismatches(&usual.stored, &entry.stored).pop()?.words;
+            Some((place, format!("beside {}, {why}", usual.run)))
         };
-        for (place, why) in self.used(series).filter_map(mismatch).collect::<Vec<_>>() {
-            let words = format!("beside {}, {why}", self.runs[usual].run);
+        for (place, words) in self.used(series).filter_map(mismatch).collect::<Vec<_>>() {
             self.runs[place].mark(MarkCode::Incomparable, words);
         }
     }

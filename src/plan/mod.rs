@@ -49,6 +49,8 @@ pub struct Job {
     pub workload: Workload,
     pub prompts: PromptSet,
     pub pinned: Option<Pin>,
+    /// This is the run that `pinned` is from, if it is not from the workload's pin file.
+    pub pinned_by: Option<PathBuf>,
     /// This is the policy that the workload itself names.
     pub policy: Option<Policy>,
     pub like: Option<Like>,
@@ -110,7 +112,18 @@ impl Job {
         let limits = Limit::read_all(&workload.limits, &workload)?;
         let checks_sha256 = judge::checks_sha256(&workload, &prompts);
         let (policy, like) = (workload.policy.as_ref().map(Policy::named_by).transpose()?, None);
-        Ok(Self { name, workload, prompts, pinned, policy, like, judge, checks_sha256, limits })
+        Ok(Self {
+            name,
+            workload,
+            prompts,
+            pinned,
+            pinned_by: None,
+            policy,
+            like,
+            judge,
+            checks_sha256,
+            limits,
+        })
     }
 
     /// Returns `given`, or else the workload's own policy, scaled to the workload's time scale.
@@ -128,6 +141,13 @@ impl Job {
         Err(Error::input(format!("there is no pin at {}", path.display()))
             .at(self.workload.origin("pin"))
             .help("write it with `stormgauge pin`"))
+    }
+
+    /// Holds the server to the pin of the run that is being made again.
+    pub fn pin_to(&mut self, stored: &Run) {
+        self.workload.server.is_pinned_as_generic = stored.header.pin.is_generic();
+        (self.pinned, self.pinned_by) =
+            (Some(stored.header.pin.clone()), Some(stored.folder.clone()));
     }
 
     /// Adopts the capacity of `earlier`, after checking that the prompts and schedule will match

@@ -43,15 +43,23 @@ impl UntilDecided {
         self.began + self.budget
     }
 
-    pub fn refuse_cold_limits(&self) -> Result<()> {
+    pub fn refuse_unfit_limits(&self, has_judge: bool) -> Result<()> {
+        let refuse = |limit: &Limit, why: &str| {
+            Err(Error::input(format!("`{}` needs {why}", limit.text)).at("--until-decided").help(
+                "name the other limits with --limit, and judge this one with `run` and `gate`",
+            ))
+        };
+        if let Some(limit) =
+            self.limits.iter().find(|limit| has_judge && limit.measure.figure.needs_checks())
+        {
+            return refuse(limit, "the judge, which runs only after all the load");
+        }
         let is_cold = |limit: &&Limit| {
             limit.measure.slice.state == CacheState::Cold
                 || limit.measure.figure == Figure::LoadTime
         };
-        let Some(limit) = self.limits.iter().find(is_cold) else { return Ok(()) };
-        Err(Error::input(format!("`{}` needs a cold repeat, and every slice is warm", limit.text))
-            .at("--until-decided")
-            .help("name the other limits with --limit, and judge this one with `run` and `gate`"))
+        let cold = self.limits.iter().find(is_cold);
+        cold.map_or(Ok(()), |limit| refuse(limit, "a cold repeat, and every slice is warm"))
     }
 
     /// Returns the length of a slice of a steady workload. `restart` is the time that it takes to

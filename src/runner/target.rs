@@ -126,13 +126,21 @@ impl Target {
 
         let drift = job.pinned.as_ref().map(|pinned| pinned.differences(&pin)).unwrap_or_default();
         if !drift.is_empty() {
-            let path = job.workload.pin.clone().unwrap_or_default();
+            let path = job.pinned_by.clone().or(job.workload.pin.clone()).unwrap_or_default();
             let (path, drift) = (path.display(), listed(&drift));
             let words = format!("the server or the settings differ from {path}{drift}");
             if !allow_drift {
-                return Err(Error::new(Exit::Drift, words).at(job.workload.origin("pin")).help(
-                    "undo the change, accept it with `stormgauge pin`, or run with --allow-drift",
-                ));
+                let cure = match job.pinned_by {
+                    Some(_) => {
+                        "start the server that this run was made on, or run with --allow-drift"
+                    }
+                    None => {
+                        "undo the change, accept it with `stormgauge pin`, or run with --allow-drift"
+                    }
+                };
+                return Err(Error::new(Exit::Drift, words)
+                    .at(job.workload.origin("pin"))
+                    .help(cure));
             }
             warnings.push(Warning::new(WarningCode::PinDrift, words));
         }

@@ -189,6 +189,7 @@ fn the_ci_recipe_gates_the_working_tree_against_its_base_commit() {
     assert!(sandbox.read("worse/gate.md").starts_with("**Simulated: fail"));
     assert!(sandbox.read("worse/comparison.html").contains("candidate is worse"));
 
+    recipe("same", "1m").expect(2).complains(&["holds the runs of an earlier change"]);
     sandbox.write("repo/load/p.toml", "retry = [{ timeout = 'soon' }]");
     recipe("broken", "1m").expect(2);
     assert!(sandbox.read("broken.md").contains("gave no verdict, and exited 2"));

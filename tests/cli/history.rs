@@ -153,3 +153,24 @@ fn policies_that_ran_side_by_side_each_have_a_series() {
         .expect(0, "history all")
         .prints(&["Runs of w under backoff", "Runs of w under no-retry"]);
 }
+
+#[test]
+fn one_bad_run_with_a_loose_limit_sets_neither_the_baseline_nor_the_limits() {
+    let sandbox = with_workload();
+    let own = sandbox.read("w.toml");
+    let limit = |points| {
+        sandbox.write(
+            "w.toml",
+            format!("{own}\ndeadline = '1s'\ngate.limits = ['timely > -{points}pt']"),
+        )
+    };
+    limit(2);
+    // These have another load, and are the most.
+    (0..6).for_each(|old| run(&sandbox, &format!("all/other{old}"), 100, "--seed 5"));
+    (0..4).for_each(|good| run(&sandbox, &format!("all/good{good}"), 100, ""));
+    limit(100);
+    run(&sandbox, "all/bad", 900, "");
+    run(&sandbox, "tonight", 900, "");
+    let gate = sandbox.expect(1, "gate tonight --history all --format json").json();
+    assert_eq!([&gate["baseline"], &gate["limits"][0]["limit"]], ["all/good3", "timely > -2pt"]);
+}

@@ -64,6 +64,9 @@ fn it_stops_once_it_is_decided_and_gate_says_the_same_of_its_folders() {
     assert_eq!(is_first[..4], [true, false, true, false]);
     sandbox.expect(0, "run --like r0/old --simulate s.toml --out again");
     assert_eq!(repeats(&sandbox, "again"), 6);
+    sandbox
+        .expect(3, "gate again --baseline r0/old")
+        .prints(&["only one run was made with --until-decided"]);
 }
 
 #[test]
@@ -87,6 +90,11 @@ fn a_slice_that_is_far_beyond_the_limit_is_cut_short_and_still_fails() {
         ["old", "slow"].map(|arm| number(&sandbox.report(&format!("r/{arm}"))["warm"]["calls"]));
     assert!(calls[0] == 300.0 && (60.0..=66.0).contains(&calls[1]), "{calls:?}");
     sandbox.expect(1, "gate r/slow --baseline r/old");
+    sandbox.expect(
+        1,
+        &format!("{} --limit 'e2e.p95 < 1h'", against("slow", "ttft.p95 < +10%", "whole")),
+    );
+    assert_eq!(sandbox.report("whole/slow")["warm"]["calls"], 300);
     // Twenty calls are too few for any other verdict on a p95.
     sandbox
         .expect(3, "gate r/slow --baseline r/old --limit 'ttft.p95 < +900000%'")
@@ -139,9 +147,11 @@ fn what_cannot_be_decided_in_slices_is_refused_before_any_load() {
     let (server, sandbox) = (Mock::answering(), Sandbox::new());
     sandbox.workload(&server.url, "phase = [{ rate = 1, calls = 1 }]");
     sandbox.write("new.toml", "extend = 'w.toml'");
+    sandbox.write("judged.toml", "extend = 'w.toml'\nquality.judge = ['true']");
     sandbox.write("other.toml", "extend = 'w.toml'\nseed = 9");
     let cases = [
         ("w.toml --limit 'failed < 1%'", 2, "has 1 arm"),
+        ("w.toml judged.toml --limit 'quality > -2pt'", 2, "needs the judge"),
         ("w.toml new.toml", 2, "there are no limits"),
         ("w.toml new.toml --limit 'ttft.p50{state=cold} < 1s'", 2, "needs a cold repeat"),
         ("w.toml new.toml --limit 'failed < 1%' --budget soon", 2, "--budget"),
@@ -177,4 +187,24 @@ fn an_inconclusive_gate_gives_the_calls_and_the_command_that_decide_it() {
     sandbox
         .expect(1, &format!("{command} --slice 10"))
         .prints(&["Fail: 1 of 2 limits missed (e2e.p50 < +10%)"]);
+}
+
+#[test]
+fn runs_of_two_servers_on_one_address_are_not_run_again_against_each_other() {
+    let (server, sandbox) = (Mock::answering(), Sandbox::new());
+    sandbox.workload(&server.url, "phase = [{ concurrency = 1, calls = 20 }]");
+    for (out, flag) in [("old", ""), ("new", "--osl 5")] {
+        sandbox.expect(0, &format!("run w.toml --cold 0 --warm 2 --out {out} {flag}"));
+    }
+    let limits = "--limit 'e2e.p50 < +9000%' --limit 'failed < 50%'";
+    sandbox
+        .expect(3, &format!("gate new --baseline old {limits}"))
+        .prints(&["stormgauge run old --warm 3", "then change the server"]);
+    sandbox.write(
+        "old/run.json",
+        sandbox.read("old/run.json").replace("\"value\": \"tiny\"", "\"value\": \"earlier\""),
+    );
+    sandbox
+        .expect(4, &format!("run old new --until-decided {limits}"))
+        .complains(&["differ from old", "model.name"]);
 }

@@ -40,7 +40,12 @@ impl Cutoff {
             let left_out = point.base - statistic.rank(point.base)?;
             Some(Beyond { time, most_ms: limit.most_counted(point.value)?, left_out, calls: 0 })
         };
-        let limits: Vec<_> = limits.iter().filter_map(beyond).collect();
+        // A percentile that is not settled would be left with too few calls to be judged.
+        let needs_more = |limit: &&Limit| limit.measure.figure.fewest_calls() > FEWEST_CALLS;
+        let (high, low): (Vec<_>, Vec<_>) = limits.iter().partition(needs_more);
+        let high = high.into_iter().map(beyond).collect::<Option<Vec<_>>>()?;
+        let limits =
+            if high.is_empty() { low.into_iter().filter_map(beyond).collect() } else { high };
         (!limits.is_empty()).then_some(Self { limits, ended: 0 })
     }
 
@@ -54,6 +59,6 @@ impl Cutoff {
         }
         let is_settled =
             |one: &Beyond| one.calls > one.left_out && one.calls * 10 >= self.ended * 9;
-        self.ended >= FEWEST_CALLS && self.limits.iter().any(is_settled)
+        self.ended >= FEWEST_CALLS && self.limits.iter().all(is_settled)
     }
 }

@@ -441,7 +441,8 @@ impl<'a> Session<'a> {
                 continue;
             };
             let judging = judge_queue.judge(&self.targets[arm.job].job, &writer.recorder);
-            let judged = self.interrupt.or(judging).await;
+            // A budget is for the load. If it cut the judge off, a decided run would become incomplete.
+            let judged = self.interrupt.or_at(None).or(judging).await;
             ending = ending.and_then(|end| judged.map(|()| end));
         }
         let (how, detail) = match &ending {
