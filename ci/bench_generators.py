@@ -51,6 +51,8 @@ def measure(rig: Rig, tool: Tool, load: int, seconds: int) -> Figures:
         time.sleep(0.2)
         truth = server.truth()
     cpu_us = truth["client_cpu_s"] / truth["tokens"] * 1e6
+    if cpu_us <= 0:
+        raise SystemExit(f"the CPU time of {tool.name} could not be read")
     if tool.result is None:
         unknown = Figures(*[math.nan] * len(fields(Figures)))
         return replace(unknown, cpu_us=cpu_us, peak_mb=ran.peak_mb)

@@ -104,9 +104,9 @@ def tools(binary: Path, cache: Path) -> list[Tool]:
 
     def wrk(order: Order) -> list[str]:
         streams, seconds = round(order.rate * ANSWER_S), order.calls // order.rate
-        return (
-            f"wrk -t1 -c{streams} -d{seconds} -s post.lua {order.url}/v1/chat/completions".split()
-        )
+        command = f"wrk -t1 -c{streams} -d{seconds} -s post.lua {order.url}/v1/chat/completions"
+        # The server reads the CPU time after wrk has gone, so a parent must stay to hold it.
+        return ["sh", "-c", f"{command} && sleep 1"]
 
     def guidellm_ttft(found: Any) -> tuple[float, float]:
         ttft = found["benchmarks"][0]["metrics"]["time_to_first_token_ms"]

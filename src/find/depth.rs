@@ -227,7 +227,7 @@ impl Search<'_> {
             .filter(|_| first.length < best.length);
         let speeds = speeds.map(|(short, long)| {
             format!(
-                ". An answer then comes at {} tokens a second, against {} after {} tokens",
+                ". After a prompt of {} tokens an answer comes at {} tokens a second, against {} after {}", count(best.length),
                 figure(long),
                 figure(short),
                 count(first.length)

@@ -112,6 +112,11 @@ proptest! {
     }
 
     #[test]
+    fn damaged_replies_of_the_other_apis(bytes in damaged(files(&["fuzz/seeds/stream"], ""), &["[", "]", "\"", "\\", "null", "-1", "1e999", "99999999999999999999", "}", "\n", ""])) {
+        super::stream(&bytes);
+    }
+
+    #[test]
     fn damaged_gguf_headers(bytes in damaged(vec![crate::backend::gguf::tests::sample()], &["\0", "\u{8}", "\t", "\u{7f}\u{7f}\u{7f}\u{7f}", ""])) {
         super::gguf(&bytes);
     }

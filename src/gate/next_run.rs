@@ -59,7 +59,11 @@ impl NextRun {
             && !(has_new_policy && baseline.has_server_of(candidate));
         let command = match (more, minutes) {
             (Some(more), _) if is_one_after_the_other => format!(
-                "stormgauge run {before} --warm {} --out longer/baseline; then change the server, and: stormgauge run {after} --like longer/baseline --out longer/candidate",
+                "# On the baseline's server:\n\
+                 stormgauge run {before} --warm {} --out longer/baseline\n\
+                 # Then on the candidate's:\n\
+                 stormgauge run {after} --like longer/baseline --out longer/candidate\n\
+                 stormgauge gate longer/candidate --baseline longer/baseline{limits}",
                 repeats + more
             ),
             (None, _) if is_one_after_the_other => return None,

@@ -99,7 +99,7 @@ pub fn shifts(history: &History, series: &str) -> Facts {
     let own: Vec<_> = history.changes.iter().filter(|shift| shift.series == series).collect();
     let at_one_run = |shifts: &[&Shift]| {
         let Shift { place, previous_run, commits, differences, .. } = shifts[0];
-        let figures: Vec<_> = shifts.iter().map(|shift| shift.words()).collect();
+        let figures = shifts.iter().map(|shift| ("", shift.words()));
         let commits = commits.as_ref().map(|commits| {
             let [before, after] =
                 commits.each_ref().map(|commit| commit.as_deref().map_or("none".to_owned(), short));
@@ -120,10 +120,10 @@ pub fn shifts(history: &History, series: &str) -> Facts {
         if changed.is_empty() {
             changed.push(format!("nothing on record differs from {previous_run}: look at the machine, and at the runs just before and after"));
         }
-        let heading =
-            ("Shift", format!("at {}: {}", history.runs[*place].folder, figures.join("; ")));
+        let heading = ("Shift", format!("at {}:", history.runs[*place].folder));
         [heading]
             .into_iter()
+            .chain(figures)
             .chain(["Changed"].into_iter().chain(std::iter::repeat("")).zip(changed))
             .collect::<Facts>()
     };

@@ -199,7 +199,7 @@ fn runs_of_two_servers_on_one_address_are_not_run_again_against_each_other() {
     let limits = "--limit 'e2e.p50 < +9000%' --limit 'failed < 50%'";
     sandbox
         .expect(3, &format!("gate new --baseline old {limits}"))
-        .prints(&["stormgauge run old --warm 3", "then change the server"]);
+        .prints(&["stormgauge run old --warm 3", "Then on the candidate's"]);
     sandbox.write(
         "old/run.json",
         sandbox.read("old/run.json").replace("\"value\": \"tiny\"", "\"value\": \"earlier\""),
