@@ -139,13 +139,19 @@ async fn require_api(server: &Server, class: &Class, workload: &Workload) -> Res
         class.api,
         &sampling.without(&["temperature", "top_p", "presence_penalty", "frequency_penalty"]),
     );
-    let body = requests.body(&Prompt::from_user("Hi"));
+    // Inference would warm a server that a stored workload of completions has always found cold, so
+    // that route is sent a prompt that it must refuse.
+    let is_invalid = class.api == Api::Completions;
+    let body = match is_invalid {
+        true => serde_json::json!({ "model": server.model, "prompt": {} }),
+        false => requests.body(&Prompt::from_user("Hi")),
+    };
     let Ok(reply) =
         server.endpoint.post(requests.route, &body, workload.server.startup_timeout).await
     else {
         return Ok(());
     };
-    if !matches!(reply.status, 400 | 404 | 405 | 422 | 501) {
+    if !matches!((reply.status, is_invalid), (404 | 405 | 501, _) | (400 | 422, false)) {
         return Ok(());
     }
     let (endpoint, api) = (&server.endpoint, class.api.name());

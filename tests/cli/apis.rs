@@ -199,6 +199,9 @@ fn an_endpoint_that_the_server_lacks_stops_the_run_before_any_load() {
         "/v1/messages answers",
         "404",
     ]);
+    sandbox
+        .expect(5, &format!("run -u {} --endpoint completions", server.url))
+        .complains(&["does not offer `completions`"]);
     assert!(!server.got_load());
     sandbox.expect(2, "run w.toml --batch 4 --endpoint embeddings --isl 0").complains(&["--isl"]);
     sandbox

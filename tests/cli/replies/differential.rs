@@ -30,7 +30,11 @@ impl Trial {
         let (route, scripts) = (shape.route, Arc::new(shape.scripts(streams)));
         let played = scripts.clone();
         let server = Setup::routes(move |request, reply| {
-            route.starts_with("/api/") && captured_routes("ollama", request, reply)
+            let is_checked = request.path() == "/v1/completions" && !request.is_measured();
+            if is_checked {
+                reply.whole("400 Bad Request", "the prompt is no text");
+            }
+            is_checked || (route.starts_with("/api/") && captured_routes("ollama", request, reply))
         });
         let server = server.start(move |request, reply| {
             assert_eq!(request.path(), route);
