@@ -103,9 +103,11 @@ fn capacity_is_told_in_users_from_flags_alone() {
 fn holding_chunks_back_does_not_pass_a_limit_on_the_median_gap() {
     let server = Mock::start(|_, reply| {
         reply.begin();
-        for token in 0..20 {
-            pause(if token % 5 == 0 { 60 } else { 0 });
-            reply.token("a ");
+        let event =
+            format!("data: {}\n\n", json!({ "choices": [{ "delta": { "content": "a " } }] }));
+        for _ in 0..4 {
+            pause(60);
+            reply.chunk(&event.repeat(5));
         }
         reply.finish(json!({ "usage": { "prompt_tokens": 900, "completion_tokens": 20 } }));
     });

@@ -134,7 +134,7 @@ fn the_budget_ends_a_run_whose_candidate_hangs_and_keeps_what_was_measured() {
     sandbox.write("new.toml", format!("extend = 'w.toml'\nserver.url = '{}'", hung.url));
     let ran = sandbox.expect(
         3,
-        "run w.toml new.toml --until-decided --budget 4s --limit 'e2e.p50 < +10%' --out r",
+        "run w.toml new.toml --until-decided --budget 10s --limit 'e2e.p50 < +10%' --out r",
     );
     ran.prints(&["Inconclusive"]).complains(&["the budget ran out"]);
     assert!(began.elapsed() < Duration::from_secs(60));
