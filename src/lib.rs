@@ -26,6 +26,7 @@ mod judge;
 mod learn;
 mod merge;
 mod os;
+mod parallel;
 mod pin;
 mod plan;
 mod policy;

@@ -8,7 +8,7 @@ use std::fs;
 use std::path::Path;
 
 /// Every folder may import these files and `terms`. They may import only each other.
-const BASE: &str = "units error digest console files secrets testing";
+const BASE: &str = "units error digest console files parallel secrets testing";
 
 /// Each folder, and what else it may import. A line names only folders that stand above it, so the
 /// folders cannot form a cycle. `*` is every folder above, and `-name` takes one away from that.

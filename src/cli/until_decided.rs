@@ -78,8 +78,7 @@ impl Flags {
         let limits = gate::limits(&self.limit, after, Some(&before.limits))?;
         if !self.limit.is_empty() {
             for job in jobs.iter_mut() {
-                job.workload.limits =
-                    self.limit.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect();
+                job.workload.limits = gate::flagged_limits(&self.limit);
                 job.limits.clone_from(&limits);
             }
         }

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{DifferenceKind, differences, speed_drift};
+use super::{policy_differences, speed_drift};
 use crate::analysis::{Figure, Measure, Measured, Slice, Stats};
 use crate::units::time_ms;
 
@@ -85,9 +85,7 @@ impl Causes {
         // A server that is the same has the same costs. If they moved, the machine moved them, or a
         // policy that lets more calls share a batch.
         let is_same_server = baseline.run.has_server_of(candidate.run);
-        let has_new_policy = differences(baseline.run, candidate.run)
-            .iter()
-            .any(|one| one.kind == DifferenceKind::Policy);
+        let has_new_policy = !policy_differences(baseline.run, &candidate.run.policy).is_empty();
         let lag = is.send_lag - was.send_lag;
         let mut parts = match is_same_server {
             false => vec![

@@ -99,6 +99,10 @@ impl Limit {
         Some(baseline * (1.0 + tolerance) * MOST_EXCESS).filter(|most| most.is_finite())
     }
 
+    pub fn needs_cold_repeat(&self) -> bool {
+        self.measure.slice.state == CacheState::Cold || self.measure.figure == Figure::LoadTime
+    }
+
     pub fn is_relative(&self) -> bool {
         !matches!(self.bound, Bound::Absolute { .. })
     }

@@ -132,9 +132,7 @@ fn verdict(result: Finding, rulings: &[Ruling]) -> String {
         Finding::Pass => format!("pass: {} of {all} met", deciding.len()),
         Finding::Fail => format!("fail: {} of {all} missed ({names})", deciding.len()),
         Finding::Inconclusive => {
-            let more =
-                deciding.iter().map(|ruling| ruling.more_repeats).collect::<Option<Vec<_>>>();
-            let more = more.and_then(|all| all.into_iter().max());
+            let more = ruling::more_repeats(&deciding);
             let cure = more
                 .map(|more| format!(", and it would take about {}", counted(more, "more repeat")));
             let cure = cure.unwrap_or_default();

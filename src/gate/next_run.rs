@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::Ruling;
+use super::ruling::{Ruling, more_repeats};
 use crate::analysis::{Finding, Measured};
 use crate::compare;
 use crate::console::shell_word;
@@ -37,8 +37,7 @@ impl NextRun {
         if result != Finding::Inconclusive || !is_curable || !sides.iter().all(can_be_run) {
             return None;
         }
-        let more = undecided.iter().map(|one| one.more_repeats).collect::<Option<Vec<_>>>();
-        let more = more.and_then(|all| all.into_iter().max());
+        let more = more_repeats(&undecided);
         let repeats = candidate.workload.repeats.warm.max(1);
         let more_calls = more.map(|more| more * sides[1].summary.warm.calls / repeats);
         let pair_s = sides.iter().map(|side| side.warm_s).sum::<f64>() / repeats as f64;

@@ -248,3 +248,9 @@ impl Ruling {
         });
     }
 }
+
+/// Returns the further repeats that would decide all of these, if more repeats would decide each.
+pub fn more_repeats(undecided: &[&Ruling]) -> Option<u64> {
+    let each = undecided.iter().map(|ruling| ruling.more_repeats);
+    each.collect::<Option<Vec<_>>>()?.into_iter().max()
+}

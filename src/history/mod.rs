@@ -5,8 +5,7 @@ mod entry;
 mod shifts;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
-use std::thread;
+use std::path::Path;
 
 use serde::Serialize;
 
@@ -17,6 +16,7 @@ use crate::analysis::{Figure, Unit, Way, sentence};
 use crate::archive::{self, Signers};
 use crate::compare::{self, Difference, Direction};
 use crate::error::Result;
+use crate::parallel::in_parallel;
 use crate::record;
 use crate::units::counted;
 
@@ -81,7 +81,7 @@ impl History {
     /// Only runs with the load of `wanted` are used, if it is given.
     fn of_load(folder: &Path, signers: Option<&Signers>, wanted: Option<&Entry>) -> Result<Self> {
         let (mut runs, mut unreadable) = (Vec::new(), Vec::new());
-        for read in read_all(&archive::runs_in(folder)?, signers) {
+        for read in in_parallel(&archive::runs_in(folder)?, |run| Ok(Entry::read(run, signers)))? {
             match read {
                 Ok(entry) => runs.push(entry),
                 Err(error) => unreadable.push(error.to_string()),
@@ -245,24 +245,6 @@ impl Shift {
             self.unit.show(self.after)
         )
     }
-}
-
-/// Reads the runs on all cores, and keeps their order.
-fn read_all(folders: &[PathBuf], signers: Option<&Signers>) -> Vec<Result<Entry>> {
-    let share = folders.len().div_ceil(thread::available_parallelism().map_or(1, usize::from));
-    let read = |folders: &[PathBuf]| {
-        folders.iter().map(|folder| Entry::read(folder, signers)).collect::<Vec<_>>()
-    };
-    thread::scope(|scope| {
-        let threads: Vec<_> =
-            folders.chunks(share).map(|own| scope.spawn(move || read(own))).collect();
-        threads
-            .into_iter()
-            .flat_map(|thread| {
-                thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
-            })
-            .collect()
-    })
 }
 
 /// Gives each policy a series of its own, where a workload was run under several at once. Otherwise

@@ -41,7 +41,6 @@ fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {
             .zip(&workload.classes)
             .filter(|&(index, _)| slice.class.is_none_or(|class| class == index))
     };
-    let needs_cold = slice.state == CacheState::Cold || matches!(figure, Figure::LoadTime);
     let why = match figure {
         _ if let Some(why) = limit.beyond_quick_storm(workload) => why,
         _ if figure.needs_deadline() && classes().all(|(_, class)| class.deadline.is_none()) => {
@@ -53,7 +52,7 @@ fn missing_figure(limit: &Limit, job: &Job) -> Option<String> {
         _ if figure.needs_price() && workload.price_per_hour.is_none() => {
             "there is no `price_per_hour`"
         }
-        _ if needs_cold && workload.repeats.cold == 0 => "there is no cold repeat",
+        _ if limit.needs_cold_repeat() && workload.repeats.cold == 0 => "there is no cold repeat",
         Figure::Time(clock, _)
             if clock.needs_stream() && classes().all(|(_, class)| !class.streams) =>
         {

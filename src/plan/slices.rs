@@ -8,7 +8,7 @@ use crate::error::{Error, Result};
 use crate::gate::Limit;
 use crate::record::Capacity;
 use crate::schedule::PlannedPhase;
-use crate::terms::{CacheState, MOST_CALLS};
+use crate::terms::MOST_CALLS;
 
 const FEWEST_CALLS: f64 = 50.0;
 /// A slice has this many calls for each that is in flight, so that few of them lie at its edges.
@@ -54,11 +54,7 @@ impl UntilDecided {
         {
             return refuse(limit, "the judge, which runs only after all the load");
         }
-        let is_cold = |limit: &&Limit| {
-            limit.measure.slice.state == CacheState::Cold
-                || limit.measure.figure == Figure::LoadTime
-        };
-        let cold = self.limits.iter().find(is_cold);
+        let cold = self.limits.iter().find(|limit| limit.needs_cold_repeat());
         cold.map_or(Ok(()), |limit| refuse(limit, "a cold repeat, and every slice is warm"))
     }
 

@@ -92,9 +92,14 @@ pub fn odd_replica(all: &[Connected], workload: &Workload) -> Option<String> {
     })
 }
 
+/// Yields the models of each server together.
+pub fn by_server(all: &[Connected]) -> impl Iterator<Item = &[Connected]> {
+    all.chunk_by(|a, b| a.destination.place == b.destination.place)
+}
+
 /// Keeps the first model of each server.
 pub fn each_server(all: &[Connected]) -> impl Iterator<Item = &Connected> {
-    all.chunk_by(|a, b| a.destination.place == b.destination.place).map(|models| &models[0])
+    by_server(all).map(|models| &models[0])
 }
 
 fn label(workload: &Workload, Destination { place, model }: &Destination, class: &Class) -> String {

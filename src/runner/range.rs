@@ -59,7 +59,7 @@ impl Calls {
 
     /// Returns whether the call was timely, if it has a deadline.
     fn add(&mut self, call: &CallRecord, pass: &Pass) -> Option<bool> {
-        let class = pass.classes.iter().find(|class| class.name == call.place.class)?;
+        let (_, class) = pass.class_of(&call.place)?;
         let figures = call.figures();
         self.e2e_us.push(figures.map_or(u64::MAX, |figures| figures.e2e_us));
         let ttft_us = figures.and_then(|figures| figures.ttft_us).unwrap_or(u64::MAX);

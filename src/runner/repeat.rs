@@ -1,7 +1,6 @@
 //! One measured repeat: the load, its records, and a watch for the server's death.
 
 use std::cell::Cell;
-
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -15,11 +14,10 @@ use super::live::Live;
 use super::liveness::{self, Death};
 use super::pass::{Pass, PassEvent};
 use super::sampling::Samplers;
-
 use crate::error::{Error, Result};
 use crate::os::{Alarm, Interrupt};
 use crate::record::{CallRecord, ExecutionRecord, Join, Record, Recorder, RunEvent, Sample};
-use crate::schedule::{Backlog, FIRST_CARRIED_CALL, LeadIn};
+use crate::schedule::{Backlog, LeadIn};
 use crate::telemetry::RunMetrics;
 use crate::terms::{Gauges, Outcome};
 use crate::units::{Time, micros};
@@ -111,11 +109,11 @@ impl Measured<'_> {
         let Some((metrics, arm)) = &self.metrics else { return };
         match event {
             PassEvent::Call(call, _) => {
-                let class = self.pass.classes.iter().find(|class| class.name == call.place.class);
+                let class = self.pass.class_of(&call.place);
                 metrics.add_call(
                     arm,
                     call,
-                    class.and_then(|class| call.is_timely(class)) == Some(true),
+                    class.and_then(|(_, class)| call.is_timely(class)) == Some(true),
                 );
             }
             PassEvent::Straggler(late) => {
@@ -147,7 +145,7 @@ impl Measured<'_> {
             if let (PassEvent::Call(call, _), Some(backlog)) = (&pass_event, &mut backlog) {
                 self.add_to(backlog, call);
             }
-            if pass_event.place().is_some_and(|place| place.call >= FIRST_CARRIED_CALL) {
+            if pass_event.is_carried() {
                 return Ok(());
             }
             self.count(&pass_event);
@@ -207,14 +205,12 @@ impl Measured<'_> {
     }
 
     fn add_to(&self, backlog: &mut Backlog, call: &CallRecord) {
-        let classes = self.pass.classes;
-        let class = classes.iter().position(|own| own.name == call.place.class).unwrap_or(0);
+        let Some((index, class)) = self.pass.class_of(&call.place) else { return };
         let last = call.last_execution.as_ref();
         // Nothing shows when an answer that is not streamed began, so its sending stands for that.
-        let began_us = last.and_then(|last| {
-            if classes[class].streams { last.first_token_us } else { Some(last.sent_us) }
-        });
-        backlog.add((class, call.prompt), call.planned_us, began_us, call.ended_us);
+        let began_us = last
+            .and_then(|last| if class.streams { last.first_token_us } else { Some(last.sent_us) });
+        backlog.add((index, call.prompt), call.planned_us, began_us, call.ended_us);
     }
 
     async fn run_watched(&self, rejections: &mut Rejections) -> Result<RepeatResult> {
@@ -236,9 +232,7 @@ impl Measured<'_> {
         let mut last_reply_us = micros(clock.elapsed());
         let start = pass.now();
         let load = self.load(start, rejections, Some(gauges), |pass_event| match pass_event {
-            PassEvent::Call(call, _) if call.place.call < FIRST_CARRIED_CALL => {
-                live.call_ended(call)
-            }
+            PassEvent::Call(call, _) if !pass_event.is_carried() => live.call_ended(call),
             PassEvent::Execution(execution) => {
                 join.iter_mut().for_each(|join| join.count_sent(&execution.place));
                 let hung_up = matches!(execution.outcome, Outcome::TimedOut | Outcome::Unfinished);

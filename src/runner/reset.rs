@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Host;
-use super::destinations::Connected;
+use super::destinations::{Connected, by_server};
 use super::target::{Site, Target};
 use crate::api::Requests;
 use crate::backend::{NOT_RESTARTED, Server};
@@ -33,7 +33,7 @@ pub async fn make_cold(
         return Ok(method);
     }
     let mut all = Vec::new();
-    for models in target.connected().chunk_by(|a, b| a.destination.place == b.destination.place) {
+    for models in by_server(target.connected()) {
         all.push(make_one_cold(host, models, is_sharded).await?);
     }
     // The report names the least that was achieved on any server, and the longest start.

@@ -10,7 +10,7 @@ use futures_util::future::join_all;
 use tokio::sync::mpsc::Sender;
 
 use super::Host;
-use super::destinations::Connected;
+use super::destinations::{Connected, by_server};
 use super::event_loop::Aside;
 use super::model_watch::ModelWatch;
 use super::pass::Pass;
@@ -91,9 +91,7 @@ impl Samplers {
                 .into_iter()
                 .for_each(|figure| log.unavailable(figure, "shard 0 reads them".to_owned()));
         } else {
-            for models in
-                target.connected().chunk_by(|a, b| a.destination.place == b.destination.place)
-            {
+            for models in by_server(target.connected()) {
                 samplers.add_server(target, models).await?;
             }
         }

@@ -11,7 +11,7 @@ use crate::policy::{Action, Engine, Event};
 use crate::quality::Answer;
 use crate::record::Straggler;
 use crate::record::{AttemptRecord, CallContext, CallRecord, ExecutionRecord, Observed, Place};
-use crate::schedule::{Arrival, FIRST_CARRIED_CALL};
+use crate::schedule::Arrival;
 use crate::secrets::Secrets;
 use crate::terms::{Api, Outcome, Served};
 use crate::units::{Time, micros};
@@ -94,7 +94,7 @@ impl<'a> ActionExecutor<'a> {
         let mut pass_events: Vec<_> =
             actions.filter_map(|action| self.carry_out(now, action, upstream)).collect();
         let mut calls = pass_events.iter().filter_map(|event| match event {
-            PassEvent::Call(call, _) if call.place.call < FIRST_CARRIED_CALL => Some(call),
+            PassEvent::Call(call, _) if !event.is_carried() => Some(call),
             _ => None,
         });
         if self.cutoff.take_if(|cutoff| calls.any(|call| cutoff.add(call))).is_some() {

@@ -26,7 +26,7 @@ use crate::quality::Answer;
 use crate::record::{
     CallRecord, Effort, ExecutionRecord, FaultRecord, ModelLoad, Place, Reading, Straggler,
 };
-use crate::schedule::{Arrival, Schedule};
+use crate::schedule::{Arrival, FIRST_CARRIED_CALL, Schedule};
 use crate::terms::{Gauges, Prompt, Repeat, Work};
 use crate::units::{Time, micros};
 use answers::Past;
@@ -77,14 +77,15 @@ pub enum PassEvent {
 }
 
 impl PassEvent {
-    /// Returns the call that the event belongs to, if it belongs to one.
-    pub fn place(&self) -> Option<&Place> {
-        match self {
-            Self::Call(call, _) => Some(&call.place),
-            Self::Execution(execution) => Some(&execution.place),
-            Self::Straggler(straggler) => Some(&straggler.place),
-            _ => None,
-        }
+    /// Says whether the event belongs to a call that was carried over from the slice before.
+    pub fn is_carried(&self) -> bool {
+        let place = match self {
+            Self::Call(call, _) => &call.place,
+            Self::Execution(execution) => &execution.place,
+            Self::Straggler(straggler) => &straggler.place,
+            _ => return false,
+        };
+        place.call >= FIRST_CARRIED_CALL
     }
 
     /// Keeps the event's time, if the verdict on recovery depends on it.
@@ -185,6 +186,11 @@ impl Pass<'_> {
         let mut own = timetable.of_replica(place);
         own.faults.retain(|_| place < self.target.job.workload.pool_size());
         own
+    }
+
+    /// Returns the class of one of this pass's calls, with its index.
+    pub fn class_of(&self, place: &Place) -> Option<(usize, &Class)> {
+        self.classes.iter().enumerate().find(|(_, class)| class.name == place.class)
     }
 
     pub fn request_id(&self, call: u64) -> String {

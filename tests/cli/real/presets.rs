@@ -137,7 +137,7 @@ mod opt_in {
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn an_sdk_in_an_applications_own_loop() {
         let outer = "{ attempts = 3, timeout = 'never', backoff = { base = '2s', cap = '2s' }, retry_after = false, \
             retry_on = ['timeout', 'connection', 'broken_stream', '4xx', '5xx'] }";
@@ -147,28 +147,28 @@ mod opt_in {
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn tenacity() {
         let command = python("tenacity", "tenacity --stream --timeout 2");
         assert_learns(&format!("{{ preset = 'tenacity', {IDLE} }}"), &command, &[]);
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn anthropic_for_python() {
         let command = python("anthropic", "anthropic --stream --timeout 2");
         assert_learns(&format!("{{ preset = 'anthropic-python', {IDLE} }}"), &command, &[]);
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn langchain() {
         let command = python("langchain", "langchain --stream --timeout 2");
         assert_learns(&format!("{{ preset = 'langchain', {IDLE} }}"), &command, &[]);
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn llamaindex() {
         let command = python("llamaindex", "llamaindex --timeout 2");
         assert_learns(
@@ -179,21 +179,21 @@ mod opt_in {
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn litellm_as_an_sdk() {
         let command = python("litellm", "litellm --stream --timeout 2");
         assert_learns(&format!("{{ preset = 'openai-python', {IDLE} }}"), &command, &[]);
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn litellm_as_a_router() {
         let command = python("litellm", "litellm_router --stream --timeout 2");
         assert_learns(&format!("{{ preset = 'litellm', {IDLE} }}"), &command, &[]);
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn openai_for_node() {
         assert_learns(
             "{ preset = 'openai-node', header_timeout = '2s' }",
@@ -203,7 +203,7 @@ mod opt_in {
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn vercel_ai() {
         assert_learns(
             // Its own timeout ends the call. Those that it retries are fetch's, and take five minutes.
@@ -214,7 +214,7 @@ mod opt_in {
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn haproxy() {
         let settings = "timeout server 2s;timeout connect 5s;option http-buffer-request;\
                         retry-on conn-failure empty-response response-timeout 503";
@@ -230,7 +230,7 @@ mod opt_in {
     }
 
     #[test]
-    #[ignore]
+    #[ignore = "ci/presets"]
     fn the_other_clients_read_the_answers_of_serve() {
         let (_turn, sandbox) = (take_turn(), Sandbox::new());
         let server = Gateway::start_as(&sandbox, "serve", "");
