@@ -37,8 +37,6 @@ CASES = [
 ]
 VERDICTS = {True: "recovers", False: "collapses", None: "undecided"}
 MOST_P95_ERROR_PCT = 5
-# HTTP itself takes up to this long, which is over 5% of a quick first token.
-TRANSPORT_MS = 3
 STARTUP_S = 30
 PEER_CALLS = 200
 
@@ -82,11 +80,7 @@ def both_ways(binary: Path, folder: Path) -> bool:
             for figure in ["ttft_ms", "e2e_ms"]:
                 over_http, simulated = (one["warm"][figure]["p95"] for one in both)
                 error_pct = (over_http / simulated - 1) * 100
-                # The few answers of a collapse come a whole timeout apart, so their p95 jumps
-                # by that much in the simulation itself if its speed changes by 0.1%.
-                if verdicts[1] != VERDICTS[False]:
-                    is_transport = 0 <= over_http - simulated <= TRANSPORT_MS
-                    agrees &= abs(error_pct) <= MOST_P95_ERROR_PCT or is_transport
+                agrees &= abs(error_pct) <= MOST_P95_ERROR_PCT
                 rows[-1].append(f"{over_http:,.0f} / {simulated:,.0f} ms ({error_pct:+.1f}%)")
     head = ["Kind", "Trigger", "Policy", "Over HTTP", "Simulated", "TTFT p95", "End to end p95"]
     print(table(head, rows))
