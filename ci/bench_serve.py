@@ -7,7 +7,9 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from bench_command import run, summary, table
@@ -17,9 +19,12 @@ WORKLOADS = Path(__file__).resolve().parent.parent / "workloads"
 KINDS = ["vllm", "llamacpp", "ollama"]
 # This server finishes about 40 calls a second, or 96 in the scaled timeout.
 SERVER = "slots = 16\nstep = '10ms'\n"
+# The repeats are `run`'s default three. With one, the simulation's own p95 of a collapse moves by
+# 16% if the server's speed changes by 0.1%.
 COMMON = f"""extend = '{WORKLOADS}/storm.toml'
 time_scale = 0.02
 drain = '120s'
+repeats = {{ cold = 0, warm = 3 }}
 prompts = {{ builtin = true }}
 sampling = {{ max_tokens = 32, ignore_eos = true }}
 """
@@ -60,31 +65,37 @@ def serving(binary: Path, server: Path) -> Iterator[str]:
         process.wait(STARTUP_S)
 
 
-def both_ways(binary: Path, folder: Path) -> bool:
+def both_ways(binary: Path, folder: Path, kind: str) -> tuple[list[list[str]], bool]:
+    """Returns a row for each case on this kind of server, and whether all met the target."""
     rows, agrees = [], True
-    for kind in KINDS:
-        server = folder / f"{kind}.toml"
-        server.write_text(f"kind = '{kind}'\n{SERVER}")
-        for trigger, settings, policy in CASES:
-            workload = folder / "workload.toml"
-            workload.write_text(COMMON + settings)
-            load = ["run", workload, "--policy", policy, "--out"]
-            wire, virtual = (folder / f"{kind}-{trigger}-{policy}-{way}" for way in "ab")
-            with serving(binary, server) as url:
-                run(binary, *load, wire, "--url", url)
-            run(binary, *load, virtual, "--simulate", server)
-            both = [summary(wire), summary(virtual)]
-            verdicts = [VERDICTS[one["recovery"]["recovered"]] for one in both]
-            agrees &= verdicts[0] == verdicts[1] != VERDICTS[None]
-            rows.append([kind, trigger, policy, *verdicts])
-            for figure in ["ttft_ms", "e2e_ms"]:
-                over_http, simulated = (one["warm"][figure]["p95"] for one in both)
-                error_pct = (over_http / simulated - 1) * 100
-                agrees &= abs(error_pct) <= MOST_P95_ERROR_PCT
-                rows[-1].append(f"{over_http:,.0f} / {simulated:,.0f} ms ({error_pct:+.1f}%)")
+    server, workload = folder / f"{kind}.toml", folder / f"{kind}-workload.toml"
+    server.write_text(f"kind = '{kind}'\n{SERVER}")
+    for trigger, settings, policy in CASES:
+        workload.write_text(COMMON + settings)
+        load = ["run", workload, "--policy", policy, "--out"]
+        wire, virtual = (folder / f"{kind}-{trigger}-{policy}-{way}" for way in "ab")
+        with serving(binary, server) as url:
+            run(binary, *load, wire, "--url", url)
+        run(binary, *load, virtual, "--simulate", server)
+        both = [summary(wire), summary(virtual)]
+        verdicts = [VERDICTS[one["recovery"]["recovered"]] for one in both]
+        agrees &= verdicts[0] == verdicts[1] != VERDICTS[None]
+        rows.append([kind, trigger, policy, *verdicts])
+        for figure in ["ttft_ms", "e2e_ms"]:
+            over_http, simulated = (one["warm"][figure]["p95"] for one in both)
+            error_pct = (over_http / simulated - 1) * 100
+            agrees &= abs(error_pct) <= MOST_P95_ERROR_PCT
+            rows[-1].append(f"{over_http:,.1f} / {simulated:,.1f} ms ({error_pct:+.1f}%)")
+    return rows, agrees
+
+
+def all_kinds(binary: Path, folder: Path) -> bool:
+    # These loads leave a core nearly idle, so the kinds can share the time.
+    with ThreadPoolExecutor(len(KINDS)) as pool:
+        results = list(pool.map(partial(both_ways, binary, folder), KINDS))
     head = ["Kind", "Trigger", "Policy", "Over HTTP", "Simulated", "TTFT p95", "End to end p95"]
-    print(table(head, rows))
-    return agrees
+    print(table(head, [row for rows, _ in results for row in rows]))
+    return all(agrees for _, agrees in results)
 
 
 def peer(binary: Path, folder: Path, cache: Path) -> bool:
@@ -101,7 +112,7 @@ def peer(binary: Path, folder: Path, cache: Path) -> bool:
 
 def main() -> None:
     binary, folder, cache = map(Path, sys.argv[1:])
-    if not all([both_ways(binary, folder), peer(binary, folder, cache)]):
+    if not all([all_kinds(binary, folder), peer(binary, folder, cache)]):
         sys.exit("serve missed its target")
 
 
