@@ -65,7 +65,7 @@ fn opens_inline_command(text: &str) -> bool {
 
 /// Quotes a text for a shell, unless it needs no quotes.
 pub fn shell_word(text: &str) -> String {
-    let is_plain = |symbol: char| symbol.is_ascii_alphanumeric() || "/._-".contains(symbol);
+    let is_plain = |symbol: char| symbol.is_ascii_alphanumeric() || "/._-:%".contains(symbol);
     if text.chars().all(is_plain) {
         text.to_owned()
     } else {

@@ -4,6 +4,7 @@ mod analysis;
 mod api;
 mod archive;
 mod backend;
+mod checkup;
 mod cli;
 mod compare;
 mod config;

@@ -43,6 +43,28 @@ pub fn time(duration: Duration) -> String {
     time_ms(duration.as_secs_f64() * 1e3)
 }
 
+/// Gives a length of time in words, to the precision that a person plans by.
+pub fn about(duration: Duration) -> String {
+    match duration.as_secs_f64() {
+        seconds if seconds < 1.0 => time(duration),
+        seconds if seconds < 99.5 => counted(seconds.round() as u64, "second"),
+        seconds if seconds < 99.5 * 60.0 => counted((seconds / 60.0).round() as u64, "minute"),
+        seconds => format!("{:.1} hours", seconds / 3600.0),
+    }
+}
+
+/// Formats a multiple, such as the height of a surge, no more exactly than a search knows it.
+pub fn times(multiple: f64) -> String {
+    ((multiple * 10.0).round() / 10.0).to_string()
+}
+
+/// Rounds a positive number up to two significant digits.
+pub fn round_up(value: f64) -> f64 {
+    let unit = 10f64.powf(value.log10().floor() - 1.0);
+    // Text undoes the error of multiplying by a tenth.
+    format!("{:.1e}", (value / unit - 1e-9).ceil() * unit).parse().unwrap_or(value)
+}
+
 pub fn count(number: u64) -> String {
     let digits = number.to_string();
     let mut grouped = String::new();
@@ -80,6 +102,14 @@ mod tests {
         assert_eq!(
             [-1234.5, -99.96, -12.34, 1234.4].map(figure),
             ["-1,235", "-100", "-12.3", "1,234"]
+        );
+    }
+
+    #[test]
+    fn a_number_is_rounded_up_to_two_digits_and_a_round_one_stays() {
+        assert_eq!(
+            [0.00123, 0.3, 0.991, 1080.0, 1100.0].map(round_up),
+            [0.0013, 0.3, 1.0, 1100.0, 1100.0]
         );
     }
 

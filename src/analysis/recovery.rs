@@ -1,24 +1,15 @@
 //! Decides whether and when the server recovered after the last trigger: a surge or a fault.
 
-use std::time::Duration;
-
 use schemars::JsonSchema;
 use serde::Serialize;
 
-use crate::config::{Cancel, Policy, RetryRule, Workload};
-use crate::record::{Capacity, FaultRecord};
-use crate::schedule::{PlannedPhase, Schedule, Triggers};
-use crate::terms::{FEWEST_JUDGED_CALLS, Warning, WarningCode};
-use crate::units::{self, counted, figure, seconds};
+use crate::record::FaultRecord;
+use crate::schedule::Schedule;
+use crate::terms::FEWEST_JUDGED_CALLS;
+use crate::units::{figure, seconds};
 
 /// The server has recovered once no later window of this many calls has more than 5% late.
 const WINDOW: usize = 60;
-/// In a queueing model of a retry storm, fewer calls in one timeout, or a last phase of fewer
-/// timeouts, often gave the wrong verdict by chance.
-const FEWEST_CALLS_IN_A_TIMEOUT: f64 = 80.0;
-const FEWEST_TIMEOUTS: u32 = 9;
-/// On the simulated vLLM, cancelling cured the full-length storm only with shorter answers than this.
-const SHORT_ANSWER_TOKENS: u64 = 64;
 
 #[derive(Debug, Default, PartialEq, Serialize, JsonSchema)]
 pub struct Recovery {
@@ -70,72 +61,6 @@ pub struct Aftermath {
     follows_fault: bool,
     /// Holds each call's planned time, and whether it met its deadline, in order.
     calls: Vec<(u64, bool)>,
-}
-
-/// Warns of each way in which a plan is too small for its verdict on recovery to be trusted.
-pub fn doubts(
-    workload: &Workload,
-    schedule: &Schedule,
-    policy: &Policy,
-    capacity: Option<Capacity>,
-) -> Vec<Warning> {
-    let is_judged = workload.has_deadline() && Triggers::of(schedule).is_some();
-    let Some(last) = schedule.phases.last().filter(|_| is_judged) else { return Vec::new() };
-    let whole = last.length().unwrap_or_default();
-    let end: Duration = schedule.phases.iter().filter_map(PlannedPhase::length).sum();
-    let length =
-        schedule.faults.last().map_or(whole, |fault| whole.min(end.saturating_sub(fault.end())));
-    let (stretch, part) = match length < whole {
-        true => ("the time after the last fault", length.div_duration_f64(whole)),
-        false => ("the last phase", 1.0),
-    };
-    let with_deadline = workload.classes.iter().filter(|class| class.deadline.is_some());
-    let judged: f64 = with_deadline.map(|class| class.share / 100.0).sum();
-    let calls =
-        ((last.calls().unwrap_or(0) * workload.repeats.warm) as f64 * judged * part).round() as u64;
-    let needed = 4 * FEWEST_JUDGED_CALLS as u64;
-    let timeout =
-        policy.patience(&workload.classes).filter(|&timeout| timeout < RetryRule::DEFAULT_TIMEOUT);
-    let in_a_timeout =
-        timeout.zip(capacity).map(|(timeout, rate)| timeout.as_secs_f64() * rate.calls_per_s);
-    let doubts = [
-        (calls < needed).then(|| format!(
-            "recovery will likely stay undecided: it takes about {needed} calls in {stretch} over all warm \
-             repeats, and {calls} are planned; make it {} times as long",
-            figure(needed as f64 / calls.max(1) as f64)
-        )),
-        in_a_timeout.filter(|&calls| calls < FEWEST_CALLS_IN_A_TIMEOUT).map(|calls| format!(
-            "the server finishes only {} calls in one timeout, and under {FEWEST_CALLS_IN_A_TIMEOUT} chance can \
-             decide whether it recovers; add repeats, or make all times {} times as long with time_scale",
-            figure(calls),
-            figure(FEWEST_CALLS_IN_A_TIMEOUT / calls)
-        )),
-        timeout.map(|timeout| timeout * FEWEST_TIMEOUTS).filter(|&least| length < least.mul_f64(0.999)).map(|least| format!(
-            "{stretch} is under {FEWEST_TIMEOUTS} timeouts long, so a slow recovery can pass for none; make it {}",
-            units::time(least)
-        )),
-    ];
-    let warning = |words| Warning::new(WarningCode::StormTooSmall, words);
-    let too_short = timeout.and_then(|_| short_answers(workload, policy));
-    doubts.into_iter().flatten().map(warning).chain(too_short).collect()
-}
-
-/// A call that is cancelled while it decodes has wasted its whole prefill, and that waste can keep a
-/// storm alive. A short answer ends before its client gives up.
-fn short_answers(workload: &Workload, policy: &Policy) -> Option<Warning> {
-    let cancels = policy.gateway.as_ref().is_none_or(|rule| rule.cancel != Cancel::Never);
-    let sets_lengths = workload.traces().next().is_some()
-        || workload.classes.iter().any(|class| class.prompts.sets_output_lengths());
-    let tokens = workload.classes.iter().map(|class| class.max_tokens).max()?;
-    let words = format!(
-        "the answers have at most {}, which hides the work that is wasted on cancelled calls, so a \
-         server may recover here and collapse under real answers; unless yours are as short, use \
-         max_tokens = 256 and ignore_eos = true",
-        counted(tokens, "token")
-    );
-    let retries = policy.most_executions(&workload.classes) > 1;
-    (cancels && retries && !sets_lengths && tokens < SHORT_ANSWER_TOKENS)
-        .then(|| Warning::new(WarningCode::ShortStormAnswers, words))
 }
 
 impl Recovery {

@@ -21,8 +21,9 @@ use crate::{console, files, judge, plan, render};
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
 pub struct Args {
+    /// A workload file, or a built-in name such as storm
     workload: PathBuf,
-    /// A policy file, or a built-in name such as backoff, stacked or one-owner
+    /// A policy file, a built-in name such as stacked or one-owner, or a client such as litellm
     #[arg(long, value_name = "POLICY")]
     policy: Option<PathBuf>,
     /// Print the plan as JSON
@@ -32,8 +33,8 @@ pub struct Args {
 
 const AFTER_HELP: &str = "\
 Examples:
-  stormgauge check workloads/storm.toml --policy stacked
-  stormgauge check workloads/chat.toml --json";
+  stormgauge check storm --policy stacked
+  stormgauge check chat --json";
 
 pub fn execute(args: &Args) -> Result<()> {
     let job =

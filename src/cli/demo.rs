@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::run::{arms, carry_out};
-use crate::config::{Policy, Workload};
+use crate::config::{Policy, Shipped, Workload};
 use crate::error::Result;
 use crate::input::Node;
 use crate::os::unique_id;
@@ -11,12 +11,12 @@ use crate::plan::{Job, Plan};
 use crate::sim::{KEEPS_ABANDONED_WORK, ServerProfile};
 use crate::{console, render};
 
-const WORKLOAD: &str = include_str!("../../workloads/storm-full.toml");
+const WORKLOAD: &str = "storm-full";
 const INTRODUCTION: &str = "\
 A simulated llama.cpp at 60% of its capacity gets 270% for 107 s, then 60% again for 18 minutes.
 No server is contacted, and no figure below is a measurement.";
 const NEXT: &str = "\
-On a real server: stormgauge run workloads/storm.toml --url URL --policy stacked --policy one-owner";
+To ask the same of your own server, in at most 10 minutes: stormgauge checkup URL";
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]
@@ -39,21 +39,14 @@ pub fn execute(args: &Args) -> Result<()> {
 }
 
 fn show(out: &Path) -> Result<()> {
-    let workload = Workload::read(Node::from_toml(WORKLOAD, Path::new("storm-full.toml"))?)?;
-    let jobs = vec![Job::load("storm-full".to_owned(), workload)?];
+    let text = Shipped::Workload.text(WORKLOAD).expect("this workload is built in");
+    let workload = Workload::read(Node::from_toml(&text, Path::new(WORKLOAD))?)?;
+    let jobs = vec![Job::load(WORKLOAD.to_owned(), workload)?];
     let policies = [Policy::builtin("stacked")?, Policy::builtin("one-owner")?];
     let arms = arms(&jobs, &policies, out)?;
     console::result(INTRODUCTION)?;
     let simulation = Some(ServerProfile::named(KEEPS_ABANDONED_WORK)?);
-    let plan = Plan {
-        jobs,
-        arms,
-        allow_drift: false,
-        simulation,
-        sharding: None,
-        metrics: None,
-        until_decided: None,
-    };
+    let plan = Plan::of(jobs, arms, simulation);
     carry_out(plan, |run, summary, _| console::result(&render::brief(run, summary)))?;
     console::result(&format!("\n{NEXT}"))
 }

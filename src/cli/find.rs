@@ -10,13 +10,14 @@ use super::fit::Format;
 use super::flags::{LoadFlags, PromptFlags, TargetFlags, set, time};
 use super::run::dated_folder;
 use super::{report, sending_load};
+use crate::analysis::Summary;
 use crate::config::{MOST_REPEATS, Policy, load_tree};
 use crate::error::{Error, Exit, Result};
 use crate::find::capacity::{self, Sweep};
 use crate::find::policy::{self, Aim};
 use crate::find::{Found, MOST_SEEDS, SearchContext, depth, tipping};
 use crate::input::{Node, Origin};
-use crate::record::REPORT;
+use crate::record::{REPORT, Run};
 use crate::sim::ServerProfile;
 use crate::{console, files, render};
 
@@ -71,13 +72,13 @@ enum Search {
 
 #[derive(clap::Args)]
 struct Common {
-    /// A workload file. `capacity` and `depth` can do without one
+    /// A workload file, or a built-in name such as storm. `capacity` and `depth` can do without one
     #[arg(required_unless_present_any = ["url", "simulate"])]
     workload: Option<PathBuf>,
     /// A call is timely if it completes within this time
     #[arg(long, value_name = "TIME")]
     deadline: Option<String>,
-    /// A policy file, or a built-in name such as backoff, stacked or one-owner
+    /// A policy file, a built-in name such as stacked or one-owner, or a client such as litellm
     #[arg(long, value_name = "POLICY")]
     policy: Option<PathBuf>,
     /// Search on a simulated server: a file that `fit` wrote, or vllm, llamacpp or ollama
@@ -152,16 +153,16 @@ struct DepthFlags {
 
 const AFTER_HELP: &str = "\
 Examples:
-  stormgauge find capacity workloads/chat.toml --limit 'ttft.p95 < 2s'
-  stormgauge find tipping-point workloads/storm.toml --policy stacked --simulate server.toml
-  stormgauge find policy workloads/storm.toml --policy stacked --simulate server.toml --confirm";
+  stormgauge find capacity chat --url http://127.0.0.1:8080 --limit 'ttft.p95 < 2s'
+  stormgauge find tipping-point storm --policy stacked --simulate server.toml
+  stormgauge find policy storm --policy stacked --simulate server.toml --confirm --url http://127.0.0.1:8080";
 
 const CAPACITY_HELP: &str = "\
 Examples:
-  stormgauge find capacity workloads/chat.toml --limit 'ttft.p95 < 2s'
+  stormgauge find capacity chat --url http://127.0.0.1:8080 --limit 'ttft.p95 < 2s'
   stormgauge find capacity --url http://127.0.0.1:8080 --isl 1000 --deadline 20s --think-time 30s
-  stormgauge find capacity workloads/chat.toml --concurrency 1,2,4,8,16
-  stormgauge find capacity workloads/chat.toml --simulate server.toml --confirm
+  stormgauge find capacity chat --url http://127.0.0.1:8080 --concurrency 1,2,4,8,16
+  stormgauge find capacity chat --simulate server.toml --confirm --url http://127.0.0.1:8080
 
 Exit codes:
   0 found   1 no load passes, or the real server did not agree   3 undecided";
@@ -169,23 +170,23 @@ Exit codes:
 const DEPTH_HELP: &str = "\
 Examples:
   stormgauge find depth --url http://127.0.0.1:8080 --osl 64
-  stormgauge find depth workloads/chat.toml --limit 'ttft.max < 10s'
+  stormgauge find depth chat --url http://127.0.0.1:8080 --limit 'ttft.max < 10s'
 
 Exit codes:
   0 found   1 not even the shortest prompts pass   3 undecided";
 
 const TIPPING_HELP: &str = "\
 Examples:
-  stormgauge find tipping-point workloads/storm.toml --policy stacked --simulate server.toml
-  stormgauge find tipping-point workloads/storm.toml --simulate server.toml --confirm
+  stormgauge find tipping-point storm --policy stacked --simulate server.toml
+  stormgauge find tipping-point storm --simulate server.toml --confirm --url http://127.0.0.1:8080
 
 Exit codes:
   0 found   1 the real server did not agree   3 undecided";
 
 const POLICY_HELP: &str = "\
 Examples:
-  stormgauge find policy workloads/storm.toml --policy stacked --simulate server.toml --confirm
-  stormgauge find policy workloads/storm.toml --simulate server.toml --aim delivered
+  stormgauge find policy storm --policy stacked --simulate server.toml --confirm --url http://127.0.0.1:8080
+  stormgauge find policy storm --simulate server.toml --aim delivered
 
 Exit codes:
   0 found   1 no policy recovers, or the real server did not agree   3 undecided";
@@ -209,15 +210,16 @@ pub fn execute(Args { search }: &Args) -> Result<Exit> {
             if common.workload.is_none() =>
         {
             Err(Error::input("this search needs a workload with a surge or a fault")
-                .help("name one, such as workloads/storm.toml"))
+                .help("name one, such as the built-in `storm`"))
         }
         Search::TippingPoint { seeds, common } => {
             common.search("tipping-point", None, async |context| {
-                tipping::find(context, seeds.seeds).await
+                tipping::find(context, seeds.seeds, false).await
             })
         }
-        Search::Policy { aim, seeds, common } => common
-            .search("policy", None, async |context| policy::find(context, *aim, seeds.seeds).await),
+        Search::Policy { aim, seeds, common } => common.search("policy", None, async |context| {
+            policy::find(context, *aim, seeds.seeds, false).await
+        }),
     }
 }
 
@@ -239,6 +241,7 @@ impl Common {
             let context = SearchContext {
                 name,
                 tree,
+                workload_path: self.workload.clone(),
                 policy,
                 profile,
                 confirms: self.confirm,
@@ -246,10 +249,7 @@ impl Common {
                 allow_drift: self.allow_drift,
                 out: out.clone(),
                 interrupt,
-                conclude: |folder| {
-                    let (run, summary, saved) = report::conclude(folder)?;
-                    saved.map(|()| (run, summary))
-                },
+                conclude,
                 warnings: Vec::new(),
             };
             find(context).await
@@ -276,13 +276,11 @@ impl Common {
     }
 
     fn show(&self, found: &Found, out: &Path) -> Result<Exit> {
-        let json = render::json(found);
-        let saved = files::replace(&out.join(FOUND), &json)
-            .and_then(|()| files::replace(&out.join(REPORT), &render::html::found(found)));
+        let saved = save(found, out);
         console::progress("");
         console::result(&match self.format {
             Format::Table => render::text(&render::found::blocks(found)),
-            Format::Json => json,
+            Format::Json => render::json(found),
         })?;
         console::progress("");
         found.warnings.iter().for_each(|warning| console::progress(warning.for_terminal()));
@@ -290,6 +288,17 @@ impl Common {
         report::say_saved(out);
         Ok(found.exit)
     }
+}
+
+pub fn save(found: &Found, out: &Path) -> Result<()> {
+    files::replace(&out.join(FOUND), &render::json(found))?;
+    files::replace(&out.join(REPORT), &render::html::found(found))
+}
+
+/// Saves the summary and the page of one of a search's runs.
+pub fn conclude(folder: &Path) -> Result<(Run, Summary)> {
+    let (run, summary, saved) = report::conclude(folder)?;
+    saved.map(|()| (run, summary))
 }
 
 impl StepFlags {
@@ -342,7 +351,7 @@ fn number(value: f64) -> serde_json::Value {
 
 /// Creates the output folder before any work is done, and returns whether it is new. Fails if the
 /// folder is not empty.
-fn claim(out: &Path) -> Result<bool> {
+pub fn claim(out: &Path) -> Result<bool> {
     let is_new = !out.exists();
     fs::create_dir_all(out).map_err(|cause| Error::unwritable(out, &cause))?;
     match fs::read_dir(out).is_ok_and(|mut entries| entries.next().is_some()) {

@@ -40,9 +40,9 @@ pub enum Format {
 
 const AFTER_HELP: &str = "\
 Examples:
-  stormgauge run workloads/calm.toml --out reports/calm
+  stormgauge run calm --url http://127.0.0.1:8080 --out reports/calm
   stormgauge fit reports/calm --out server.toml
-  stormgauge run workloads/storm.toml --simulate server.toml --policy stacked
+  stormgauge run storm --simulate server.toml --policy stacked
 
 Exit codes:
   0 fitted   3 the run is too thin to fit";
@@ -62,9 +62,9 @@ pub fn execute(args: &Args) -> Result<()> {
     })?;
     console::progress("");
     fit.warnings.iter().for_each(|warning| console::progress(warning.for_terminal()));
-    let path = args.out.display();
+    let path = console::shell_word(&args.out.to_string_lossy());
     console::progress(format_args!(
-        "Wrote {path}\nNext: stormgauge find tipping-point WORKLOAD --policy POLICY --simulate {path}"
+        "Wrote {path}\nNext: stormgauge find tipping-point storm --policy stacked --simulate {path}"
     ));
     Ok(())
 }

@@ -104,6 +104,9 @@ pub struct TrafficFlags {
     /// Multiply the times of the workload and the policy, to run a long storm short
     #[arg(long, value_name = "X", conflicts_with = "like")]
     time_scale: Option<String>,
+    /// The duration of the workload's last phase, before the time scale
+    #[arg(long, value_name = "TIME", conflicts_with = "like")]
+    last_phase: Option<String>,
     /// Start a storm with its backlog built, and stop as soon as its verdict is settled
     #[arg(long, conflicts_with = "like")]
     quick: bool,
@@ -167,7 +170,7 @@ pub fn text(flag: &Option<String>) -> Option<Value> {
 }
 
 /// Parses a flag as a number. Anything else stays text, for the workload's reader to reject.
-fn number(flag: &Option<String>) -> Option<Value> {
+pub fn number(flag: &Option<String>) -> Option<Value> {
     let text = flag.as_deref()?;
     let number = text.parse::<Number>().ok().or_else(|| Number::from_f64(text.parse().ok()?));
     Some(number.map_or(text.into(), Value::Number))
@@ -246,6 +249,17 @@ impl PromptFlags {
 impl TrafficFlags {
     pub fn apply(&self, tree: &mut Node) {
         set(tree, "time_scale", "--time-scale", number(&self.time_scale));
+        if let Some(duration) = time(&self.last_phase)
+            && let Some(mut phases) = tree.take("phase")
+        {
+            if let Item::List(all) = &mut phases.item
+                && let Some(last) = all.last_mut()
+            {
+                last.take("calls");
+                set(last, "duration", "--last-phase", Some(duration));
+            }
+            tree.put(&[], phases);
+        }
         set(tree, "quick", "--quick", self.quick.then_some(true.into()));
         set(tree, "prompts.reuse", "--reuse", text(&self.reuse));
         set(tree, "deadline", "--deadline", time(&self.deadline));

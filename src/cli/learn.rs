@@ -81,7 +81,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
     saved?;
     let out = args.out.display();
     console::progress(format_args!(
-        "\nSaved in {out}. Next: stormgauge run workloads/storm.toml --policy {out}"
+        "\nSaved in {out}. Next: stormgauge checkup URL --client {out}"
     ));
     Ok(if learned.attempts_are_exact { Exit::Done } else { Exit::Inconclusive })
 }

@@ -1,6 +1,7 @@
 //! The command line. Each command has a file.
 
 mod check;
+mod checkup;
 mod compare;
 mod completions;
 mod demo;
@@ -15,6 +16,7 @@ mod init;
 mod learn;
 mod merge;
 mod pin;
+mod print;
 mod report;
 mod retest;
 mod run;
@@ -22,6 +24,7 @@ mod schema;
 mod serve;
 mod shard;
 mod sign;
+mod starter;
 mod until_decided;
 mod verify;
 
@@ -45,8 +48,8 @@ struct Cli {
 const AFTER_HELP: &str = "\
 Examples:
   stormgauge demo
-  stormgauge init http://127.0.0.1:8080
-  stormgauge run workloads/chat.toml --policy no-retry --policy backoff
+  stormgauge checkup http://127.0.0.1:8080
+  stormgauge run storm --url http://127.0.0.1:8080 --policy stacked --policy one-owner
   stormgauge run --url http://127.0.0.1:8080 --rate 2 --duration 60s
   stormgauge compare reports/before reports/after
   stormgauge gate reports/after --baseline reports/before --limit 'ttft.p95 < +10%'
@@ -59,8 +62,12 @@ Exit codes:
 enum Command {
     /// Show a retry storm and its cure on a simulated server, with no set-up
     Demo(demo::Args),
-    /// Detect a server, and write a starter workload and its pin
+    /// Measure a server, and find the surge that takes it down and the change that brings it back
+    Checkup(Box<checkup::Args>),
+    /// Measure a server, and write a storm of the right size for it, with its pin
     Init(init::Args),
+    /// Print a built-in workload, policy or client, to make your own from it
+    Print(print::Args),
     /// Validate a workload and show its plan, without contacting a server
     Check(check::Args),
     /// Record the model, tokenizer, template, runtime and sampling in the workload's pin
@@ -121,7 +128,8 @@ fn parse() -> Result<Command> {
 fn execute(command: Command) -> Result<Exit> {
     match command {
         Command::Demo(args) => demo::execute(&args),
-        Command::Init(args) => online(async |interrupt| interrupt.or(init::execute(args)).await),
+        Command::Init(args) => init::execute(&args),
+        Command::Print(args) => print::execute(&args),
         Command::Check(args) => check::execute(&args),
         Command::Pin(args) => online(async |interrupt| interrupt.or(pin::execute(args)).await),
         Command::History(args) => history::execute(&args),
@@ -135,6 +143,7 @@ fn execute(command: Command) -> Result<Exit> {
         Command::Fit(args) => fit::execute(&args),
         Command::Completions(args) => completions::execute(&args),
         // These commands answer a question, and return the answer as their exit code.
+        Command::Checkup(args) => return checkup::execute(&args),
         Command::Run(args) => return run::execute(&args),
         Command::Compare(args) => return compare::execute(&args),
         Command::Gate(args) => return gate::execute(&args),

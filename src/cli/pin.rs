@@ -22,8 +22,8 @@ pub struct Args {
 
 const AFTER_HELP: &str = "\
 Examples:
-  stormgauge pin workloads/quickstart.toml
-  stormgauge pin workloads/chat.toml --url http://127.0.0.1:8000 --pin pinned/vllm.toml";
+  stormgauge pin chat --url http://127.0.0.1:8080 --pin chat-pin.toml
+  stormgauge pin workloads/chat.toml";
 
 pub async fn execute(args: Args) -> Result<()> {
     let mut tree = load_tree(&args.workload)?;
@@ -56,7 +56,7 @@ pub fn with_prompt_models(mut workload: Workload) -> Result<Workload> {
     Ok(workload)
 }
 
-pub fn save(pin: &Pin, path: &Path, server: &Server, workload: &Workload) -> Result<()> {
+fn save(pin: &Pin, path: &Path, server: &Server, workload: &Workload) -> Result<()> {
     pin.save(path)?;
     console::result(&render::pin(pin))?;
     (server.kind.backend().ignored_sampling)(&workload.sampling).iter().for_each(console::warning);

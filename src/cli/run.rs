@@ -22,10 +22,10 @@ use crate::{console, files, render, runner};
 #[derive(clap::Args)]
 #[command(allow_negative_numbers = true, after_help = AFTER_HELP)]
 pub struct Args {
-    /// Workload files, or run folders to run again; each runs under each policy, and they take turns
+    /// Workload files, built-in names such as storm, or run folders to run again; each runs under each policy, and they take turns
     #[arg(value_name = "WORKLOAD", required_unless_present_any = ["url", "like", "simulate"])]
     workloads: Vec<PathBuf>,
-    /// A policy file, or a built-in name such as backoff, stacked or one-owner; repeat it for several arms
+    /// A policy file, a built-in name such as stacked or one-owner, or a client such as litellm; repeat it for several arms
     #[arg(long, value_name = "POLICY")]
     policy: Vec<PathBuf>,
     /// The run folder; with several arms, their parent [default: a new one in reports/]
@@ -62,9 +62,9 @@ pub struct Args {
 
 const AFTER_HELP: &str = "\
 Examples:
-  stormgauge run workloads/chat.toml --policy backoff --out reports/before
-  stormgauge run workloads/chat.toml --policy my-fix.toml --like reports/before
-  stormgauge run workloads/storm.toml --policy stacked --policy one-owner
+  stormgauge run chat --url http://127.0.0.1:8080 --policy backoff --out reports/before
+  stormgauge run --like reports/before --policy my-fix.toml
+  stormgauge run storm --url http://127.0.0.1:8080 --policy stacked --policy one-owner
   stormgauge run old.toml new.toml --until-decided --limit 'ttft.p95 < +10%' --budget 5m
   stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300
   mpirun -n 4 stormgauge run w.toml --shard auto --start-at 2027-01-05T09:00:00Z --out 'p/{shard}'";
@@ -119,6 +119,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
         sharding,
         metrics,
         until_decided,
+        command: args.may_be_enlarged().then(own_command),
     };
     if plan.until_decided.is_some() {
         return until_decided::carry_out(plan);
@@ -161,7 +162,33 @@ pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary, bool) -> Result<()>) 
     verdict
 }
 
+/// Returns the words that this program was started with, with secrets masked.
+fn own_command() -> Vec<String> {
+    let words: Vec<_> =
+        std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
+    let shown = |pair: &[String]| match () {
+        _ if matches!(pair[0].as_str(), "-H" | "--header") => MASK.to_owned(),
+        _ if pair[1].starts_with("--header=") || pair[1].starts_with("-H") && pair[1] != "-H" => {
+            format!("--header={MASK}")
+        }
+        // Only an address that holds neither credentials nor a query is safe to repeat.
+        _ if pair[1].contains("://") && pair[1].contains(['@', '?', '#']) => {
+            match pair[1].starts_with('-') {
+                true => format!("{}={MASK}", pair[1].split(['=', ':']).next().unwrap_or_default()),
+                false => MASK.to_owned(),
+            }
+        }
+        _ => pair[1].clone(),
+    };
+    ["stormgauge".to_owned()].into_iter().chain(words.windows(2).map(shown)).collect()
+}
+
 impl Args {
+    /// A run that is made again keeps its schedule, so no flag can enlarge it.
+    fn may_be_enlarged(&self) -> bool {
+        self.like.is_none() && !self.workloads.iter().any(|path| path.is_dir())
+    }
+
     /// Opens a run whose load is to be sent again.
     fn open_to_run(&self, folder: &Path, place: &str) -> Result<Run> {
         let run = Run::open(folder)?;

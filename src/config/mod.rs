@@ -6,6 +6,7 @@ mod policy;
 mod retry;
 #[cfg(test)]
 mod schema_tests;
+mod shipped;
 pub mod toml_text;
 mod workload;
 
@@ -16,6 +17,7 @@ pub use gateway::{
 pub use policy::Policy;
 pub use retry::{AboveMax, Backoff, BudgetRule, HintRule, Jitter, OnDisconnect, OnTimeout, Preset};
 pub use retry::{RetryRule, Streams, Trigger};
+pub use shipped::Shipped;
 pub use workload::{Arrivals, Class, Cue, InTokens, InWords, JudgeSettings, Length, TaskShape};
 pub use workload::{Destination, Images, OwnField, variable_name};
 pub use workload::{Lengths, Load, MOST_REPEATS, Phase, Repeats, Replay, Reuse, Sampling};

@@ -1,45 +1,19 @@
 //! Policy files, and the policies that are built in.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde_json::{Value, json};
 
 use super::gateway::GatewayRule;
 use super::retry::{RetryRule, layers};
+use super::shipped::Shipped;
 use super::workload::{Class, Workload};
 use crate::error::{Error, Result};
 use crate::files;
 use crate::input::shape::*;
 use crate::input::{FORMAT, Node, Origin, scale_times, settings};
 use crate::units::count;
-
-macro_rules! builtin {
-    ($($name:literal),*) => {
-        &[$(($name, include_str!(concat!("../../workloads/policies/", $name, ".toml")))),*]
-    };
-}
-
-const BUILTIN: &[(&str, &str)] = builtin![
-    "no-retry",
-    "immediate",
-    "backoff",
-    "stacked",
-    "one-owner",
-    "openai-sdk",
-    "headroom",
-    "no-headroom",
-    "herd",
-    "storm-no-retry",
-    "storm-retry",
-    "storm-cancel",
-    "storm-budget",
-    "storm-coalesce",
-    "storm-coalesce-cancel",
-    "storm-admission",
-    "swap-impatient",
-    "swap-patient"
-];
 
 const GATEWAY: &str = "gateway";
 /// The most attempts of one call. Refusals take no time, so more could keep the generator spinning.
@@ -104,13 +78,41 @@ impl Policy {
         Self::read(files::stem(path), &node)
     }
 
+    /// Reads the built-in policy of this name, or makes one of the client that has it.
     pub fn builtin(name: &str) -> Result<Self> {
-        let (_, text) = BUILTIN.iter().find(|builtin| builtin.0 == name).ok_or_else(|| {
-            let names: Vec<_> = BUILTIN.iter().map(|&(name, _)| name).collect();
-            Error::input(format!("there is no policy file {name}"))
-                .help(format!("give a file, or a built-in name: {}", names.join(", ")))
+        let text = Shipped::Policy.text(name).or(Shipped::Client.text(name)).ok_or_else(|| {
+            let [clients, policies] =
+                [Shipped::Client, Shipped::Policy].map(|kind| kind.names().join(", "));
+            Error::input(format!("there is no policy file {name}")).help(format!(
+                "give a file, a client ({clients}), or a built-in policy ({policies})"
+            ))
         })?;
-        Self::read(name.to_owned(), &Node::from_toml(text, name.as_ref())?)
+        Self::read(name.to_owned(), &Node::from_toml(&text, name.as_ref())?)
+    }
+
+    /// Puts the layers of several policies into one, the first outermost. Each is a file or a name.
+    pub fn stack(paths: &[PathBuf]) -> Result<Self> {
+        let origin = Origin::flag("--client");
+        let find = |path: &PathBuf| Self::find(path, &path.to_string_lossy(), &origin);
+        let mut parts = paths.iter().map(find).collect::<Result<Vec<_>>>()?;
+        let mut whole = parts.pop().unwrap_or_default();
+        for outer in parts.into_iter().rev() {
+            if outer.gateway.is_some() {
+                let words =
+                    format!("{} has a [gateway], but further clients follow it", outer.name);
+                let cure = "name the clients outermost first, and the file with the gateway last";
+                return Err(Error::input(words).at(&origin).help(cure));
+            }
+            for mut layer in outer.layers.into_iter().rev() {
+                if whole.layers.iter().any(|inner| inner.name == layer.name) {
+                    layer.name = format!("{}-{}", layer.name, whole.layers.len() + 1);
+                }
+                whole.layers.insert(0, layer);
+            }
+            whole.name = format!("{}, {}", outer.name, whole.name);
+            (whole.reason, whole.owner) = (None, None);
+        }
+        Self::read(whole.name.clone(), &Node::from_json("", &whole.resolved(), &origin))
     }
 
     pub fn read(name: String, node: &Node) -> Result<Self> {

@@ -17,7 +17,8 @@ pub mod tipping;
 use serde::Serialize;
 
 pub use chance::Chance;
-pub use search_context::SearchContext;
+pub use deploy::{FILE as POLICY_FILE, GATEWAY, Setting};
+pub use search_context::{Entry, SearchContext};
 pub use simulator::MOST_SEEDS;
 pub use step::Step;
 pub use storm_outcomes::{StormOutcomes, percent};
@@ -78,7 +79,7 @@ pub struct Check<T> {
 }
 
 impl Standing {
-    fn after<'a, T: 'a>(checks: impl IntoIterator<Item = &'a Check<T>>) -> Self {
+    pub fn after<'a, T: 'a>(checks: impl IntoIterator<Item = &'a Check<T>>) -> Self {
         let all: Vec<_> = checks.into_iter().map(|check| check.agrees).collect();
         match all[..] {
             [] => Self::Predicted,
@@ -99,7 +100,7 @@ impl Standing {
         }
     }
 
-    fn exit(self, of_search: Exit) -> Exit {
+    pub fn exit(self, of_search: Exit) -> Exit {
         match self {
             Self::Refuted => Exit::No,
             Self::Undecided => Exit::Inconclusive,

@@ -62,27 +62,42 @@ pub struct Choice {
     pub selection: Option<StormOutcomes>,
 }
 
-pub async fn find(mut context: SearchContext<'_>, aim: Aim, seeds: Option<u64>) -> Result<Found> {
+/// With `as_settings`, a change is tried only if the user's programs have a setting for it.
+pub async fn find(
+    mut context: SearchContext<'_>,
+    aim: Aim,
+    seeds: Option<u64>,
+    as_settings: bool,
+) -> Result<Found> {
     let simulator = Simulator::new(&mut context, seeds).await?;
     let own = context.policy.clone().or(simulator.job().policy.clone()).unwrap_or_default();
-    let candidates =
-        candidates::all(&own, simulator.workload(), simulator.capacity.enough_in_flight());
+    let (workload, capacity) = (simulator.workload(), simulator.capacity);
+    let (path, workload_path) = (context.out.join(FILE), context.workload_path.clone());
+    let settings = |policy: &Policy| {
+        let files = (path.as_path(), workload_path.as_deref());
+        Stack { policy, workload, server: &simulator.profile, capacity, files }.settings()
+    };
+    let mut candidates = candidates::all(&own, workload, capacity.enough_in_flight());
+    if as_settings {
+        let gaps =
+            |policy| settings(policy).iter().map(|setting| setting.gaps.len()).sum::<usize>();
+        let own_gaps = gaps(&own);
+        candidates =
+            candidates.iter().filter(|one| gaps(&one.written) <= own_gaps).cloned().collect();
+    }
     console::progress(format_args!("Trying {} policies", candidates.len()));
     let (mut proposal, best) = search(&simulator, &candidates, aim)?;
     let words = proposal.words(&own.name, own.gateway.is_none() && best.written.gateway.is_some());
     let predicted = proposal.of(aim).outcomes;
     let recovers = predicted.recovers() == Some(true);
     if recovers {
-        let path = context.out.join(FILE);
         let reason = format!(
             "Proposed for workload {}, and predicted on a simulated server: {words}",
             context.name
         );
         save(&best.written, &path, reason.clone())?;
         proposal.file = Some(FILE);
-        let (workload, capacity) = (simulator.workload(), simulator.capacity);
-        let stack = Stack { policy: &best.written, workload, server: &simulator.profile, capacity };
-        proposal.settings = stack.settings();
+        proposal.settings = settings(&best.written);
         if context.confirms {
             console::progress(format_args!("Predicted: {words}.\nTrying that on the real server"));
             proposal.checks =

@@ -21,6 +21,8 @@ const REACH: u64 = 2;
 pub struct SearchContext<'a> {
     pub name: String,
     pub tree: Node,
+    /// The file or the built-in name that `tree` comes from.
+    pub workload_path: Option<PathBuf>,
     /// This policy replaces the workload's own.
     pub policy: Option<Policy>,
     /// The search runs on this simulated server, or on the real one if this is `None`.
@@ -37,7 +39,7 @@ pub struct SearchContext<'a> {
 }
 
 /// An entry is one arm of a full run. Its name is also the name of its folder.
-pub(super) struct Entry {
+pub struct Entry {
     pub name: String,
     pub job: Job,
     pub policy: Policy,
@@ -45,7 +47,7 @@ pub(super) struct Entry {
 
 impl SearchContext<'_> {
     /// Loads the workload with warm repeats only, after `change` has edited it.
-    pub(super) fn job(&self, change: impl FnOnce(&mut Workload)) -> Result<Job> {
+    pub fn job(&self, change: impl FnOnce(&mut Workload)) -> Result<Job> {
         let mut workload = self.workload()?;
         change(&mut workload);
         let job = Job::load(self.name.clone(), workload)?;
@@ -62,7 +64,7 @@ impl SearchContext<'_> {
     }
 
     /// Runs the entries as arms that take turns and share one measurement of capacity.
-    pub(super) async fn run(
+    pub async fn run(
         &mut self,
         entries: Vec<Entry>,
         simulation: Option<ServerProfile>,
@@ -71,15 +73,7 @@ impl SearchContext<'_> {
             (job, Arm { folder: self.out.join(&name), name, job: index, policy })
         };
         let (jobs, arms) = entries.into_iter().enumerate().map(arm).unzip();
-        let plan = Plan {
-            jobs,
-            arms,
-            allow_drift: self.allow_drift,
-            simulation,
-            sharding: None,
-            metrics: None,
-            until_decided: None,
-        };
+        let plan = Plan { allow_drift: self.allow_drift, ..Plan::of(jobs, arms, simulation) };
         let finished = runner::run(plan, self.interrupt).await?;
         let runs: Vec<_> = finished.folders.iter().map(|folder| (self.conclude)(folder)).collect();
         finished.verdict?;

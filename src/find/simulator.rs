@@ -79,13 +79,13 @@ impl<'a> Simulator<'a> {
         let triggers = Triggers::of(&schedule).ok_or_else(|| {
             Error::input("there is no surge to recover from, and no fault under a steady load")
                 .at(workload.origin("phase"))
-                .help("put a lighter phase after a heavier one, with no closed loop, as workloads/storm.toml does; or add a [[fault]]")
+                .help("put a lighter phase after a heavier one, with no closed loop, as `stormgauge print workload storm` shows; or add a [[fault]]")
         })?;
         let mut one_repeat = context.workload()?;
         one_repeat.repeats.warm = 1;
         context.warnings.extend(recovery_doubts(&one_repeat, &schedule, &policy, Some(capacity)));
         let many = schedule.calls().filter(|&calls| calls > MANY_CALLS);
-        if let Some(calls) = many {
+        if let Some(calls) = many.filter(|_| seeds.is_none()) {
             console::warning(format_args!(
                 "each trial has {} calls, so this search will take minutes; a smaller --time-scale \
                  shortens it",

@@ -29,7 +29,9 @@ pub use told::Sizes;
 use told::Told;
 
 /// A fit needs this many requests, of which a quarter are held out.
-const FEWEST_REQUESTS: usize = 30;
+pub const FEWEST_REQUESTS: usize = 12;
+/// With fewer requests than this, the fit is said to be rough.
+const ENOUGH_REQUESTS: usize = 30;
 /// With `first`, at least this many must be on each side.
 const FEWEST_ON_A_SIDE: usize = 5;
 /// Past this error, a verdict on recovery can flip.
@@ -76,7 +78,7 @@ impl Fit {
                 fitted + held_out
             )));
         }
-        if fitted.min(held_out) < FEWEST_ON_A_SIDE {
+        if first.is_some() && fitted.min(held_out) < FEWEST_ON_A_SIDE {
             let words = format!("that would fit to {fitted} requests, and hold out {held_out}");
             let cure = format!("leave at least {FEWEST_ON_A_SIDE} on each side");
             return Err(Error::input(words).at("--first").help(cure));
@@ -103,6 +105,13 @@ impl Fit {
         let slowness_by_stretch = range::by_stretch(&model, &requests);
         let slowness @ [least, most] = range::of(&slowness_by_stretch);
         warnings.extend(e2e.doubt().into_iter().chain(range::doubt(&slowness_by_stretch)));
+        if fitted + held_out < ENOUGH_REQUESTS {
+            let words = format!(
+                "the fit rests on only {} requests, so it is rough, and so is its error",
+                fitted + held_out
+            );
+            warnings.push(Warning::new(WarningCode::FewCalls, words));
+        }
         let of_run = [
             WarningCode::GeneratorLag,
             WarningCode::Incomplete,
@@ -232,5 +241,5 @@ fn refuse_indirect(run: &Run) -> Result<()> {
 
 fn too_thin(why: impl std::fmt::Display) -> Error {
     Error::new(Exit::Inconclusive, format!("this run is too thin to fit: {why}"))
-        .help("run more calls, from a light load to a short overload, as workloads/calm.toml does")
+        .help("run more calls, from a light load to a short overload, as the built-in workload `calm` does")
 }

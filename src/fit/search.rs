@@ -91,7 +91,7 @@ pub fn fit(
     } else {
         let words = format!(
             "under {DEEP_QUEUE} requests waited together, which cannot show whether the server slows \
-             as its queue grows; end the run with a short overload, as workloads/calm.toml does"
+             as its queue grows; end the run with a short overload, as the built-in workload `calm` does"
         );
         warnings.push(Warning::new(WarningCode::NotFitted, words));
     }

@@ -80,7 +80,7 @@ impl Told {
         let cure = match run.header.imported {
             Some(_) => "set abandoned_queued and abandoned_running if you know better",
             None => {
-                "set probe = true in the workload to have that tried, as workloads/calm.toml does"
+                "set probe = true in the workload to have that tried, as the built-in workload `calm` does"
             }
         };
         match (probed.abandoned_queued.and(probed.abandoned_running), kind) {

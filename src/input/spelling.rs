@@ -56,7 +56,8 @@ pub fn scale_times(value: Value, scale: f64) -> Value {
         Value::Array(items) => items.into_iter().map(|item| scale_times(item, scale)).collect(),
         Value::Object(fields) => {
             let field = |(key, value): (String, Value)| match key.as_str() {
-                "name" | "owner" | "reason" => (key, value),
+                // A network is no quicker in a short test, so a connection keeps its time.
+                "name" | "owner" | "reason" | "connect_timeout" => (key, value),
                 _ => (key, scale_times(value, scale)),
             };
             fields.into_iter().map(field).collect()

@@ -1,13 +1,16 @@
 //! What a run is asked to do, and everything about it that can be checked without a server.
 
 mod shortfalls;
+mod sized_storm;
 mod slices;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use shortfalls::shortfalls;
+pub use sized_storm::{STORM_HEIGHT, SizedStorm, Trigger, USUAL_LOAD_PCT};
 pub use slices::{UntilDecided, is_steady};
 
 use crate::config::{Length, Load, Phase, Policy, TaskShape, Workload};
@@ -35,9 +38,25 @@ pub struct Plan {
     pub metrics: Option<SocketAddr>,
     /// If this is set, there are two arms, and the first is the baseline.
     pub until_decided: Option<UntilDecided>,
+    /// The words of the user's command, without secrets, if flags could enlarge its storm.
+    pub command: Option<Vec<String>>,
 }
 
 impl Plan {
+    /// Makes a plan with none of the options that only `run` has.
+    pub fn of(jobs: Vec<Job>, arms: Vec<Arm>, simulation: Option<ServerProfile>) -> Self {
+        Self {
+            jobs,
+            arms,
+            allow_drift: false,
+            simulation,
+            sharding: None,
+            metrics: None,
+            until_decided: None,
+            command: None,
+        }
+    }
+
     pub fn shard(&self) -> Shard {
         self.sharding.map_or(Shard::WHOLE, |own| own.shard)
     }
@@ -58,6 +77,20 @@ pub struct Job {
     /// This hash covers every `expect` and the judge. It is `None` if no answer is checked.
     pub checks_sha256: Option<String>,
     pub limits: Vec<Limit>,
+    pub preparation: Preparation,
+}
+
+/// Shortens what comes before a job's load, for a command that makes several runs within a budget.
+#[derive(Clone, Copy, Default)]
+pub struct Preparation {
+    /// The server has just done other work, and needs no warm-up.
+    pub is_warm: bool,
+    /// This has been measured already.
+    pub capacity: Option<Capacity>,
+    /// The measurement of capacity and the probe may each take this long.
+    pub time_limit: Option<Duration>,
+    /// The probe asks for no longer answers than this, because the server may finish those it abandons.
+    pub probe_tokens: Option<u64>,
 }
 
 /// One workload under one policy.
@@ -123,6 +156,7 @@ impl Job {
             judge,
             checks_sha256,
             limits,
+            preparation: Preparation::default(),
         })
     }
 
@@ -181,6 +215,10 @@ impl Job {
             changed: changed.collect(),
         });
         Ok(())
+    }
+
+    pub fn calibration_limit(&self) -> Duration {
+        self.preparation.time_limit.unwrap_or(self.workload.calibration_limit())
     }
 
     pub fn schedule(&self, capacity: Option<Capacity>) -> Result<Schedule> {

@@ -17,6 +17,7 @@ mod unused;
 
 use std::borrow::Cow;
 use std::collections::HashMap;
+use std::io::Cursor;
 use std::iter::successors;
 use std::path::Path;
 
@@ -27,7 +28,7 @@ pub use token_sizer::TokenSizer;
 pub use trace::{Window, numbers};
 pub use traffic::Traffic;
 
-use crate::config::{Class, PromptSource, Synthetic, TaskShape, Workload};
+use crate::config::{Class, PromptSource, Shipped, Synthetic, TaskShape, Workload};
 use crate::error::Result;
 use crate::input::DataFile;
 use crate::schedule::calls_per_task;
@@ -220,7 +221,10 @@ fn read_class(loader: &mut Loader, index: usize, class: &Class) -> Result<()> {
             file::read(loader, file, None, class)
         }
         PromptSource::File { path, column, origin } => {
-            let file = DataFile::open(path).map_err(|error| error.at(origin))?;
+            let file = match Shipped::Prompts.in_place_of(path, &path.to_string_lossy()) {
+                Some(text) => DataFile::of_text(Cursor::new(text), path)?,
+                None => DataFile::open(path).map_err(|error| error.at(origin))?,
+            };
             file::read(loader, file, column.as_deref(), class)
         }
         PromptSource::Synthetic(Synthetic::Words(shape)) => synthetic::in_words(*shape, index)

@@ -185,7 +185,7 @@ pub struct PromptsInfo {
     pub shared_messages: usize,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Copy, Debug, Serialize, Default, Deserialize, JsonSchema)]
 pub struct Capacity {
     pub calls_per_s: f64,
     /// It was measured with this many calls in flight, over this many calls.

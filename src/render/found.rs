@@ -6,7 +6,7 @@ use crate::find::capacity::Curve;
 use crate::find::depth::{Depth, Depths};
 use crate::find::policy::{Aim, Proposal};
 use crate::find::tipping::{Column, Map, Outages, TriedOutage, TriedSurge};
-use crate::find::{Answer, Chance, Check, Found, Step, StormOutcomes};
+use crate::find::{Answer, Chance, Check, Found, Setting, Step, StormOutcomes};
 use crate::units::{count, counted, figure, share};
 
 const OUTCOMES: [&str; 7] = [
@@ -260,15 +260,18 @@ fn policy(proposal: &Proposal, found: &Found, facts: &mut Facts) -> Vec<Block> {
     let ends = proposal.range.iter().flatten().zip(["slowest", "fastest"]);
     rows.extend(ends.map(|(end, name)| outcomes(format!("proposed, {name} fit"), end)));
     let checks = proposal.checks.iter().flat_map(|check| beside(&check.name, check, outcomes));
-    let settings = proposal.settings.iter().flat_map(|setting| {
+    let tables =
+        [Grid::new(title, &OUTCOMES, rows), Grid::new(CHECKS, &OUTCOMES, checks.collect())];
+    tables.into_iter().map(Block::Table).chain(settings(&proposal.settings)).collect()
+}
+
+pub(super) fn settings(all: &[Setting]) -> impl Iterator<Item = Block> {
+    all.iter().flat_map(|setting| {
         let text = textwrap::indent(&setting.text, "  ");
         let layer = setting.layer.as_ref().map(|name| format!(" (layer {name})"));
         let heading = format!("For {}{}:", setting.tool, layer.unwrap_or_default());
         [Block::Heading(heading), Block::Drawing(text)]
-    });
-    let tables =
-        [Grid::new(title, &OUTCOMES, rows), Grid::new(CHECKS, &OUTCOMES, checks.collect())];
-    tables.into_iter().map(Block::Table).chain(settings).collect()
+    })
 }
 
 pub(super) fn changes(all: &[String]) -> String {

@@ -2,6 +2,7 @@
 //! and OTLP.
 
 mod arms;
+pub mod checkup;
 pub mod comparison;
 pub mod csv;
 mod facts;

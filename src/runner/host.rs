@@ -32,6 +32,7 @@ type Launch = (String, Option<u16>);
 
 impl Host {
     pub async fn connect(&mut self, workload: &Workload) -> Result<Server, Unready> {
+        workload.require_own_addresses()?;
         let endpoint = Endpoint::new(workload)?;
         self.switch_to(workload, &endpoint).await?;
         let models = wait_until_ready(&endpoint, workload, None).await?;

@@ -2,7 +2,9 @@
 
 use super::target::Target;
 use crate::analysis::recovery_doubts;
+use crate::analysis::storm_size::Enlargement;
 use crate::config::{Policy, Reuse};
+use crate::console::shell_word;
 use crate::plan::shortfalls;
 use crate::record::Capacity;
 use crate::schedule::Schedule;
@@ -27,7 +29,7 @@ pub fn of(
         let words = format!(
             "the search for capacity reached its limit of {} while more calls in flight might still \
              have gained, so the capacity may be too low and the load too light; raise `calibration`",
-            time(workload.calibration_limit())
+            time(target.job.calibration_limit())
         );
         warnings.push(Warning::new(WarningCode::CapacityCutShort, words));
     }
@@ -66,4 +68,26 @@ fn capacity_errors(Capacity { calls, failed, refused, .. }: Capacity) -> Option<
          less sure than a sound server's; mend the cause, or give each phase a `rate`"
     );
     Some(Warning::new(WarningCode::CapacityErrors, words))
+}
+
+/// Returns the lines that give the user's `command` with the flags that enlarge its storm.
+pub fn enlarged(command: &[String], by: &Enlargement) -> Option<String> {
+    let flags = [
+        by.time_scale.map(|scale| ("--time-scale", scale.to_string())),
+        by.last_phase.map(|length| ("--last-phase", format!("{}s", length.as_secs()))),
+    ];
+    let flags: Vec<_> = flags.into_iter().flatten().collect();
+    // The folder of --out is left out too, because this run has already taken it.
+    let is_replaced = |word: &str| word == "--out" || flags.iter().any(|&(flag, _)| flag == word);
+    let (mut kept, mut words) = (Vec::new(), command.iter());
+    while let Some(word) = words.next() {
+        match word.split_once('=') {
+            _ if is_replaced(word) => drop(words.next()),
+            Some((flag, _)) if is_replaced(flag) => {}
+            _ => kept.push(shell_word(word)),
+        }
+    }
+    kept.extend(flags.iter().map(|(flag, value)| format!("{flag} {value}")));
+    (!flags.is_empty())
+        .then(|| format!("\n  For that, press Ctrl-C and run:\n  {}", kept.join(" ")))
 }

@@ -81,13 +81,15 @@ pub async fn run(target: &Target) -> Handling {
         target,
         server,
         most_tokens: (pinned("runtime.context_length").unwrap_or(USUAL_CONTEXT) / 2)
-            .min(MOST_TOKENS),
+            .min(target.job.preparation.probe_tokens.unwrap_or(MOST_TOKENS).min(MOST_TOKENS)),
         slots: pinned("runtime.slots").map(|slots| slots as usize),
         sentences: 4,
         prefill: Duration::ZERO,
     };
     let mut found = Handling::default();
-    probe.fill_in(&mut found).await;
+    let limit = target.job.preparation.time_limit.unwrap_or(Duration::MAX);
+    // What was not found out in time stays unknown.
+    let _ = tokio::time::timeout(limit, probe.fill_in(&mut found)).await;
     console::progress(format_args!("The probe found that {}", found.words()));
     found
 }

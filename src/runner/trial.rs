@@ -93,7 +93,9 @@ pub async fn capacity(
 async fn warm_capacity(target: &Target, interrupt: &Interrupt) -> Result<Capacity> {
     // As in a run, the warm-up uses none of the measurement's seeds. Other prompts would give
     // another capacity, and so a search would try another load than `run` does.
-    Unmeasured::new(target, interrupt).warm_up().await?;
+    if !target.job.preparation.is_warm {
+        Unmeasured::new(target, interrupt).warm_up().await?;
+    }
     Unmeasured::new(target, interrupt).measure_capacity().await
 }
 

@@ -46,10 +46,7 @@ impl<'a> Unmeasured<'a> {
         let job = &self.target.job;
         // Cached prompts may need a second measurement, which shares the time limit.
         let times = if job.workload.prompts.reuse == Reuse::Cached { 2 } else { 1 };
-        let limit = self
-            .target
-            .server()
-            .map_or(Duration::MAX, |_| job.workload.calibration_limit() / times);
+        let limit = self.target.server().map_or(Duration::MAX, |_| job.calibration_limit() / times);
         let on_misses = self.saturate(limit).await?;
         let (schedule, prompts) = (job.schedule(Some(on_misses))?, job.prompts.count() as u64);
         let calls: u64 = schedule.phases.iter().filter_map(PlannedPhase::calls).sum();
@@ -98,7 +95,13 @@ impl<'a> Unmeasured<'a> {
         let Calibrated { step: last, enough_workers, is_cut_short } =
             calibration.run(closed_loop).await?;
         self.require_answers(&last)?;
-        let lone = self.step(1, Length::Duration(budget / LONE_SHARE)).await?;
+        // This only serves to notice drift, which is not worth much of a tight limit.
+        let is_too_slow =
+            job.preparation.time_limit.is_some() && last.mean_call_s() > limit.as_secs_f64() / 4.0;
+        let lone = match is_too_slow {
+            true => Step::of(1),
+            false => self.step(1, Length::Duration(budget / LONE_SHARE)).await?,
+        };
         console::progress(format_args!(
             "{} is {} calls/s ({} in {}, {} at a time)",
             if is_real { "Capacity" } else { "Simulated capacity" },
@@ -189,13 +192,17 @@ impl<'a> Unmeasured<'a> {
             Ok(())
         };
         let report_progress = async {
+            let limit = format!(
+                ". A call is given up after {} (server.startup_timeout)",
+                units::time(patience)
+            );
+            let mut remark = limit.as_str();
             loop {
                 tokio::time::sleep(PROGRESS_GAP).await;
+                let (calls, none) = (counted(completed.get(), "call"), completed.get() == 0);
+                let remark = if none { std::mem::take(&mut remark) } else { "" };
                 console::progress(format_args!(
-                    "  {} completed so far, {workers} at a time. A call is given up after {} \
-                     (server.startup_timeout)",
-                    counted(completed.get(), "call"),
-                    units::time(patience)
+                    "  {calls} completed so far, {workers} at a time{remark}"
                 ));
             }
         };

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use super::{Fitted, PromptTokens, ShortAnswers};
-use crate::config::{Fault, require_replicas};
+use crate::config::{Fault, Shipped, require_replicas};
 use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{Node, Origin, as_written, settings};
@@ -111,6 +111,9 @@ impl ServerProfile {
             return Self::read(&Node::load(path)?);
         }
         let name = path.to_string_lossy();
+        if let Some(shipped) = Shipped::Server.settings_in_place_of(path, &name) {
+            return Self::read(&shipped?);
+        }
         Self::named(&name).map_err(|_| {
             Error::input(format!("there is no server file {name}"))
                 .at("--simulate")

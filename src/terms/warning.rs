@@ -81,6 +81,8 @@ pub enum WarningCode {
     AllGpus,
     SignerSkipped,
     ClocksUnchecked,
+    FitUntested,
+    DeadlineLengthened,
     /// A stored run has a code that this release does not know.
     #[serde(untagged)]
     Other(String),
@@ -116,7 +118,9 @@ impl WarningCode {
             | LikeDiffers | PolicySignal | SamplingIgnored | DeclaredDiffers | Incomparable
             | FasterButWorse | MeanNotTail | Confounded | FewRepeats | RanApart | NeverFull
             | NotFitted | PoorFit | UnevenFit | BeyondFit | LimitLeftOut | SentFresh | AllGpus
-            | SignerSkipped | ClocksUnchecked | Other(_) => false,
+            | SignerSkipped | ClocksUnchecked | FitUntested | DeadlineLengthened | Other(_) => {
+                false
+            }
         }
     }
 }

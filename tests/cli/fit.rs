@@ -83,7 +83,7 @@ fn the_times_of_held_out_requests_move_the_error_and_not_the_server() {
 fn a_thin_run_is_refused_with_its_reason_and_no_file() {
     let sandbox = Sandbox::new();
     let loads = [
-        ("few", "--calls 29 --concurrency 16", "there are 29"),
+        ("few", "--calls 11 --concurrency 8", "there are 11"),
         ("single", "--calls 200 --concurrency 1", "no two requests were open together"),
         (
             "storm",
@@ -228,4 +228,13 @@ fn a_fits_range_is_carried_into_every_prediction() {
     encloses(&curve["range"], &curve["rate"]);
     let ends = find("policy --seeds 1")["proposal"]["range"].take();
     assert!(number(&ends[0]["timely_pct"]) < number(&ends[1]["timely_pct"]), "{ends}");
+}
+
+#[test]
+fn a_small_run_gets_a_rough_fit_that_says_so() {
+    let sandbox = Sandbox::new();
+    sandbox
+        .expect(0, "run --simulate llamacpp --max-tokens 8 --burst 12 --cold 0 --warm 1 --out run");
+    sandbox.expect(0, "fit run --out s.toml").complains(&["rests on only 12 requests"]);
+    sandbox.expect(0, "run --simulate s.toml --burst 1 --out again");
 }

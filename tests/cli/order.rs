@@ -224,20 +224,6 @@ fn errors_while_capacity_is_measured_are_called_out() {
 }
 
 #[test]
-fn init_writes_a_workload_and_a_pin_that_hold_and_overwrites_nothing() {
-    let (sandbox, server) = (Sandbox::new(), Mock::answering());
-    let init = format!("init {}", server.url);
-    sandbox
-        .expect(0, &init)
-        .prints(&["model.name tiny (reported)"])
-        .complains(&["Next: stormgauge run"]);
-    assert_eq!(sandbox.expect(0, "check workloads/chat.toml").stderr, "");
-    sandbox.expect(4, "run workloads/chat.toml --max-tokens 9").complains(&["sampling.max_tokens"]);
-    assert!(!server.got_load());
-    sandbox.expect(2, &init).complains(&["exists already"]);
-}
-
-#[test]
 fn a_probe_whose_connection_fails_is_no_sign_of_an_idle_server() {
     let (has_had_load, probes) = (AtomicBool::new(false), Arc::new(AtomicU64::new(0)));
     let seen = probes.clone();

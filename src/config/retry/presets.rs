@@ -23,7 +23,7 @@ macro_rules! presets {
                 }
             }
 
-            fn text(self) -> &'static str {
+            pub fn text(self) -> &'static str {
                 match self {
                     $(Self::$variant => {
                         include_str!(concat!("../../../workloads/presets/", $name, ".toml"))

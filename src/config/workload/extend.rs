@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use super::PromptSource;
+use crate::config::shipped::Shipped;
 use crate::error::{Error, Result};
+use crate::files;
 use crate::input::{Item, Node};
 
 const MOST_ANCESTORS: usize = 8;
@@ -15,7 +17,24 @@ pub fn load_tree(path: &Path) -> Result<Node> {
         return Err(Error::input("an address stands where a workload file belongs")
             .help("put --url before it"));
     }
-    extended(Node::load(path)?, 0)
+    extended(load(path, &path.to_string_lossy())?, 0)
+}
+
+/// Reads the file at `path`, or else the built-in workload called `name`.
+fn load(path: &Path, name: &str) -> Result<Node> {
+    Shipped::Workload.settings_in_place_of(path, name).unwrap_or_else(|| {
+        Node::load(path).map_err(|error| match Shipped::Workload.text(&files::stem(path)) {
+            Some(_) if !path.exists() => error.help(format!(
+                "check the path, or use the built-in workload by its name alone: {}",
+                files::stem(path)
+            )),
+            _ if !path.exists() && path.extension().is_none() => error.help(format!(
+                "give a file, or a built-in workload: {}",
+                Shipped::Workload.names().join(", ")
+            )),
+            _ => error,
+        })
+    })
 }
 
 fn extended(mut tree: Node, ancestors: usize) -> Result<Node> {
@@ -27,7 +46,7 @@ fn extended(mut tree: Node, ancestors: usize) -> Result<Node> {
             ))
             .help("remove one `extend`"));
     }
-    let base = Node::load(&link.path()?).map_err(|error| error.at(&link.origin))?;
+    let base = load(&link.path()?, &link.text()?).map_err(|error| error.at(&link.origin))?;
     base.require_known_format()?;
     let mut base = extended(base, ancestors + 1)?;
     if PromptSource::KEYS[..3].iter().any(|key| tree.find(&format!("prompts.{key}")).is_some()) {

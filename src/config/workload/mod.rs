@@ -32,6 +32,7 @@ pub use task_shape::TaskShape;
 pub use trace::{Cue, Replay, TimeUnit, Trace};
 
 use super::fault::{self, Fault};
+use super::shipped::Shipped;
 use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{FORMAT, Node, Origin, scale_time, settings, written, written_age};
@@ -255,6 +256,21 @@ impl Workload {
     pub fn origin(&self, path: &str) -> &Origin {
         let table = || self.source.find(path.split_once('.')?.0);
         &self.source.find(path).or_else(table).unwrap_or(&self.source).origin
+    }
+
+    /// Fails if an address is the example in a built-in workload, which the user never gave.
+    pub fn require_own_addresses(&self) -> Result<()> {
+        for (key, flag) in [("server.url", "--url"), ("server.replicas", "--replica")] {
+            let node = self.source.find(key);
+            if let Some(node) = node.filter(|node| Shipped::is_origin(&node.origin)) {
+                return Err(node
+                    .error("a built-in workload does not know your server's address")
+                    .help(format!(
+                        "give it with {flag}, or use a simulated server with --simulate vllm"
+                    )));
+            }
+        }
+        Ok(())
     }
 
     pub fn needs_capacity(&self) -> bool {

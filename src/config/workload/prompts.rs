@@ -6,6 +6,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::Synthetic;
+use crate::config::shipped::Shipped;
 use crate::error::{Error, Result};
 use crate::input::shape::*;
 use crate::input::{Node, Origin, settings};
@@ -14,8 +15,11 @@ use crate::terms::Api;
 settings! {
     #[derive(Clone)]
     pub struct PromptSettings, fn read(node) {
-        /// A file of prompts
-        let file = path().then(|path, node| Ok((path, node.origin.clone())));
+        /// A file of prompts, or the name of a built-in set
+        let file = path().then(|path, node| {
+            let is_shipped = Shipped::Prompts.in_place_of(&path, &node.text()?).is_some();
+            Ok((if is_shipped { node.text()?.into() } else { path }, node.origin.clone()))
+        });
         /// Prompts of random words
         let synthetic = Synthetic::shape();
         /// The shipped support requests

@@ -10,13 +10,16 @@ mod servers;
 #[cfg(test)]
 mod tests;
 
+use std::path::Path;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde_json::json;
 
 use crate::config::{Policy, Preset, RetryRule, Workload, toml_text};
+use crate::console::shell_word;
 use crate::record::Capacity;
+use crate::secrets::masked_url;
 use crate::sim::ServerProfile;
 use crate::units::counted;
 
@@ -24,10 +27,11 @@ use crate::units::counted;
 pub const FILE: &str = "policy.toml";
 /// This stands in for no timeout where a program must have one. It fits 32 bits of milliseconds.
 const LONGEST_TIMEOUT: Duration = Duration::from_secs(24 * 24 * 3600);
+pub const GATEWAY: &str = "stormgauge gateway";
 const OWN_CODE: &str = "your own code";
 const COMMENT_WIDTH: usize = 96;
 
-#[derive(Serialize)]
+#[derive(Clone, Serialize)]
 pub struct Setting {
     pub tool: &'static str,
     /// The settings are for this layer. The gateway and the server have none.
@@ -45,6 +49,8 @@ pub struct Stack<'a> {
     pub workload: &'a Workload,
     pub server: &'a ServerProfile,
     pub capacity: Capacity,
+    /// Where the policy is saved, and the workload that it was tested with.
+    pub files: (&'a Path, Option<&'a Path>),
 }
 
 /// One layer in the terms of one program.
@@ -130,20 +136,34 @@ impl Stack<'_> {
     /// Returns the address that a layer passes its requests to, if that is the model server's.
     fn next_hop(&self, place: usize) -> Option<&url::Url> {
         let is_last = place + 1 == self.policy.layers.len() && self.policy.gateway.is_none();
+        self.server_url().filter(|_| is_last)
+    }
+
+    /// A search that was given only a simulated server has no address.
+    fn server_url(&self) -> Option<&url::Url> {
         let url = &self.workload.server.url;
-        (is_last && !url.host_str()?.ends_with(".invalid")).then_some(url)
+        (!url.host_str()?.ends_with(".invalid")).then_some(url)
     }
 
     fn gateway(&self) -> Option<Setting> {
         let gateway = self.policy.gateway.as_ref()?;
+        let word = |path: &Path| shell_word(&path.to_string_lossy());
+        let upstream =
+            self.server_url().map_or("URL".to_owned(), |url| shell_word(&masked_url(url)));
+        let (policy, workload) = self.files;
+        let workload =
+            workload.map(|path| format!(" --workload {}", word(path))).unwrap_or_default();
         let mut lines = vec![
-            format!("stormgauge gateway --upstream URL --policy {FILE} --workload WORKLOAD"),
-            comment("#", "Run it directly in front of the model server. The test needed it there."),
+            format!("stormgauge gateway --upstream {upstream} --policy {}{workload}", word(policy)),
+            comment(
+                "#",
+                "Run it directly in front of the model server, and point the clients at its port, 8100.",
+            ),
         ];
         lines.extend(gateway.coalesce.then(|| {
             comment("#", "To coalesce, it needs the same X-Request-Id on every attempt of a call.")
         }));
-        Some(Setting::new("stormgauge gateway", lines, Vec::new(), "#"))
+        Some(Setting::new(GATEWAY, lines, Vec::new(), "#"))
     }
 
     /// Lists the layers that the search may not change, because the result rests on them too.

@@ -11,6 +11,7 @@ fn settings(server: &str, streams: bool, policy: &str) -> Vec<Setting> {
         "calls_per_s": 2.0, "concurrency": 4, "calls": 8, "failed": 0, "on_cache_hits": false,
     });
     let stack = Stack {
+        files: (FILE.as_ref(), None),
         policy: &Policy::read("p".to_owned(), &read(policy)).unwrap(),
         workload: &Workload::read(read(&workload)).unwrap(),
         server: &ServerProfile::read(&read(&format!("kind = '{server}'\nslots = 2"))).unwrap(),

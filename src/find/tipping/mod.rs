@@ -19,7 +19,7 @@ use crate::console;
 use crate::error::{Error, Exit, Result};
 use crate::input::scale_time;
 use crate::units::{counted, figure};
-use surges::{MAP_LENGTHS, Surges, rounded};
+use surges::{Surges, rounded};
 
 /// The lowest surge is at least this many times the load that follows it.
 const ABOVE_CALM: f64 = 1.03;
@@ -74,13 +74,19 @@ struct Search<'a> {
     height_range: Option<[Option<f64>; 2]>,
 }
 
-pub async fn find(mut context: SearchContext<'_>, seeds: Option<u64>) -> Result<Found> {
+/// With `keeps_length`, only the height of the workload's surge is varied, which is five times as quick.
+pub async fn find(
+    mut context: SearchContext<'_>,
+    seeds: Option<u64>,
+    keeps_length: bool,
+) -> Result<Found> {
     let simulator = Simulator::new(&mut context, seeds).await?;
     let Some(surge) = simulator.triggers.surge.filter(|_| simulator.triggers.last_fault.is_none())
     else {
         return outages::find(context, simulator).await;
     };
     let mut search = Search::new(simulator, surge)?;
+    search.surges.keeps_length = keeps_length;
     let runs = counted(search.simulator.seeds, "simulated run");
     console::progress(format_args!("Searching, with {runs} of each surge"));
     while let next @ [_, ..] = &search.surges.next()[..] {
@@ -181,13 +187,14 @@ impl<'a> Search<'a> {
 
     fn map(&self) -> Map {
         let column = |(times, height)| Column { length_s: times * self.own.length_s, height };
-        let map: Vec<_> = MAP_LENGTHS.into_iter().zip(self.surges.map()).map(column).collect();
+        let map: Vec<_> =
+            self.surges.map_lengths().iter().copied().zip(self.surges.map()).map(column).collect();
         let heights = || self.surges.tried.iter().map(|one| one.surge.height);
         Map {
             capacity_per_s: self.simulator.capacity.calls_per_s,
             seeds: self.simulator.seeds,
             surge: self.own,
-            height: map[MAP_LENGTHS.len() / 2].height,
+            height: map[map.len() / 2].height,
             length_s: self.surges.length_edge(),
             height_range: self.height_range,
             map,

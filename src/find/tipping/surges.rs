@@ -8,7 +8,7 @@ use serde::Serialize;
 use crate::find::{Chance, StormOutcomes};
 
 /// The map covers these multiples of the length of the workload's surge.
-pub const MAP_LENGTHS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
+const MAP_LENGTHS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
 /// These multiples are tried at the height of the workload's surge.
 const LENGTHS: [f64; 8] = [0.0625, 0.125, 0.25, 0.5, 1.0, 2.0, 4.0, 8.0];
 /// The heights rise from the lowest to the highest in this many steps of one ratio.
@@ -54,6 +54,8 @@ pub enum Series {
 pub struct Surges {
     own: Surge,
     heights: Vec<f64>,
+    /// Only surges of the workload's own length are tried.
+    pub keeps_length: bool,
     /// These are sorted by length, and then by height.
     pub tried: Vec<TriedSurge>,
 }
@@ -103,7 +105,7 @@ impl Surges {
         heights.retain(|&height| height != rounded(own.height));
         heights.push(own.height);
         heights.sort_by(f64::total_cmp);
-        Self { own, heights, tried: Vec::new() }
+        Self { own, heights, keeps_length: false, tried: Vec::new() }
     }
 
     pub fn add(&mut self, surge: Surge, outcomes: &StormOutcomes) {
@@ -116,14 +118,20 @@ impl Surges {
 
     /// Returns the surges to try next, or none once the search is over.
     pub fn next(&self) -> Vec<Surge> {
-        let mut next = self.next_length(&LENGTHS.map(|times| times * self.own.length_s));
-        for times in MAP_LENGTHS {
+        let lengths = LENGTHS.map(|times| times * self.own.length_s);
+        let mut next = self.next_length(if self.keeps_length { &[] } else { &lengths });
+        for times in self.map_lengths() {
             let series = Series::Heights { length_s: times * self.own.length_s };
             next.extend(self.next_in(series, &self.heights, NEAR_IN_HEIGHT));
         }
         next.sort_by(order);
         next.dedup();
         next
+    }
+
+    /// Returns the multiples of the workload's length at which heights are tried.
+    pub fn map_lengths(&self) -> &'static [f64] {
+        if self.keeps_length { &[1.0] } else { &MAP_LENGTHS }
     }
 
     /// Returns the surges to try next, if only their length varies, over the given `lengths`.
@@ -164,14 +172,16 @@ impl Surges {
         self.tried.iter().find(|one| one.surge == surge)
     }
 
-    /// Returns the edge in height for each of `MAP_LENGTHS`. Each length has heights of its own, so
+    /// Returns the edge in height for each of `map_lengths`. Each length has heights of its own, so
     /// a bound is also held to its neighbour's, or a longer surge could look safer by a rounding.
-    pub fn map(&self) -> [Edge; 5] {
-        let series =
-            MAP_LENGTHS.map(|times| Series::Heights { length_s: times * self.own.length_s });
-        let mut edges = [Edge::default(); 5];
+    pub fn map(&self) -> Vec<Edge> {
+        let series = self
+            .map_lengths()
+            .iter()
+            .map(|times| Series::Heights { length_s: times * self.own.length_s });
+        let mut edges = vec![Edge::default(); series.len()];
         let (mut all, mut half, mut none) = (Some(f64::INFINITY), Some(f64::INFINITY), Some(0.0));
-        for (edge, series) in edges.iter_mut().zip(series) {
+        for (edge, series) in edges.iter_mut().zip(series.clone()) {
             all = all.and_then(|most| self.holds_up_to(series, most, TriedSurge::all_recover));
             half = half.and_then(|most| self.holds_up_to(series, most, TriedSurge::most_recover));
             (edge.all_recover, edge.half_recover) = (all, half);
@@ -268,9 +278,9 @@ mod tests {
     #[test]
     fn recovery_from_a_high_surge_does_not_hide_a_failure_at_a_low_one() {
         let surges = search(|one| SEEDS - u64::from(one == OWN));
-        let bounds = surges.map().map(|edge| edge.all_recover.unwrap());
+        let bounds: Vec<_> = surges.map().iter().map(|edge| edge.all_recover.unwrap()).collect();
         assert!(bounds[..2] == [10.0; 2] && bounds[2..].iter().all(|&bound| bound < OWN.height));
-        assert_eq!(surges.map().map(|edge| edge.none_recover), [None; 5]);
+        assert!(surges.map().iter().all(|edge| edge.none_recover.is_none()));
     }
 
     #[test]
@@ -286,7 +296,7 @@ mod tests {
             let map = surges.map();
             let series = MAP_LENGTHS.map(|times| Series::Heights { length_s: times * 120.0 });
             let lengths = (Series::Lengths { height: OWN.height }, surges.length_edge());
-            for (series, edge) in series.into_iter().zip(map).chain([lengths]) {
+            for (series, edge) in series.into_iter().zip(map.clone()).chain([lengths]) {
                 let [all, half, none] = [edge.all_recover, edge.half_recover, edge.none_recover]
                     .map(|bound| {
                         bound.map(|value| surges.find(series.surge(value)).unwrap().surge)

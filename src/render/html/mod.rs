@@ -1,6 +1,7 @@
 //! One run, or a comparison, as a single page that needs no script and no network.
 
 mod chart;
+mod checkup;
 mod found;
 mod history;
 mod latency;
@@ -9,6 +10,7 @@ mod timelines;
 
 use maud::{Markup, html};
 
+pub use checkup::checkup;
 pub use found::found;
 pub use history::history;
 

@@ -17,13 +17,14 @@ use super::sharding::{self, RUN_UP, Timetable};
 use super::target::{Caching, Site, Target};
 use super::unmeasured::Unmeasured;
 use super::{Ending, Finished, Host, preflight, probe, range, reset};
+use crate::analysis::storm_size::Enlargement;
 use crate::error::{Error, Exit, Result};
 use crate::os::{Interrupt, git, unique_id};
 use crate::plan::{Arm, Plan, UntilDecided, is_steady};
 use crate::record::{self, Capacity, Claim, ColdMethod, Header, Machine, PromptsInfo, RunEnd};
 use crate::record::{RunEvent, Writer};
 use crate::schedule::Schedule;
-use crate::terms::{CacheState, Handling, Repeat, Warning};
+use crate::terms::{CacheState, Handling, Repeat, Warning, WarningCode};
 use crate::{console, files, units};
 
 const LEAST_DRAIN: Duration = Duration::from_secs(10);
@@ -101,8 +102,10 @@ impl<'a> Session<'a> {
             });
         }
         // A generic server is pinned by inference, so it is warm already.
-        let is_generic = |&index: &usize| targets[index].pin.is_generic();
-        let warm_target = targets.len().checked_sub(1).filter(is_generic);
+        let is_warm = |&index: &usize| {
+            targets[index].pin.is_generic() || targets[index].job.preparation.is_warm
+        };
+        let warm_target = targets.len().checked_sub(1).filter(is_warm);
         let server = targets.last().and_then(Target::server).map(|server| &server.endpoint);
         let timetable = match plan.sharding {
             Some(sharding) => Some(Timetable::new(sharding, server, clock, started_at).await),
@@ -129,7 +132,19 @@ impl<'a> Session<'a> {
         let targets = session.targets.iter().zip(&capacities);
         let schedules = targets.map(|(target, &capacity)| target.job.schedule(capacity));
         let schedules = schedules.collect::<Result<Vec<_>>>()?;
+        let is_real = plan.simulation.is_none();
         let mut said = BTreeSet::new();
+        let enlargement = |arm: &Arm| {
+            let workload = &session.targets[arm.job].job.workload;
+            Enlargement::of(workload, &schedules[arm.job], &arm.policy, capacities[arm.job])
+        };
+        let largest = plan.arms.iter().filter_map(enlargement).max_by_key(|one| one.length);
+        let command = plan.command.as_deref().filter(|_| is_real);
+        let instead =
+            command.zip(largest.as_ref()).and_then(|(words, by)| preflight::enlarged(words, by));
+        if let Some(largest) = largest.filter(|_| is_real) {
+            console::progress(largest.warning().for_terminal() + &instead.unwrap_or_default());
+        }
         for (arm, claim) in plan.arms.into_iter().zip(claims.drain(..).rev()) {
             let mut schedule = schedules[arm.job].clone();
             schedule.shard = shard;
@@ -148,7 +163,8 @@ impl<'a> Session<'a> {
             for warning in preflight::of(target, &arm.policy, &schedule, capacity) {
                 // The warning is also printed now, while the user can still stop the run and save
                 // the wait.
-                if plan.simulation.is_none() && said.insert(warning.message.clone()) {
+                let is_said = warning.code == WarningCode::StormTooSmall;
+                if is_real && !is_said && said.insert(warning.message.clone()) {
                     console::progress(warning.for_terminal());
                 }
                 writer.recorder.event(RunEvent::Warning(warning));
@@ -180,6 +196,7 @@ impl<'a> Session<'a> {
             });
             capacities.push(match (&job.like, shared) {
                 (Some(like), _) => like.capacity,
+                _ if job.preparation.capacity.is_some() => job.preparation.capacity,
                 _ if !job.workload.needs_capacity() => None,
                 (None, Some(_)) => shared,
                 (None, None) => {

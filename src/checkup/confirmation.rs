@@ -1,0 +1,135 @@
+//! Tries a checkup's answer on the real server, as far as the rest of the budget allows.
+
+use std::fs;
+
+use super::{CLIENTS_FILE, Examiner, WORKLOAD_FILE};
+use crate::config::Policy;
+use crate::console::{self, shell_word};
+use crate::error::Result;
+use crate::find::{Check, POLICY_FILE, Standing};
+use crate::plan::{SizedStorm, Trigger};
+use crate::record::Capacity;
+use crate::runner::trial;
+use crate::sim::ServerProfile;
+use crate::terms::{AbandonedQueued, WarningCode};
+
+/// A storm is started only if this many times its predicted length is left.
+const TIME_MARGIN: f64 = 1.25;
+/// `run` takes about this long to pin the server and measure its capacity.
+const RUN_PREPARATION_S: f64 = 60.0;
+
+/// One policy in the storm, and what the searches expect of it.
+struct Arm {
+    name: &'static str,
+    file: &'static str,
+    recovers: bool,
+}
+
+impl Examiner<'_> {
+    pub(super) async fn confirm(
+        &mut self,
+        profile: &ServerProfile,
+        capacity: Capacity,
+        storm: SizedStorm,
+        trigger: Trigger,
+    ) -> Result<()> {
+        let recovers = !self.found.tipping_point.is_found();
+        let cure = self.found.cure.as_ref().map(|_| Arm {
+            name: "cure",
+            file: POLICY_FILE,
+            recovers: true,
+        });
+        // The cure goes first, because a collapse leaves work behind.
+        let arms: Vec<_> = cure
+            .into_iter()
+            .chain([Arm { name: "clients", file: CLIENTS_FILE, recovers }])
+            .collect();
+        let word = |file: &str| shell_word(&self.request.out.join(file).to_string_lossy());
+        let policies = arms.iter().rev().map(|arm| format!(" --policy {}", word(arm.file)));
+        self.found.confirm_command =
+            Some(format!("stormgauge run {}{}", word(WORKLOAD_FILE), policies.collect::<String>()));
+        self.found.complete = true;
+
+        self.begin("trying the answer on the real server");
+        let full = self.storm_text(storm, trigger);
+        let full_s = self.lengths_s(&full, &arms, profile, capacity).await?;
+        self.found.confirm_s = Some(full_s.iter().sum::<f64>() + RUN_PREPARATION_S);
+        let (mut text, mut lengths_s) = (full, full_s);
+        if !self.has_time_for(&lengths_s) && matches!(trigger, Trigger::Surge(_)) {
+            text.insert_str(0, "quick = true\n");
+            lengths_s = self.lengths_s(&text, &arms, profile, capacity).await?;
+            self.found.quick = true;
+        }
+        for (arm, length_s) in arms.iter().zip(lengths_s) {
+            if self.has_time_for(&[length_s]) {
+                self.check(arm, &text).await?;
+            } else {
+                console::progress(format_args!(
+                    "Too little of the budget is left to try the {}",
+                    arm.name
+                ));
+            }
+        }
+        let standing = Standing::after(&self.found.checks);
+        // One arm of two that went as predicted does not confirm the answer.
+        if standing != Standing::Confirmed || self.found.checks.len() == arms.len() {
+            self.found.standing = standing;
+        }
+        Ok(())
+    }
+
+    fn has_time_for(&self, lengths_s: &[f64]) -> bool {
+        lengths_s.iter().sum::<f64>() * TIME_MARGIN < self.left().as_secs_f64()
+    }
+
+    /// Predicts how long each arm keeps the server busy. A server that keeps abandoned requests must
+    /// work them all off, and the checkup must not leave that to the server's real users.
+    async fn lengths_s(
+        &mut self,
+        text: &str,
+        arms: &[Arm],
+        profile: &ServerProfile,
+        capacity: Capacity,
+    ) -> Result<Vec<f64>> {
+        let mut lengths_s = Vec::new();
+        for arm in arms {
+            let policy = Policy::load(&self.request.out.join(arm.file))?;
+            let (run, summary) = self.run("estimate", text, Some(&policy), Some(profile)).await?;
+            let _ = fs::remove_dir_all(run.folder);
+            let kept = summary
+                .warm
+                .storm
+                .executions
+                .filter(|_| profile.abandoned_queued == AbandonedQueued::Kept);
+            lengths_s
+                .push(summary.warm.span_s.max(kept.unwrap_or(0) as f64 / capacity.calls_per_s));
+        }
+        Ok(lengths_s)
+    }
+
+    async fn check(&mut self, arm: &Arm, text: &str) -> Result<()> {
+        let (name, policy) =
+            (format!("real-{}", arm.name), Policy::load(&self.request.out.join(arm.file))?);
+        let (_, summary) = self.run(&name, text, Some(&policy), None).await?;
+        // A storm that this machine could not send as planned says nothing of the server.
+        let lags = [WarningCode::GeneratorLag, WarningCode::GeneratorBound];
+        let is_sound = lags.into_iter().all(|code| summary.warning(code).is_none());
+        let measured =
+            summary.recovery.and_then(|recovery| recovery.recovered).filter(|_| is_sound);
+        let agrees = measured.map(|recovered| recovered == arm.recovers);
+        self.found.checks.push(Check {
+            name: name.clone(),
+            predicted: Some(arm.recovers),
+            measured,
+            agrees,
+        });
+        if agrees == Some(false) {
+            self.found.standing = Standing::Refuted;
+        }
+        let mut job = self.job(&name, text)?;
+        job.workload.drain = self.left();
+        let warning = trial::let_drain(job, false).await?;
+        self.warn(warning);
+        Ok(())
+    }
+}

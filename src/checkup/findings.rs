@@ -1,0 +1,158 @@
+//! What a checkup found. This is `checkup.json`.
+
+use serde::Serialize;
+
+use crate::find::{Check, Setting, Standing};
+use crate::record::{self, ColdMethod};
+use crate::terms::Warning;
+
+/// A field is `None` if the checkup ended before it was known.
+#[derive(Serialize)]
+pub struct Checkup {
+    pub format: u64,
+    pub verdict: String,
+    pub complete: bool,
+    /// This says how far the real server supports the tipping point and the cure.
+    pub standing: Standing,
+    /// The server at the address was the simulated one of `serve`.
+    pub simulated: bool,
+    pub server: String,
+    pub clients: String,
+    /// The usual load, in percent of the capacity.
+    pub load_pct: f64,
+    pub speed: Option<Speed>,
+    pub capacity_per_s: Option<f64>,
+    /// The capacity was measured on this many calls.
+    pub capacity_calls: Option<u64>,
+    pub overload_test: Option<OverloadTest>,
+    pub users: Option<Users>,
+    pub tipping_point: TippingPoint,
+    /// The storm in `workload.toml`, which the cure and the checks are for, has a surge of this height
+    /// or else a stall of this length.
+    pub storm_height: Option<f64>,
+    pub storm_outage_s: Option<f64>,
+    /// It is also `None` if nothing tips the server over, or if no policy helps.
+    pub cure: Option<Cure>,
+    /// Each check is a storm on the real server, and says whether the server recovered.
+    pub checks: Vec<Check<Option<bool>>>,
+    /// The checks were quick storms.
+    pub quick: bool,
+    /// This command tries the answer on the real server in full, and takes about so long.
+    pub confirm_command: Option<String>,
+    pub confirm_s: Option<f64>,
+    pub elapsed_s: f64,
+    pub warnings: Vec<Warning>,
+}
+
+/// These are medians of calls that had the server to themselves.
+#[derive(Serialize)]
+pub struct Speed {
+    pub calls: u64,
+    pub ttft_ms: Option<f64>,
+    pub e2e_ms: f64,
+    pub output_tokens_per_s: Option<f64>,
+    /// This is the slowest call of the cold repeat.
+    pub cold_e2e_ms: Option<f64>,
+    pub cold_method: Option<ColdMethod>,
+}
+
+/// These are the p95 times end to end of an overload that the fit had not seen.
+#[derive(Clone, Copy, Serialize)]
+pub struct OverloadTest {
+    pub calls: u64,
+    pub predicted_ms: f64,
+    pub measured_ms: f64,
+}
+
+#[derive(Serialize)]
+pub struct Users {
+    /// It is `None` if no load that was tried is answered in time.
+    pub count: Option<u64>,
+    pub calls_per_s: Option<f64>,
+    pub think_time_s: f64,
+    /// At that load, 95% of the calls end within this time.
+    pub within_s: f64,
+}
+
+/// All times are at full length, before the time scale.
+#[derive(Default, Serialize)]
+pub struct TippingPoint {
+    /// Most runs fail to recover from a surge above this multiple of the capacity.
+    pub height: Option<f64>,
+    /// Most runs fail to recover from a stall that is longer than this.
+    pub outage_s: Option<f64>,
+    pub height_search: Option<Limit>,
+    pub outage_search: Option<Limit>,
+    pub surge_s: Option<f64>,
+    /// A run has recovered if its calls meet `deadline_s` again by the end of this time.
+    pub after_s: Option<f64>,
+    pub deadline_s: Option<f64>,
+}
+
+/// The result of one search, in heights or in seconds.
+#[derive(Clone, Copy, Serialize)]
+pub struct Limit {
+    /// The tipping point lies in this range, given chance and the error of the fit. It is `None`
+    /// if none was found, and has no upper end if some runs recovered from everything.
+    pub range: Option<(f64, Option<f64>)>,
+    pub least_tried: f64,
+    pub most_tried: f64,
+}
+
+#[derive(Serialize)]
+pub struct Cure {
+    pub changes: Vec<String>,
+
+    /// With the cure, the server recovered in so many of so many simulated runs.
+    pub recovered: u64,
+    pub repeats: u64,
+    /// These shares of the calls after the trigger met the deadline, with the cure and without it.
+    pub timely_after_pct: Option<f64>,
+    pub timely_after_without_pct: Option<f64>,
+    /// This share of all calls was answered in the end, so the cure refuses the rest.
+    pub delivered_pct: Option<f64>,
+    pub settings: Vec<Setting>,
+}
+
+impl Checkup {
+    pub fn new(server: String, clients: String, load_pct: f64) -> Self {
+        Self {
+            format: record::FORMAT,
+            verdict: String::new(),
+            complete: false,
+            standing: Standing::Measured,
+            simulated: false,
+            server,
+            clients,
+            load_pct,
+            speed: None,
+            capacity_per_s: None,
+            capacity_calls: None,
+            overload_test: None,
+            users: None,
+            tipping_point: TippingPoint::default(),
+            storm_height: None,
+            storm_outage_s: None,
+            cure: None,
+            checks: Vec::new(),
+            quick: false,
+            confirm_command: None,
+            confirm_s: None,
+            elapsed_s: 0.0,
+            warnings: Vec::new(),
+        }
+    }
+}
+
+impl TippingPoint {
+    pub fn is_found(&self) -> bool {
+        self.height.or(self.outage_s).is_some()
+    }
+}
+
+impl OverloadTest {
+    /// Returns how many times as long as was predicted the real server took.
+    pub fn slowness(self) -> f64 {
+        self.measured_ms / self.predicted_ms
+    }
+}

@@ -1,0 +1,256 @@
+//! The searches of a checkup, all on the fitted server: users, tipping points and a cure.
+
+use std::fs;
+use std::time::Duration;
+
+use super::{CLIENTS_FILE, Cure, Examiner, Limit, PIN_FILE, Users, WORKLOAD_FILE};
+use crate::config::Policy;
+use crate::error::{Error, Result};
+use crate::files;
+use crate::find::policy::{self, Aim};
+use crate::find::tipping::{self, Edge};
+use crate::find::{
+    Answer, Found, GATEWAY, POLICY_FILE, SearchContext, Standing, capacity, percent,
+};
+use crate::plan::{STORM_HEIGHT, SizedStorm, Trigger};
+use crate::record::Capacity;
+use crate::sim::ServerProfile;
+use crate::terms::{Warning, WarningCode};
+use crate::units::{about, round_up};
+
+/// With no deadline, users are taken to accept this many times the time of a call that runs alone.
+const ACCEPTED_SLOWDOWN: f64 = 3.0;
+/// Each load that is tried for the number of users has at least this many calls.
+const STEP_CALLS: f64 = 600.0;
+/// The cure is sought for a trigger this many times the one that nearly always tips the server over.
+const BEYOND_TIPPING: f64 = 1.25;
+/// If only a higher surge than this tips the server over, a stall is the likelier danger.
+const LIKELY_HEIGHT: f64 = 4.0;
+
+impl<'a> Examiner<'a> {
+    /// Returns the storm that `workload.toml` holds.
+    pub(super) async fn predict(
+        &mut self,
+        profile: &ServerProfile,
+        capacity: Capacity,
+    ) -> Result<(SizedStorm, Trigger)> {
+        let request = self.request;
+        let timeout = request.clients.layers.iter().filter_map(|layer| layer.patience()).min();
+        let storm =
+            SizedStorm::for_own_clients(capacity, timeout, request.deadline, request.load_pct);
+        if request.deadline.is_some_and(|own| own < storm.deadline) {
+            let words = format!(
+                "the storms were judged by a deadline of {}, because with yours each would have too \
+                 many calls to search; the number of users holds for your own",
+                about(storm.deadline)
+            );
+            self.warn([Warning::new(WarningCode::DeadlineLengthened, words)]);
+        }
+        let point = &mut self.found.tipping_point;
+        [point.surge_s, point.after_s, point.deadline_s] =
+            [storm.surge, storm.after, storm.deadline].map(|time| Some(time.as_secs_f64()));
+        self.save_workload(storm, Trigger::Surge(STORM_HEIGHT))?;
+        // Chance matters less in a storm of many calls, and each of its runs takes longer.
+        let seeds =
+            match storm.length(Trigger::Surge(STORM_HEIGHT)).as_secs_f64() * capacity.calls_per_s {
+                ..=2500.0 => 11,
+                ..=10_000.0 => 5,
+                _ => 3,
+            };
+
+        self.begin("searching the simulation for the number of users");
+        self.count_users(profile, capacity).await?;
+        self.found.standing = Standing::Predicted;
+        self.begin("searching the simulation for the surge that tips the server over");
+        self.find_tipping_point(profile, storm, Trigger::Surge(STORM_HEIGHT), seeds).await?;
+        self.begin("searching the simulation for the stall that tips the server over");
+        self.find_tipping_point(profile, storm, Trigger::Stall(storm.surge * 2), seeds).await?;
+
+        let point = &self.found.tipping_point;
+        let beyond = |value: f64, limit: Option<Limit>| {
+            round_up(limit.and_then(|limit| limit.range?.1).unwrap_or(value) * BEYOND_TIPPING)
+        };
+        let trigger = match (point.height, point.outage_s) {
+            (Some(height), outage_s) if height <= LIKELY_HEIGHT || outage_s.is_none() => {
+                Trigger::Surge(beyond(height, point.height_search).max(STORM_HEIGHT))
+            }
+            (_, Some(length_s)) => Trigger::Stall(Duration::from_secs(
+                beyond(length_s, point.outage_search).ceil() as u64,
+            )),
+            _ => return Ok((storm, Trigger::Surge(STORM_HEIGHT))),
+        };
+        self.save_workload(storm, trigger)?;
+        self.begin("searching the simulation for a cure");
+        self.find_cure(profile, storm, trigger, seeds).await?;
+        Ok((storm, trigger))
+    }
+
+    pub(super) fn storm_text(&self, storm: SizedStorm, trigger: Trigger) -> String {
+        let keys = format!("pin = \"{PIN_FILE}\"\npolicy = \"{CLIENTS_FILE}\"\n");
+        storm.workload(trigger, &keys, &self.request.tables)
+    }
+
+    fn save_workload(&mut self, storm: SizedStorm, trigger: Trigger) -> Result<()> {
+        (self.found.storm_height, self.found.storm_outage_s) = match trigger {
+            Trigger::Surge(height) => (Some(height), None),
+            Trigger::Stall(length) => (None, Some(length.as_secs_f64())),
+        };
+        files::replace(&self.request.out.join(WORKLOAD_FILE), &self.storm_text(storm, trigger))
+    }
+
+    fn search_context(
+        &self,
+        name: &str,
+        text: &str,
+        profile: &ServerProfile,
+    ) -> Result<SearchContext<'a>> {
+        let out = self.request.out.join(name);
+        fs::create_dir_all(&out).map_err(|cause| Error::unwritable(&out, &cause))?;
+        self.context(name, text, Some(profile), out)
+    }
+
+    fn keep(&mut self, name: &str, found: Found) -> Result<Answer> {
+        (self.request.savers.search)(&found, &self.request.out.join(name))?;
+        self.warn(found.warnings);
+        Ok(found.answer)
+    }
+
+    async fn count_users(&mut self, profile: &ServerProfile, capacity: Capacity) -> Result<()> {
+        let alone_s = self.found.speed.as_ref().map_or(0.0, |speed| speed.e2e_ms / 1e3);
+        let full_s = capacity.enough_in_flight() as f64 / capacity.calls_per_s;
+        let usual_s = round_up((alone_s * ACCEPTED_SLOWDOWN).max(full_s * 1.5));
+        let within_s = self.request.deadline.map_or(usual_s, |deadline| deadline.as_secs_f64());
+        let text = self.workload_text(&format!(
+            "policy = '{CLIENTS_FILE}'\ndeadline = '{}ms'\nphase = [{{ rate = 1, calls = 1 }}]",
+            (within_s * 1e3).ceil()
+        ));
+        let duration =
+            Duration::from_secs_f64((STEP_CALLS / capacity.calls_per_s).max(full_s * 10.0));
+        let think_time = self.request.think_time;
+        let settings = capacity::Settings {
+            sweep: None,
+            limits: Vec::new(),
+            duration,
+            think_time: Some(think_time),
+        };
+        let context = self.search_context("users", &text, &profile.slowed(1.0))?;
+        let found = capacity::find(context, settings).await?;
+        if let Answer::Capacity(curve) = self.keep("users", found)? {
+            let think_time_s = think_time.as_secs_f64();
+            self.found.users =
+                Some(Users { count: curve.users, calls_per_s: curve.rate, think_time_s, within_s });
+        }
+        Ok(())
+    }
+
+    async fn find_tipping_point(
+        &mut self,
+        profile: &ServerProfile,
+        storm: SizedStorm,
+        trigger: Trigger,
+        seeds: u64,
+    ) -> Result<()> {
+        let name = if matches!(trigger, Trigger::Surge(_)) { "surge" } else { "stall" };
+        let context = self.search_context(name, &self.storm_text(storm, trigger), profile)?;
+        let found = tipping::find(context, Some(seeds), true).await?;
+        let (answer, point) = (self.keep(name, found)?, &mut self.found.tipping_point);
+        match answer {
+            Answer::TippingPoint(map) => {
+                let (height, limit) = limit_of(map.height, map.heights, map.height_range, 1.0);
+                (point.height, point.height_search) = (height, Some(limit));
+            }
+            Answer::Outage(outages) => {
+                let tried = [outages.tried.first(), outages.tried.last()]
+                    .map(|one| one.map_or(0.0, |one| one.length_s));
+                let (length_s, limit) = limit_of(outages.length_s, tried, None, storm.time_scale);
+                (point.outage_s, point.outage_search) = (length_s, Some(limit));
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    async fn find_cure(
+        &mut self,
+        profile: &ServerProfile,
+        storm: SizedStorm,
+        trigger: Trigger,
+        seeds: u64,
+    ) -> Result<()> {
+        // The search writes its policy into this folder.
+        let out = self.request.out.clone();
+        let context = self.context("cure", &self.storm_text(storm, trigger), Some(profile), out)?;
+        let found = policy::find(context, Aim::Timely, Some(seeds), true).await?;
+        let Answer::Proposal(proposal) = self.keep("cure", found)? else { return Ok(()) };
+        let (best, is_cure) = (proposal.timely.clone(), proposal.file.is_some());
+        let [before, after] =
+            [CLIENTS_FILE, POLICY_FILE].map(|name| Policy::load(&self.request.out.join(name)));
+        let (before, after) = (before?.layers, after?.layers);
+        let is_changed = |name: &String| {
+            before.iter().zip(&after).any(|(old, new)| old.name == *name && old != new)
+        };
+        let mut settings = proposal.settings;
+        settings.retain(|setting| {
+            setting.tool == GATEWAY || setting.layer.as_ref().is_some_and(is_changed)
+        });
+        self.found.cure = (is_cure && !best.changes.is_empty()).then(|| Cure {
+            changes: best.changes,
+            recovered: best.outcomes.recovered,
+            repeats: best.outcomes.repeats,
+            timely_after_pct: percent(best.outcomes.timely_after),
+            timely_after_without_pct: percent(proposal.original.timely_after),
+            delivered_pct: percent(best.outcomes.delivered),
+            settings,
+        });
+        Ok(())
+    }
+}
+
+/// Returns a search's tipping point and its range, both divided by `scale`. `by_fit` holds the tipping
+/// points on the slowest and on the fastest server that the fit allows.
+fn limit_of(
+    edge: Edge,
+    [least, most]: [f64; 2],
+    by_fit: Option<[Option<f64>; 2]>,
+    scale: f64,
+) -> (Option<f64>, Limit) {
+    let point =
+        Some(edge.half_recover.unwrap_or(least)).filter(|_| edge.half_recover != Some(most));
+    let [slowest, fastest] = by_fit.unwrap_or([edge.all_recover, None]);
+    let low = edge.all_recover.unwrap_or(least).min(slowest.unwrap_or(least));
+    let high = edge.none_recover.map(|none| none.max(fastest.unwrap_or(0.0)));
+    let range = point.map(|_| (low / scale, high.map(|high| high / scale)));
+    (
+        point.map(|point| point / scale),
+        Limit { range, least_tried: least / scale, most_tried: most / scale },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn limit(
+        edge: [Option<f64>; 3],
+        by_fit: Option<[Option<f64>; 2]>,
+    ) -> (Option<f64>, Option<(f64, Option<f64>)>) {
+        let [all_recover, half_recover, none_recover] = edge;
+        let (point, limit) =
+            limit_of(Edge { all_recover, half_recover, none_recover }, [1.0, 10.0], by_fit, 0.5);
+        (point, limit.range)
+    }
+
+    #[test]
+    fn the_range_holds_both_chance_and_the_error_of_the_fit() {
+        let edge = [2.0, 2.5, 3.0].map(Some);
+        assert_eq!(limit(edge, None), (Some(5.0), Some((4.0, Some(6.0)))));
+        assert_eq!(limit(edge, Some([Some(1.5), Some(2.75)])).1, Some((3.0, Some(6.0))));
+        assert_eq!(limit(edge, Some([None, Some(4.0)])).1, Some((2.0, Some(8.0))));
+    }
+
+    #[test]
+    fn a_server_that_never_recovers_has_a_tipping_point_and_one_that_always_does_has_none() {
+        assert_eq!(limit([None, None, Some(1.0)], None).0, Some(2.0));
+        assert_eq!(limit([Some(10.0), Some(10.0), None], None), (None, None));
+    }
+}

@@ -1,0 +1,191 @@
+//! The answer of a checkup, on one screen.
+
+use std::time::Duration;
+
+use super::found::settings;
+use super::page::{Block, Facts};
+use crate::checkup::{Checkup, Cure, Limit, OverloadTest, Speed, TippingPoint, Users};
+use crate::find::{Check, Standing};
+use crate::record::ColdMethod;
+use crate::units::{about, count, counted, figure, time_ms, times};
+
+pub fn blocks(found: &Checkup) -> Vec<Block> {
+    [Block::Verdict(found.verdict.clone())].into_iter().chain(details(found)).collect()
+}
+
+pub(super) fn details(found: &Checkup) -> Vec<Block> {
+    let point = &found.tipping_point;
+    let trigger = match found.storm_height {
+        Some(height) => format!("a surge of {height} times capacity"),
+        None => format!("a stall of {}", seconds(found.storm_outage_s.unwrap_or_default())),
+    };
+    let set_up = format!(
+        "{}; called by {}, at a usual load of {}% of capacity",
+        found.server, found.clients, found.load_pct
+    );
+    let capacity = found.capacity_per_s.zip(found.capacity_calls).map(|(rate, calls)| {
+        format!(
+            "It finishes at most {} calls a second, measured on {}.",
+            figure(rate),
+            counted(calls, "call")
+        )
+    });
+    let measured = [found.speed.as_ref().map(speed), capacity].into_iter().flatten();
+    let measured = measured.chain(found.checks.iter().map(|one| check(one, &trigger, found.quick)));
+    let predicted = [
+        found.users.as_ref().map(users),
+        surge(point, found.capacity_per_s),
+        stall(point),
+        meaning(point),
+        found.cure.as_ref().map(|own| cure(own, &trigger)),
+        found.overload_test.map(overload_test),
+    ];
+    let facts = [
+        vec![("Server", set_up)],
+        under(if found.simulated { "Simulated" } else { "Measured" }, measured),
+        under("Predicted", predicted.into_iter().flatten()),
+    ];
+    let settings = found.cure.iter().flat_map(|cure| settings(&cure.settings));
+    [Block::Facts(facts.concat())].into_iter().chain(settings).chain(next_step(found)).collect()
+}
+
+fn under(label: &'static str, lines: impl IntoIterator<Item = String>) -> Facts {
+    [label].into_iter().chain(std::iter::repeat("")).zip(lines).collect()
+}
+
+fn next_step(found: &Checkup) -> Vec<Block> {
+    let Some(command) = &found.confirm_command else { return Vec::new() };
+    let length = found
+        .confirm_s
+        .map(|length_s| format!(", in about {}", seconds(length_s)))
+        .unwrap_or_default();
+    let words = match found.standing {
+        Standing::Confirmed if !found.quick => {
+            format!("To run that storm again after a change{length}:")
+        }
+        _ => format!("To try the answer in a full storm on the server itself{length}:"),
+    };
+    vec![Block::Heading(words), Block::Drawing(format!("  {command}"))]
+}
+
+fn seconds(seconds: f64) -> String {
+    about(Duration::from_secs_f64(seconds))
+}
+
+fn speed(speed: &Speed) -> String {
+    let first = speed.ttft_ms.map(|ms| format!(", with its first token after {}", time_ms(ms)));
+    let rate =
+        speed.output_tokens_per_s.map(|rate| format!(" and {} tokens a second", figure(rate)));
+    let state = match speed.cold_method {
+        Some(ColdMethod::Restart | ColdMethod::Unload) => "With the model unloaded",
+        _ => "With no cached prompt",
+    };
+    let cold = speed.cold_e2e_ms.map(|ms| format!(" {state}, one took up to {}.", time_ms(ms)));
+    let [first, rate, cold] = [first, rate, cold].map(Option::unwrap_or_default);
+    format!("A call alone takes {}{first}{rate}.{cold}", time_ms(speed.e2e_ms))
+}
+
+fn users(users: &Users) -> String {
+    let within = time_ms(users.within_s * 1e3);
+    match users.count.zip(users.calls_per_s) {
+        Some((people, rate)) => format!(
+            "It holds about {} who pause {} between calls ({} calls a second), and answers 95% of their calls within {within}.",
+            counted(two_digits(people), "user"),
+            time_ms(users.think_time_s * 1e3),
+            figure(rate)
+        ),
+        None => {
+            format!("At no load that was tried does it answer 95% of the calls within {within}.")
+        }
+    }
+}
+
+/// Rounds down, so that the server is not flattered.
+fn two_digits(number: u64) -> u64 {
+    let unit = 10u64.pow(number.max(1).ilog10().saturating_sub(1));
+    number / unit * unit
+}
+
+fn range(limit: Limit, show: impl Fn(f64) -> String) -> String {
+    match limit.range {
+        Some((low, Some(high))) => format!("{} to {}", show(low), show(high)),
+        Some((low, None)) => format!("{} or more", show(low)),
+        None => String::new(),
+    }
+}
+
+fn surge(point: &TippingPoint, capacity: Option<f64>) -> Option<String> {
+    let (limit, length) = (point.height_search?, seconds(point.surge_s?));
+    Some(match point.height {
+        Some(height) => format!(
+            "A surge of {length} tips it over from about {} calls a second, or at {} times capacity.",
+            figure(height * capacity?),
+            range(limit, times)
+        ),
+        None => format!(
+            "It comes back from a surge of {} times capacity for {length}, the highest that was tried.",
+            times(limit.most_tried)
+        ),
+    })
+}
+
+fn stall(point: &TippingPoint) -> Option<String> {
+    let limit = point.outage_search?;
+    Some(match point.outage_s {
+        Some(_) => format!(
+            "A stall, in which it takes calls but answers none, tips it over at {}.",
+            range(limit, seconds)
+        ),
+        None => format!(
+            "It comes back from a stall of {}, the longest that was tried.",
+            seconds(limit.most_tried)
+        ),
+    })
+}
+
+fn meaning(point: &TippingPoint) -> Option<String> {
+    let ((deadline_s, after_s), _) =
+        point.deadline_s.zip(point.after_s).zip(point.height_search)?;
+    Some(format!(
+        "To come back means that within {}, 95% of the calls again meet a deadline of {}.",
+        seconds(after_s * 0.75),
+        seconds(deadline_s)
+    ))
+}
+
+fn cure(cure: &Cure, trigger: &str) -> String {
+    let [with, without, delivered] =
+        [cure.timely_after_pct, cure.timely_after_without_pct, cure.delivered_pct]
+            .map(|share| share.map_or("none".to_owned(), |pct| format!("{}%", pct.floor())));
+    format!(
+        "With the change below it came back from {trigger} in {} of {} runs. Afterwards {with} of \
+         the calls were on time, against {without} without it. It answered {delivered} of all calls.",
+        count(cure.recovered),
+        count(cure.repeats)
+    )
+}
+
+fn overload_test(test: OverloadTest) -> String {
+    format!(
+        "The simulation behind these put p95 at {} for an overload of {}, and {} was measured.",
+        time_ms(test.predicted_ms),
+        counted(test.calls, "call"),
+        time_ms(test.measured_ms)
+    )
+}
+
+fn check(check: &Check<Option<bool>>, trigger: &str, is_quick: bool) -> String {
+    let form = if is_quick { ", in its quick form" } else { "" };
+    let whose = if check.name.ends_with("cure") { "the change" } else { "your clients" };
+    let outcome = match check.measured {
+        Some(true) => "it came back",
+        Some(false) => "it did not come back",
+        None => "there was no verdict",
+    };
+    let agreement = match check.agrees {
+        Some(true) => ", as predicted",
+        Some(false) => ", against the prediction",
+        None => "",
+    };
+    format!("With {whose}, {outcome} after {trigger}{form}{agreement}.")
+}
