@@ -1,7 +1,9 @@
 //! All terminal output goes through here: results to standard output, the rest to standard error.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::sync::Mutex;
 
 use crate::error::{Error, Result};
 
@@ -22,6 +24,14 @@ pub fn stream(write: impl FnOnce(&mut dyn Write) -> Result<io::Result<()>>) -> R
 pub fn progress(text: impl Display) {
     // A closed standard error must not cost the user their run.
     let _ = writeln!(io::stderr().lock(), "{}", inert(&text.to_string()));
+}
+
+/// Says nothing if this process has said the same before, as a command of several runs would.
+pub fn progress_once(text: String) {
+    static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if SAID.lock().is_ok_and(|mut said| said.insert(text.clone())) {
+        progress(text);
+    }
 }
 
 pub fn warning(text: impl Display) {

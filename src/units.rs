@@ -46,6 +46,7 @@ pub fn time(duration: Duration) -> String {
 /// Gives a length of time in words, to the precision that a person plans by.
 pub fn about(duration: Duration) -> String {
     match duration.as_secs_f64() {
+        0.0 => "0 seconds".to_owned(),
         seconds if seconds < 1.0 => time(duration),
         seconds if seconds < 99.5 => counted(seconds.round() as u64, "second"),
         seconds if seconds < 99.5 * 60.0 => counted((seconds / 60.0).round() as u64, "minute"),

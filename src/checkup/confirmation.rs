@@ -1,6 +1,7 @@
 //! Tries a checkup's answer on the real server, as far as the rest of the budget allows.
 
 use std::fs;
+use std::time::Duration;
 
 use super::{CLIENTS_FILE, Examiner, WORKLOAD_FILE};
 use crate::config::Policy;
@@ -12,6 +13,7 @@ use crate::record::Capacity;
 use crate::runner::trial;
 use crate::sim::ServerProfile;
 use crate::terms::{AbandonedQueued, WarningCode};
+use crate::units::about;
 
 /// A storm is started only if this many times its predicted length is left.
 const TIME_MARGIN: f64 = 1.25;
@@ -65,8 +67,9 @@ impl Examiner<'_> {
                 self.check(arm, &text).await?;
             } else {
                 console::progress(format_args!(
-                    "Too little of the budget is left to try the {}",
-                    arm.name
+                    "A real storm with the {} would take {}, which is more than the budget has left",
+                    arm.name,
+                    about(Duration::from_secs_f64(length_s))
                 ));
             }
         }

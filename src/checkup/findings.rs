@@ -2,6 +2,7 @@
 
 use serde::Serialize;
 
+use crate::analysis::Stats;
 use crate::find::{Check, Setting, Standing};
 use crate::record::{self, ColdMethod};
 use crate::terms::Warning;
@@ -44,16 +45,22 @@ pub struct Checkup {
     pub warnings: Vec<Warning>,
 }
 
-/// These are medians of calls that had the server to themselves.
 #[derive(Serialize)]
 pub struct Speed {
+    #[serde(flatten)]
+    pub warm: Alone,
+    /// This is the longest TTFT of the cold repeat, or its longest call if answers are not streamed.
+    pub cold_ms: Option<f64>,
+    pub cold_method: Option<ColdMethod>,
+}
+
+/// These are medians of calls that had the server to themselves.
+#[derive(Clone, Copy, Serialize)]
+pub struct Alone {
     pub calls: u64,
     pub ttft_ms: Option<f64>,
     pub e2e_ms: f64,
     pub output_tokens_per_s: Option<f64>,
-    /// This is the slowest call of the cold repeat.
-    pub cold_e2e_ms: Option<f64>,
-    pub cold_method: Option<ColdMethod>,
 }
 
 /// These are the p95 times end to end of an overload that the fit had not seen.
@@ -141,6 +148,18 @@ impl Checkup {
             elapsed_s: 0.0,
             warnings: Vec::new(),
         }
+    }
+}
+
+impl Alone {
+    /// Returns `None` if no call completed.
+    pub fn of(stats: &Stats) -> Option<Self> {
+        Some(Self {
+            calls: stats.completed,
+            ttft_ms: stats.ttft_ms.and_then(|times| times.p50.ms()),
+            e2e_ms: stats.e2e_ms?.p50.ms()?,
+            output_tokens_per_s: stats.rates.output_tokens_per_s_per_user,
+        })
     }
 }
 

@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Examiner, OverloadTest, SERVER_FILE, Speed};
-use crate::analysis::{Distribution, Stats};
+use super::{Alone, Examiner, OverloadTest, SERVER_FILE, Speed};
+use crate::analysis::Stats;
 use crate::error::{Error, Exit, Result};
 use crate::fit::{FEWEST_REQUESTS, Fit, Sizes};
 use crate::plan::STORM_HEIGHT;
@@ -44,17 +44,10 @@ impl Examiner<'_> {
              phase = [{{ name = 'alone', concurrency = 1, duration = '{duration}' }}]"
         ));
         let (_, summary) = self.run("speed", &text, None, None).await?;
-        let median = |times: Option<Distribution>| times?.p50.ms();
-        let warm = &summary.warm;
-        let e2e_ms = median(warm.e2e_ms).ok_or_else(|| no_answers(warm))?;
-        self.found.speed = Some(Speed {
-            calls: warm.completed,
-            ttft_ms: median(warm.ttft_ms),
-            e2e_ms,
-            output_tokens_per_s: warm.rates.output_tokens_per_s_per_user,
-            cold_e2e_ms: summary.cold.as_ref().and_then(|cold| cold.e2e_ms?.max.ms()),
-            cold_method: summary.cold_start.map(|cold| cold.method),
-        });
+        let warm = Alone::of(&summary.warm).ok_or_else(|| no_answers(&summary.warm))?;
+        let cold = summary.cold.as_ref().and_then(|cold| cold.ttft_ms.or(cold.e2e_ms)?.max.ms());
+        let cold_method = summary.cold_start.map(|cold| cold.method);
+        self.found.speed = Some(Speed { warm, cold_ms: cold, cold_method });
         Ok(())
     }
 
@@ -71,7 +64,7 @@ impl Examiner<'_> {
         self.found.capacity_calls = Some(capacity.calls);
         self.preparation.capacity = Some(capacity);
         let limit = budget.mul_f64(PROBE_LIMIT_SHARE);
-        let speed = self.found.speed.as_ref().and_then(|speed| speed.output_tokens_per_s);
+        let speed = self.found.speed.as_ref().and_then(|speed| speed.warm.output_tokens_per_s);
         self.preparation.time_limit = Some(limit);
         self.preparation.probe_tokens = speed.map(|speed| {
             ((speed * limit.as_secs_f64() * PROBE_ANSWER_SHARE) as u64).max(FEWEST_PROBE_TOKENS)
@@ -112,7 +105,13 @@ impl Examiner<'_> {
         phases.push(format!("{{ name = 'overload', load = '400%', calls = {queued} }}"));
         let keys =
             format!("seed = 7\nprobe = true\n{ONE_WARM_REPEAT}\nphase = [{}]", phases.join(", "));
-        let (run, _) = self.run("calm", &self.workload_text(&keys), None, None).await?;
+        let (run, summary) = self.run("calm", &self.workload_text(&keys), None, None).await?;
+        let alone = summary.phases.first().and_then(|(_, stats)| Alone::of(stats));
+        if let Some((speed, alone)) = self.found.speed.as_mut().zip(alone)
+            && alone.calls > speed.warm.calls
+        {
+            speed.warm = alone;
+        }
         let fit = Fit::of(&run, Sizes { slots: None, kv_tokens: None, batch_tokens: None }, None)?;
         (self.request.savers.fit)(&fit, &self.request.out.join(SERVER_FILE))?;
         self.warn(fit.warnings.clone());

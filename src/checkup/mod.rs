@@ -12,7 +12,7 @@ mod verdict;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use findings::{Checkup, Cure, Limit, OverloadTest, Speed, TippingPoint, Users};
+pub use findings::{Alone, Checkup, Cure, Limit, OverloadTest, Speed, TippingPoint, Users};
 
 use crate::analysis::Summary;
 use crate::config::{Policy, Workload, toml_text};

@@ -22,6 +22,7 @@ use crate::units::{about, round_up};
 const ACCEPTED_SLOWDOWN: f64 = 3.0;
 /// Each load that is tried for the number of users has at least this many calls.
 const STEP_CALLS: f64 = 600.0;
+const CALIBRATION_CALLS: f64 = 3000.0;
 /// The cure is sought for a trigger this many times the one that nearly always tips the server over.
 const BEYOND_TIPPING: f64 = 1.25;
 /// If only a higher surge than this tips the server over, a stall is the likelier danger.
@@ -106,7 +107,9 @@ impl<'a> Examiner<'a> {
     ) -> Result<SearchContext<'a>> {
         let out = self.request.out.join(name);
         fs::create_dir_all(&out).map_err(|cause| Error::unwritable(&out, &cause))?;
-        self.context(name, text, Some(profile), out)
+        // Every load is a share of the simulated capacity, which few calls would leave to chance.
+        let length_s = (CALIBRATION_CALLS / self.found.capacity_per_s.unwrap_or(1.0)).ceil();
+        self.context(name, &format!("calibration = '{length_s}s'\n{text}"), Some(profile), out)
     }
 
     fn keep(&mut self, name: &str, found: Found) -> Result<Answer> {
@@ -116,7 +119,7 @@ impl<'a> Examiner<'a> {
     }
 
     async fn count_users(&mut self, profile: &ServerProfile, capacity: Capacity) -> Result<()> {
-        let alone_s = self.found.speed.as_ref().map_or(0.0, |speed| speed.e2e_ms / 1e3);
+        let alone_s = self.found.speed.as_ref().map_or(0.0, |speed| speed.warm.e2e_ms / 1e3);
         let full_s = capacity.enough_in_flight() as f64 / capacity.calls_per_s;
         let usual_s = round_up((alone_s * ACCEPTED_SLOWDOWN).max(full_s * 1.5));
         let within_s = self.request.deadline.map_or(usual_s, |deadline| deadline.as_secs_f64());
@@ -177,9 +180,9 @@ impl<'a> Examiner<'a> {
         trigger: Trigger,
         seeds: u64,
     ) -> Result<()> {
+        let mut context = self.search_context("cure", &self.storm_text(storm, trigger), profile)?;
         // The search writes its policy into this folder.
-        let out = self.request.out.clone();
-        let context = self.context("cure", &self.storm_text(storm, trigger), Some(profile), out)?;
+        context.out.clone_from(&self.request.out);
         let found = policy::find(context, Aim::Timely, Some(seeds), true).await?;
         let Answer::Proposal(proposal) = self.keep("cure", found)? else { return Ok(()) };
         let (best, is_cure) = (proposal.timely.clone(), proposal.file.is_some());

@@ -111,7 +111,7 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
         }
         _ => error,
     })?;
-    console::progress(format_args!("\nFound {}.", starter.title()));
+
     starter.pin.save(&request.out.join(PIN_FILE))?;
     request.tables = starter.tables(&request.out, "builtin = true");
     Ok(Checkup::new(starter.title(), request.clients.name.clone(), request.load_pct))

@@ -56,7 +56,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let tree = args.starter.tree(USUAL_MAX_TOKENS)?;
     let (starter, capacity) = sending_load(async |interrupt| {
         let starter = interrupt.or(Starter::connect(tree)).await?;
-        console::progress(format_args!("Found {}.", starter.title()));
+
         let capacity = interrupt.or(rough_capacity(&starter, interrupt)).await?;
         Ok((starter, capacity))
     })?;

@@ -72,17 +72,22 @@ fn seconds(seconds: f64) -> String {
     about(Duration::from_secs_f64(seconds))
 }
 
-fn speed(speed: &Speed) -> String {
-    let first = speed.ttft_ms.map(|ms| format!(", with its first token after {}", time_ms(ms)));
+fn speed(Speed { warm, cold_ms, cold_method }: &Speed) -> String {
+    let first = warm.ttft_ms.map(|ms| format!(", with its first token after {}", time_ms(ms)));
     let rate =
-        speed.output_tokens_per_s.map(|rate| format!(" and {} tokens a second", figure(rate)));
-    let state = match speed.cold_method {
+        warm.output_tokens_per_s.map(|rate| format!(" and {} tokens a second", figure(rate)));
+    let state = match cold_method {
         Some(ColdMethod::Restart | ColdMethod::Unload) => "With the model unloaded",
         _ => "With no cached prompt",
     };
-    let cold = speed.cold_e2e_ms.map(|ms| format!(" {state}, one took up to {}.", time_ms(ms)));
+    let subject = if first.is_some() { "the first token" } else { "a call" };
+    let cold = cold_ms.map(|ms| format!(" {state}, {subject} took up to {}.", time_ms(ms)));
     let [first, rate, cold] = [first, rate, cold].map(Option::unwrap_or_default);
-    format!("A call alone takes {}{first}{rate}.{cold}", time_ms(speed.e2e_ms))
+    format!(
+        "A call alone takes {}{first}{rate} (median of {}).{cold}",
+        time_ms(warm.e2e_ms),
+        count(warm.calls)
+    )
 }
 
 fn users(users: &Users) -> String {
@@ -91,7 +96,7 @@ fn users(users: &Users) -> String {
         Some((people, rate)) => format!(
             "It holds about {} who pause {} between calls ({} calls a second), and answers 95% of their calls within {within}.",
             counted(two_digits(people), "user"),
-            time_ms(users.think_time_s * 1e3),
+            seconds(users.think_time_s),
             figure(rate)
         ),
         None => {

@@ -158,7 +158,7 @@ impl Target {
         for Connected { server, .. } in &all {
             let model = server.endpoint.secrets.quote(&server.model);
             let (kind, address) = (server.kind.title(), &server.endpoint.shown);
-            console::progress(format_args!("Found {kind} at {address}, serving {model}"));
+            console::progress_once(format!("Found {kind} at {address}, serving {model}"));
         }
         warnings.extend(sizing::fit_context(&mut job, &pin)?);
         warnings.extend(sizing::find_sizer(&mut job, server, settings.prompts.endpoint).await);

@@ -102,7 +102,7 @@ impl<'a> Unmeasured<'a> {
             true => Step::of(1),
             false => self.step(1, Length::Duration(budget / LONE_SHARE)).await?,
         };
-        console::progress(format_args!(
+        console::progress_once(format!(
             "{} is {} calls/s ({} in {}, {} at a time)",
             if is_real { "Capacity" } else { "Simulated capacity" },
             figure(last.capacity()),

@@ -81,7 +81,7 @@ fn init_writes_a_workload_and_a_pin_that_hold_and_overwrites_nothing() {
     let (sandbox, server) = (Sandbox::new(), Mock::answering());
     let init = format!("init {}", server.url);
     let ran = sandbox.expect(0, &init);
-    ran.complains(&["with the model tiny", "Next: stormgauge run workloads/chat.toml"]);
+    ran.complains(&["serving tiny", "Next: stormgauge run workloads/chat.toml"]);
     assert_eq!(sandbox.expect(0, "check workloads/chat.toml").stderr, "");
     sandbox.expect(4, "run workloads/chat.toml --max-tokens 9").complains(&["sampling.max_tokens"]);
     assert!(!server.got_load());
