@@ -134,9 +134,10 @@ pub fn late_reads(summary: &Summary) -> Option<String> {
 
 pub fn crowding(summary: &Summary) -> Option<String> {
     let own = summary.generator.as_ref()?;
+    let port_range = "net.ipv4.ip_local_port_range, or on macOS lower net.inet.ip.portrange.first";
     let uses = [
         (own.peak_connections, own.open_file_limit, "open files", "`ulimit -n`"),
-        (own.peak_ports, own.port_limit, "local ports", "net.ipv4.ip_local_port_range"),
+        (own.peak_ports, own.port_limit, "local ports", port_range),
     ];
     uses.into_iter().find_map(|(used, limit, what, setting)| {
         let limit = limit.filter(|&limit| used as f64 > limit as f64 * CROWDED_SHARE)?;

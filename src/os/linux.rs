@@ -1,5 +1,6 @@
 //! What only Linux offers: timer files, the receive times of packets, and `/proc`.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::io::{self, IoSliceMut};
 use std::net::{IpAddr, SocketAddr};
@@ -93,7 +94,12 @@ pub fn process_name(pid: u32) -> Option<String> {
     fs::read_to_string(format!("/proc/{pid}/comm")).ok()
 }
 
-pub fn processes() -> Vec<u32> {
+/// Returns every process, with its parent.
+pub fn parents() -> BTreeMap<u32, u32> {
+    processes().into_iter().filter_map(|pid| Some((pid, parent(pid)?))).collect()
+}
+
+fn processes() -> Vec<u32> {
     let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }

@@ -17,13 +17,13 @@ const TUNNELS: [&str; 6] = ["ssh", "sshd", "sshd-session", "autossh", "kubectl",
 pub struct LocalServer {
     pub port: u16,
     /// The processes that listen on the server's port. The list is empty if they belong to another
-    /// user, or if there is no `/proc`.
+    /// user, or if the system does not tell.
     listeners: Vec<u32>,
 }
 
 impl LocalServer {
     /// Finds the server's processes, or says why the server is elsewhere. It blocks while it
-    /// resolves the host name and walks `/proc`.
+    /// resolves the host name and looks through the processes.
     pub fn find(url: &Url) -> Result<Self, String> {
         let port = url.port_or_known_default().unwrap_or_default();
         let addresses = match url.domain() {
@@ -49,17 +49,24 @@ impl LocalServer {
 
     /// Whether `pid` is the listener or descends from it, as engine workers do.
     pub fn owns(&self, pid: u32) -> bool {
-        let lineage = std::iter::successors(Some(pid), |&pid| platform::parent(pid));
+        self.owns_by(pid, platform::parent)
+    }
+
+    fn owns_by(&self, pid: u32, parent: impl Fn(u32) -> Option<u32>) -> bool {
+        let lineage = std::iter::successors(Some(pid), |&pid| parent(pid));
         lineage.take(64).any(|pid| self.listeners.contains(&pid))
     }
 
     /// Returns the listeners and their descendants. A script that serves and also starts stormgauge
     /// has this process among those, so it is left out.
     fn processes(&self) -> impl Iterator<Item = u32> {
-        platform::processes().into_iter().filter(|&pid| pid != std::process::id() && self.owns(pid))
+        let parents = platform::parents();
+        let mut pids: Vec<_> = parents.keys().copied().collect();
+        pids.retain(|&pid| self.owns_by(pid, |pid| parents.get(&pid).copied()));
+        pids.into_iter().filter(|&pid| pid != std::process::id())
     }
 
-    /// Returns the CPU time that the server's processes have used, or `None` if they are not found.
+    /// Returns the CPU time that the server's processes have used, or `None` if it is not known.
     pub fn cpu_time(&self) -> Option<Duration> {
         self.processes().filter_map(platform::cpu_time_of).reduce(Duration::saturating_add)
     }

@@ -31,6 +31,16 @@ use linux as platform;
 #[cfg(not(target_os = "linux"))]
 use portable as platform;
 
+const IS_LINUX: bool = cfg!(target_os = "linux");
+
+/// How long the system holds the port of a closed connection.
+pub const TIME_WAIT: Duration = Duration::from_secs(if IS_LINUX { 60 } else { 30 });
+/// Whether a port that is bound, but not listened on, refuses connections. macOS leaves them
+/// unanswered.
+pub const BOUND_PORT_REFUSES: bool = IS_LINUX;
+/// Whether the system has the GPU drivers that stormgauge reads.
+pub const HAS_GPU_DRIVERS: bool = IS_LINUX;
+
 /// Returns an id that differs between runs whatever their seed. It keeps one run's prompts from
 /// hitting cache entries of another.
 pub fn unique_id() -> String {
@@ -41,7 +51,8 @@ pub fn unique_id() -> String {
 /// because Linux doubles the table on demand, and each doubling stalls a threaded process for about
 /// 10 ms.
 pub fn make_room_for_files() -> u64 {
-    let limit = rlimit::increase_nofile_limit(u64::MAX).unwrap_or(u64::MAX);
+    let raised = rlimit::increase_nofile_limit(u64::MAX).ok();
+    let limit = raised.or_else(open_file_limit).unwrap_or(u64::MAX);
     let _ = rustix::io::fcntl_dupfd_cloexec(std::io::stderr(), limit.min(1 << 16) as i32 - 1);
     limit
 }

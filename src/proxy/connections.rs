@@ -58,12 +58,14 @@ fn cannot_listen(address: SocketAddr, cause: &io::Error) -> Error {
         .help("choose a free port, or 0 for any")
 }
 
-/// Has the kernel refuse connections until then. The port stays bound, so that it is not given away.
+/// Has the kernel refuse connections until then. Where it can, the port stays bound, so that it
+/// is not given away.
 async fn refuse_until(listener: TcpListener, until: Instant) -> Result<TcpListener> {
     let address = listener.local_addr().map_err(|cause| Error::unstartable(&cause))?;
     drop(listener);
-    let socket = bind(address)?;
+    let held = os::BOUND_PORT_REFUSES.then(|| bind(address)).transpose()?;
     sleep_until(until.into()).await;
+    let socket = held.map_or_else(|| bind(address), Ok)?;
     socket.listen(BACKLOG).map_err(|cause| cannot_listen(address, &cause))
 }
 

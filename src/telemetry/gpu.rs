@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::amd::Amd;
 use super::driver::{Driver, Gauge};
 use super::nvidia::Nvidia;
-use crate::os::LocalServer;
+use crate::os::{self, LocalServer};
 use crate::record::{GpuInfo, GpuReading};
 
 /// A hung driver blocks its callers for ever, so a wait for it has a timeout.
@@ -39,6 +39,9 @@ impl Gpus {
     }
 
     fn load() -> Result<Self, String> {
+        if !os::HAS_GPU_DRIVERS {
+            return Err("stormgauge reads GPUs only on Linux".to_owned());
+        }
         let (driver, devices): (Arc<dyn Driver>, _) = match Nvidia::open() {
             Ok((nvidia, devices)) => (Arc::new(nvidia), devices),
             Err(why) => Amd::open(Path::new("/sys"))

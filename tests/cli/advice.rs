@@ -110,9 +110,8 @@ fn a_sweep_does_not_deny_a_heavier_load_that_passed() {
     assert_eq!(sandbox.json("f/found.json")["capacity"]["rate"], Value::Null);
 }
 
-/// Linux leaves a new connection unanswered while the listener's accept queue is full.
-#[cfg(target_os = "linux")]
 #[test]
+#[cfg_attr(not(target_os = "linux"), ignore = "it needs the silence of a full Linux accept queue")]
 fn a_connect_timeout_ends_and_retries_an_attempt_that_a_full_accept_queue_holds_up() {
     // The first attempt stops the server, and puts a listener that never accepts in its place.
     let (arrived, first_attempt) = mpsc::channel();

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use hdrhistogram::Histogram;
 
 use crate::http::timed::Sockets;
-use crate::os::{self, Alarm};
+use crate::os::{self, Alarm, TIME_WAIT};
 use crate::record::Effort;
 use crate::units::micros;
 
@@ -16,8 +16,6 @@ use crate::units::micros;
 /// number, so that it does not synchronise with an evenly paced load.
 const BEAT: Duration = Duration::from_micros(19_873);
 const WINDOW: Duration = Duration::from_secs(1);
-/// Linux holds the port of a closed connection for this long.
-const TIME_WAIT: Duration = Duration::from_secs(60);
 
 /// A beat that is later than this shows that its loop has stalled.
 const STALL: Duration = Duration::from_millis(5);
