@@ -60,13 +60,14 @@ need_system_tools() {
 }
 
 # The tests verify signatures with ssh-keygen, render reports with chromium, start shards with
-# mpirun, and shift the clock with faketime.
+# mpirun, shift the clock with faketime, and look up processes as on macOS, with ps and lsof.
 need_checkers() {
   command -v ssh-keygen >/dev/null || apt_install openssh-client
   command -v chromium >/dev/null || apt_install chromium
   command -v mpirun >/dev/null || apt_install openmpi-bin
   command -v faketime >/dev/null || apt_install faketime
   command -v ps >/dev/null || apt_install procps
+  command -v lsof >/dev/null || apt_install lsof
 }
 
 # make_venv REQUIREMENT... FOLDER
@@ -109,6 +110,18 @@ need_linters() {
   once shellcheck conda_install 'shellcheck ==0.11.0' ''
   once actionlint conda_install 'actionlint ==1.7.12' ''
   once python-linters make_venv ruff==0.17.8 mypy==2.5.0 py-rattler==0.30.0 check-jsonschema==0.40.0
+}
+
+need_wheel_tools() {
+  once wheel-tools make_venv maturin==1.17.3 uv==0.14.0
+}
+
+# rustup is not needed for these: conda-forge has a compiler and the matching library for macOS.
+need_macos_target() {
+  once rust-cross conda_install 'rust ==1.96.0' ''
+  once rust-std-macos conda_install 'rust-std-aarch64-apple-darwin ==1.96.0' ''
+  ln -sfn "$cache/rust-std-macos/lib/rustlib/aarch64-apple-darwin" "$cache/rust-cross/lib/rustlib/aarch64-apple-darwin"
+  once zigbuild make_venv cargo-zigbuild==0.24.1 ziglang==0.15.2
 }
 
 # fetch_model HASHES NAME REVISION FOLDER: fetches the files that ci/HASHES lists.
