@@ -85,6 +85,17 @@ impl Times {
         }
     }
 
+    /// Adds the times of `other`, as precisely as it has kept them.
+    pub fn absorb(&mut self, other: &Self) {
+        let (sum_us, max_us) = (self.sum_us + other.sum_us, self.max_us.max(other.max_us));
+        other.listed.iter().for_each(|&micros| self.add_many(micros, 1));
+        for bucket in other.histogram.iter().flat_map(Histogram::iter_recorded) {
+            self.add_many(bucket.value_iterated_to(), bucket.count_at_value());
+        }
+        self.interrupted_us.extend(&other.interrupted_us);
+        (self.sum_us, self.max_us) = (sum_us, max_us);
+    }
+
     /// Returns the time of this rank, from 1. A rank beyond the recorded times is unanswered.
     pub fn at_rank(&self, rank: u64) -> Latency {
         Ranking::of(self, 0).at(rank)

@@ -363,6 +363,7 @@ impl<'a> Evidence<'a> {
             step.timely =
                 is_timely.map(|is| step.timely.unwrap_or(0) + u64::from(is)).or(step.timely);
             step.ttft.add(figures.and_then(|figures| figures.ttft_us));
+            step.e2e.add(e2e_us);
             step.unanswered_streams +=
                 u64::from(figures.is_none() && workload.classes[class].streams);
         }

@@ -28,6 +28,7 @@ mod sources;
 mod spans;
 mod stats;
 mod storm;
+mod stretches;
 mod swaps;
 mod tallies;
 mod tested;
@@ -57,6 +58,7 @@ pub use recovery::{Aftermath, Milestones, Recovery, doubts as recovery_doubts};
 pub use samples::GpuFigures;
 pub use series::Step;
 pub use stats::Stats;
+pub use stretches::Stretch;
 pub use swaps::Swaps;
 pub use tallies::Slice;
 pub use tested::Tested;
@@ -238,6 +240,11 @@ impl Summary {
             Some(cold) if self.warm.calls == 0 => ("cold", cold),
             _ => ("warm", &self.warm),
         }
+    }
+
+    /// Says whether the run asks how the server comes through a surge or a fault.
+    pub fn is_storm(&self) -> bool {
+        self.recovery.is_some() || self.surge.is_some() || !self.faults.is_empty()
     }
 
     /// Returns the cold and the warm figures, leaving out either if it has no calls.

@@ -49,6 +49,8 @@ pub struct Step {
     #[serde(skip)]
     pub ttft: Times,
     #[serde(skip)]
+    pub e2e: Times,
+    #[serde(skip)]
     pub unanswered_streams: u64,
 }
 
@@ -105,8 +107,8 @@ impl Series {
         for step in &mut self.steps {
             let waiting = step.waiting_calls.unwrap_or(0.0) / repeats.max(1) as f64;
             step.waiting_calls = step.phase.is_some().then_some((waiting * 1e3).round() / 1e3);
-            let ttft = std::mem::take(&mut step.ttft);
-            step.ttft_p95_ms = ttft.with_unanswered(step.unanswered_streams).map(|all| all.p95);
+            step.ttft_p95_ms =
+                step.ttft.with_unanswered(step.unanswered_streams).map(|all| all.p95);
         }
         self
     }

@@ -1,15 +1,15 @@
 //! The run over time, as rows of bars for a terminal.
 
-use std::iter::{once, repeat};
+use std::iter::{once, repeat, repeat_n};
 
-use crate::analysis::{Step, Summary};
+use crate::analysis::{Step, Stretch, Summary};
 use crate::console::{excerpt, inert};
 use crate::units::figure;
 
 const BARS: [char; 8] = ['▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'];
 const LABEL: usize = 13;
 
-type Pick = fn(&Step) -> Option<f64>;
+type Pick = fn(Stretch) -> Option<f64>;
 
 /// Returns an empty string if there are under 20 warm calls, or one phase with no retry or fault.
 pub fn draw(summary: &Summary) -> String {
@@ -20,21 +20,21 @@ pub fn draw(summary: &Summary) -> String {
     {
         return String::new();
     }
-    let peak = |pick: Pick| steps.iter().filter_map(pick).reduce(f64::max);
-    let per_second = |count: f64| {
-        format!("peak {}/s", figure(count / series.step_s / summary.repeats.len() as f64))
-    };
-    let counts: [(&str, Pick); 4] = [
-        ("calls", |step| Some(step.calls as f64)),
-        ("attempts", |step| Some(step.storm.attempts as f64)),
-        ("executions", |step| Some(step.storm.executions? as f64)),
-        ("wasted", |step| Some(step.storm.wasted?.executions as f64)),
+    let repeats = summary.repeats.len();
+    let (pooled, each_step) = (series.pooled(repeats), series.each_step(repeats));
+    let peak = |pick: Pick| pooled.iter().copied().filter_map(pick).reduce(f64::max);
+    let rates: [(&str, Pick); 4] = [
+        ("calls", |part| part.per_second(|step| Some(step.calls))),
+        ("attempts", |part| part.per_second(|step| Some(step.storm.attempts))),
+        ("executions", |part| part.per_second(|step| step.storm.executions)),
+        ("wasted", |part| part.per_second(|step| Some(step.storm.wasted?.executions))),
     ];
     // The four rows share one scale, so that amplification shows as height.
-    let top = counts.iter().filter_map(|&(_, pick)| peak(pick)).fold(1.0, f64::max);
+    let top = rates.iter().filter_map(|&(_, pick)| peak(pick)).fold(0.0, f64::max);
     let mark = super::mark(summary.simulated);
+    let averaged = if pooled.len() < steps.len() { ", averaged where calls are few" } else { "" };
     let mut rows = vec![
-        format!("Over time, {} s a column{mark}", figure(series.step_s)),
+        format!("Over time, {} s a column{averaged}{mark}", figure(series.step_s)),
         format!("{:LABEL$}{}", "", phase_labels(steps)),
     ];
     if !summary.faults.is_empty() {
@@ -43,24 +43,24 @@ pub fn draw(summary: &Summary) -> String {
         let kinds: Vec<_> = summary.faults.iter().map(|fault| fault.kind.to_string()).collect();
         rows.push(format!("{:LABEL$}{marks}  {}", "fault", excerpt(&kinds.join(", "), 24)));
     }
-    let mut row = |label: &str, pick: Pick, top: f64, note: String| {
-        let bars: String = steps.iter().map(|step| bar(pick(step), top)).collect();
+    let mut row = |label: &str, stretches: &[Stretch], pick: Pick, top: f64, note: String| {
+        let columns = |&part: &Stretch| repeat_n(bar(pick(part), top), part.steps.len());
+        let bars: String = stretches.iter().flat_map(columns).collect();
         rows.push(format!("{label:LABEL$}{bars}  {note}"));
     };
-    let is_known = |pick: Pick| steps.first().and_then(pick).is_some();
-    for (label, pick) in counts.into_iter().filter(|&(_, pick)| is_known(pick)) {
-        row(label, pick, top, per_second(peak(pick).unwrap_or(0.0)));
+    for (label, pick) in rates {
+        if let Some(most) = peak(pick) {
+            row(label, &pooled, pick, top, format!("peak {}/s", figure(most)));
+        }
     }
-    let queue: Pick = |step| step.peak_server_queue;
+    let queue: Pick = |part| part.peak(|step| step.peak_server_queue);
     if let Some(longest) = peak(queue) {
-        row("server queue", queue, longest.max(1.0), format!("peak {longest}"));
+        row("server queue", &each_step, queue, longest.max(1.0), format!("peak {longest}"));
     }
-    let shares: [(&str, Pick); 2] = [
-        ("completed", |step| (step.calls > 0).then(|| step.completed as f64 / step.calls as f64)),
-        ("timely", |step| Some(step.timely? as f64 / step.with_deadline as f64)),
-    ];
+    let shares: [(&str, Pick); 2] =
+        [("completed", |part| part.completed_pct()), ("timely", |part| part.timely_pct())];
     for (label, pick) in shares.into_iter().filter(|&(_, pick)| peak(pick).is_some()) {
-        row(label, pick, 1.0, "0 to 100% of calls".to_owned());
+        row(label, &pooled, pick, 100.0, "0 to 100% of calls".to_owned());
     }
     rows.join("\n")
 }

@@ -4,8 +4,8 @@ use maud::{Markup, html};
 
 const HEIGHT: f64 = 112.0;
 const TALL: f64 = 260.0;
-/// This margin above the plot holds the marks of values that are off the scale.
-const TOP: f64 = 18.0;
+/// This is the height of a row of text above the plot.
+const ROW: f64 = 18.0;
 const AXIS: f64 = 20.0;
 
 pub type Place = (f64, f64);
@@ -18,12 +18,13 @@ pub struct Chart {
     pub x_ticks: Vec<(f64, String)>,
     pub y_ticks: Vec<(f64, String)>,
     pub bands: Vec<Band>,
-    /// Each fault has a start and an end.
-    pub faults: Vec<(f64, f64)>,
+    pub names: Vec<Name>,
     /// Each entry holds a start, an end, and the text shown on hovering between them.
     pub readings: Vec<(f64, f64, String)>,
     /// A chart that stands alone is drawn taller.
     pub is_tall: bool,
+    /// The names of bands and the marks of values off the scale each get a row above the plot.
+    pub has_second_row: bool,
 }
 
 pub struct Line {
@@ -37,8 +38,16 @@ pub struct Line {
 pub struct Band {
     pub from: f64,
     pub to: f64,
-    pub label: String,
-    pub is_shaded: bool,
+    /// This is the CSS class of its shading. A band with none has a line at its start.
+    pub shade: Option<&'static str>,
+}
+
+/// The name of a band, centred above the plot.
+pub struct Name {
+    pub at: f64,
+    pub text: String,
+    pub is_bold: bool,
+    pub needs_wide_chart: bool,
 }
 
 /// A scale turns values into positions from 0 to 1.
@@ -85,6 +94,15 @@ impl Scale {
     }
 }
 
+/// Aligns a text so that it stays within the chart.
+fn anchor(x: f64) -> &'static str {
+    match x {
+        ..0.02 => "start",
+        _ if x > 0.97 => "end",
+        _ => "middle",
+    }
+}
+
 fn percent(position: f64) -> String {
     format!("{:.2}%", position * 100.0)
 }
@@ -106,46 +124,39 @@ impl Line {
 impl Chart {
     pub fn draw(&self) -> Markup {
         let plot = if self.is_tall { TALL } else { HEIGHT };
-        let y = |height: f64| format!("{:.1}", TOP + (1.0 - height) * plot);
-        let anchor = |x: f64| match x {
-            ..0.02 => "start",
-            _ if x > 0.97 => "end",
-            _ => "middle",
-        };
+        let top = if self.has_second_row { 2.0 * ROW } else { ROW };
+        let stagger = if self.has_second_row { 0.0 } else { 5.0 };
+        let y = |height: f64| format!("{:.1}", top + (1.0 - height) * plot);
         html! {
-            div.plot { svg role="img" aria-label=(self.description) width="100%" height=(TOP + plot + AXIS) {
+            div.plot { svg role="img" aria-label=(self.description) width="100%" height=(top + plot + AXIS) {
                 @for band in &self.bands {
-                    @if band.is_shaded {
-                        rect.surge x=(percent(band.from)) width=(percent(band.to - band.from)) y="0" height=(TOP + plot) {}
+                    @if let Some(shade) = band.shade {
+                        rect class=(shade) x=(percent(band.from)) width=(percent(band.to - band.from)) y="0" height=(top + plot) {}
                     } @else if band.from > 0.0 {
                         line.grid x1=(percent(band.from)) x2=(percent(band.from)) y1="0" y2=(y(0.0)) {}
                     }
-                    // A nested `svg` element clips a name that is wider than its phase.
-                    @if !band.label.is_empty() {
-                        svg x=(percent(band.from)) width=(percent(band.to - band.from)) height=(TOP) { text x="3" y="12" { (band.label) } }
-                    }
                 }
-                @for (from, to) in &self.faults {
-                    rect.fault x=(percent(*from)) width=(percent(to - from)) y=(TOP) height=(plot) {}
+                @for name in &self.names {
+                    text.named[name.is_bold].crowded[name.needs_wide_chart] x=(percent(name.at)) y="12" text-anchor="middle" { (name.text) }
                 }
                 @for (height, label) in &self.y_ticks {
                     line.grid x1="0" x2="100%" y1=(y(*height)) y2=(y(*height)) {}
                     text x="-6" y=(y(*height)) dy="4" text-anchor="end" { (label) }
                 }
                 @for (x, label) in &self.x_ticks {
-                    line.tick x1=(percent(*x)) x2=(percent(*x)) y1=(y(0.0)) y2=(TOP + plot + 4.0) {}
-                    text x=(percent(*x)) y=(TOP + plot + 16.0) text-anchor=(anchor(*x)) { (label) }
+                    line.tick x1=(percent(*x)) x2=(percent(*x)) y1=(y(0.0)) y2=(top + plot + 4.0) {}
+                    text x=(percent(*x)) y=(top + plot + 16.0) text-anchor=(anchor(*x)) { (label) }
                 }
-                svg.lines y=(TOP) width="100%" height=(plot) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
+                svg.lines y=(top) width="100%" height=(plot) viewBox="0 0 1000 1000" preserveAspectRatio="none" {
                     @for line in &self.lines { path class=(line.class) d=(line.path()) {} }
                 }
                 @for (row, line) in (0..).zip(&self.lines) {
                     @for (x, _) in line.points.iter().filter(|(_, height)| height.is_some_and(f64::is_infinite)) {
-                        text class={ "off " (line.class) } x=(percent(*x)) y=(TOP - 3.0 - 5.0 * f64::from(row % 3)) text-anchor="middle" { "×" }
+                        text class={ "off " (line.class) } x=(percent(*x)) y=(top - 3.0 - stagger * f64::from(row % 3)) text-anchor="middle" { "×" }
                     }
                 }
                 @for (from, to, words) in &self.readings {
-                    rect.reading x=(percent(*from)) width=(percent(to - from)) height=(TOP + plot) { title { (words) } }
+                    rect.reading x=(percent(*from)) width=(percent(to - from)) height=(top + plot) { title { (words) } }
                 }
             } }
         }

@@ -3,16 +3,19 @@
 
 use maud::{Markup, html};
 
-use super::chart::{Band, Chart, Line, Scale, legend, round};
+use super::chart::{Band, Chart, Line, Name, Scale, legend, round};
 use super::{Arm, any_simulated};
-use crate::analysis::{FaultSummary, Step, Summary};
+use crate::analysis::{FaultSummary, Latency, Step, Stretch, Summary};
+use crate::console::excerpt;
 use crate::render::mark;
 use crate::units::{figure, time_ms};
 
+const LOAD: &str = "Calls and requests per second";
 const NARROWEST_FAULT: f64 = 0.005;
+/// About this many letters fit across a chart on a phone, and across one that the style calls wide.
+const LETTERS_ACROSS: [f64; 2] = [44.0, 70.0];
 
-/// Reads a value from a step. The second argument is the step's seconds, summed over all repeats.
-type Pick = fn(&Step, f64) -> Option<f64>;
+type Pick = fn(Stretch) -> Option<f64>;
 
 struct Panel {
     title: &'static str,
@@ -20,65 +23,77 @@ struct Panel {
     lines: &'static [(&'static str, &'static str, Pick)],
     show: fn(f64) -> String,
     is_log: bool,
+    /// A figure of calls is pooled where calls are few. A level, such as a queue's depth, never is.
+    is_of_calls: bool,
     /// This key of the summary's `sources` gives the reason when there is nothing to draw.
     source: &'static str,
 }
 
 const PANELS: [Panel; 5] = [
     Panel {
-        title: "Load, a second",
+        title: "Calls that completed, by when they arrived",
         lines: &[
-            ("calls", "c0", |step, seconds| Some(step.calls as f64 / seconds)),
-            ("attempts", "c1 dashed", |step, seconds| Some(step.storm.attempts as f64 / seconds)),
-            ("executions", "c2 wide", |step, seconds| {
-                Some(step.storm.executions? as f64 / seconds)
+            ("within the deadline", "c0", |part| part.timely_pct()),
+            ("completed", "c2 wide", |part| part.completed_pct()),
+        ],
+        show: |percent| format!("{}%", percent.floor()),
+        is_log: false,
+        is_of_calls: true,
+        source: "",
+    },
+    Panel {
+        title: LOAD,
+        lines: &[
+            ("new calls", "c0", |part| part.per_second(|step| Some(step.calls))),
+            ("attempts", "c1 dashed", |part| part.per_second(|step| Some(step.storm.attempts))),
+            ("requests to the server", "c2 wide", |part| {
+                part.per_second(|step| step.storm.executions)
             }),
         ],
         show: figure,
         is_log: false,
+        is_of_calls: true,
         source: "",
     },
     Panel {
         title: "Queue depth",
         lines: &[
-            ("calls with no first token yet, mean", "c0", |step, _| step.waiting_calls),
-            ("the server's queue, peak", "c1 dashed", |step, _| step.peak_server_queue),
+            ("calls with no first token yet, mean", "c0", |part| {
+                part.peak(|step| step.waiting_calls)
+            }),
+            ("the server's queue, peak", "c1 dashed", |part| {
+                part.peak(|step| step.peak_server_queue)
+            }),
         ],
         show: figure,
         is_log: false,
+        is_of_calls: false,
         source: "",
     },
     Panel {
-        title: "p95 TTFT by arrival, log scale; × is unanswered",
-        lines: &[("p95 TTFT", "c0", |step, _| {
-            step.ttft_p95_ms.map(|p95| p95.ms().unwrap_or(f64::INFINITY))
-        })],
+        title: "p95 latency on a log scale; × means that over 5% got no answer",
+        lines: &[
+            ("first token (TTFT)", "c0", |part| part.ttft_p95().map(endless_if_unanswered)),
+            ("end to end", "c2 wide", |part| part.e2e_p95().map(endless_if_unanswered)),
+        ],
         show: time_ms,
         is_log: true,
-        source: "ttft_ms",
-    },
-    Panel {
-        title: "Share of calls, by arrival",
-        lines: &[
-            ("timely", "c0", |step, _| {
-                Some(step.timely? as f64 * 100.0 / step.with_deadline as f64)
-            }),
-            ("completed", "c2 wide", |step, _| {
-                (step.calls > 0).then(|| step.completed as f64 * 100.0 / step.calls as f64)
-            }),
-        ],
-        show: |percent| format!("{percent:.0}%"),
-        is_log: false,
+        is_of_calls: true,
         source: "",
     },
     Panel {
         title: "GPU memory",
-        lines: &[("peak", "c0", |step, _| step.peak_gpu_memory_mib.map(|mib| mib / 1024.0))],
+        lines: &[("peak", "c0", |part| Some(part.peak(|step| step.peak_gpu_memory_mib)? / 1024.0))],
         show: |gib| format!("{} GiB", figure(gib)),
         is_log: false,
+        is_of_calls: false,
         source: "gpu_memory",
     },
 ];
+
+fn endless_if_unanswered(latency: Latency) -> f64 {
+    latency.ms().unwrap_or(f64::INFINITY)
+}
 
 pub fn draw(arms: &[Arm]) -> Markup {
     let length =
@@ -87,76 +102,99 @@ pub fn draw(arms: &[Arm]) -> Markup {
     if arms.iter().all(|arm| arm.summary.warm.calls == 0) || length_s == 0.0 {
         return html! { p.quiet { "No warm call was recorded." } };
     }
-    html! { @for panel in &PANELS { (panel.draw(arms, length_s)) } }
-}
-
-fn values(summary: &Summary, pick: Pick) -> impl Iterator<Item = Option<f64>> {
-    let seconds = summary.timeline.step_s * summary.repeats.len().max(1) as f64;
-    summary.timeline.during_phases().iter().map(move |step| pick(step, seconds))
+    let is_pooled =
+        |arm: &Arm| PANELS[0].stretches(arm.summary).iter().any(|part| part.steps.len() > 1);
+    html! {
+        @for panel in &PANELS { (panel.draw(arms, length_s)) }
+        @if arms.iter().any(is_pooled) {
+            p.quiet { "Where calls are few, a flat step of a line stands for all the calls of that time." }
+        }
+    }
 }
 
 impl Panel {
+    fn stretches<'a>(&self, summary: &'a Summary) -> Vec<Stretch<'a>> {
+        let (series, repeats) = (&summary.timeline, summary.repeats.len());
+        if self.is_of_calls { series.pooled(repeats) } else { series.each_step(repeats) }
+    }
+
     fn draw(&self, arms: &[Arm], length_s: f64) -> Markup {
         let of_line =
-            |pick: Pick| arms.iter().flat_map(move |arm| values(arm.summary, pick)).flatten();
-        let lines: Vec<_> =
-            self.lines.iter().filter(|(.., pick)| of_line(*pick).next().is_some()).collect();
+            |pick: Pick| arms.iter().flat_map(|arm| self.stretches(arm.summary)).filter_map(pick);
+        // With no retry or refusal, the lines of the load would lie on top of each other.
+        let is_plain = self.title == LOAD
+            && arms.iter().all(|Arm { summary: Summary { warm, .. }, .. }| {
+                warm.storm.attempts == warm.calls && warm.storm.executions == Some(warm.calls)
+            });
+        let lines: Vec<_> = self
+            .lines
+            .iter()
+            .take(if is_plain { 1 } else { usize::MAX })
+            .filter(|(.., pick)| of_line(*pick).next().is_some())
+            .collect();
         if lines.is_empty() {
             let why = arms[0].summary.sources.get(self.source).map_or("unknown", String::as_str);
-            return html! { p.quiet { (self.title.split(" by ").next().unwrap_or_default()) " is " (why) "." } };
+            return html! { p.quiet { (self.title) " is " (why) "." } };
         }
         let all = lines.iter().flat_map(|(.., pick)| of_line(*pick));
         let scale =
             if self.is_log { Scale::log(all) } else { Scale::linear(all.fold(0.0, f64::max)) };
         let chart = |Arm { summary, name, .. }: &Arm| {
-            let step = summary.timeline.step_s / length_s;
+            let stretches = self.stretches(summary);
+            let across = |steps: &[Step]| span_s(steps, summary).map(|at_s| at_s / length_s);
             let line = |&&(_, class, pick): &&(&str, &str, Pick)| {
-                let heights =
-                    values(summary, pick).map(|value| value.map(|value| scale.height(value)));
-                let middles = (0..).map(|index| (f64::from(index) + 0.5) * step);
-                Line { class: class.to_owned(), points: middles.zip(heights).collect() }
-            };
-            let reading = |&Step { at_s, .. }: &Step| {
-                (at_s / length_s, at_s / length_s + step, format!("{} s", figure(at_s)))
-            };
-            let mut readings: Vec<_> =
-                summary.timeline.during_phases().iter().map(reading).collect();
-            for (name, _, pick) in &lines {
-                for ((.., words), value) in readings.iter_mut().zip(values(summary, *pick)) {
-                    let shown = value.map(|value| {
-                        if value.is_finite() { (self.show)(value) } else { "unanswered".to_owned() }
-                    });
-                    words.extend(shown.map(|shown| format!("\n{name}: {shown}")));
+                let points = |&part: &Stretch| {
+                    let ([from, to], height) =
+                        (across(part.steps), pick(part).map(|it| scale.height(it)));
+                    match height {
+                        Some(level) if self.is_of_calls && level.is_finite() => {
+                            vec![(from, height), (to, height)]
+                        }
+                        // A level holds from one sample to the next, so a step with none is no gap.
+                        None if !self.is_of_calls => Vec::new(),
+                        _ => vec![(from.midpoint(to), height)],
+                    }
+                };
+                Line {
+                    class: class.to_owned(),
+                    points: stretches.iter().flat_map(points).collect(),
                 }
-            }
+            };
+            let reading = |&part: &Stretch| {
+                let value = |&&(name, _, pick): &&(&str, &str, Pick)| {
+                    let value = pick(part)?;
+                    let shown =
+                        if value.is_finite() { (self.show)(value) } else { "unanswered".into() };
+                    Some(format!("\n{name}: {shown}"))
+                };
+                let ([from, to], [from_s, to_s]) =
+                    (across(part.steps), span_s(part.steps, summary).map(figure));
+                (
+                    from,
+                    to,
+                    format!(
+                        "{from_s} to {to_s} s{}",
+                        lines.iter().filter_map(value).collect::<String>()
+                    ),
+                )
+            };
+            let bands = bands(summary, length_s);
             Chart {
                 is_tall: false,
+                has_second_row: self.is_log,
                 description: format!("{} over time, in {name}", self.title),
                 lines: lines.iter().rev().map(line).collect(),
                 x_ticks: time_ticks(length_s),
                 y_ticks: scale.ticks(self.show),
-                bands: phases(summary, length_s, !self.is_log),
-                faults: summary.faults.iter().map(|fault| extent(fault, length_s)).collect(),
-                readings,
+                names: names(&bands),
+                bands: bands.into_iter().map(|(band, _)| band).collect(),
+                readings: stretches.iter().map(reading).collect(),
             }
         };
-        // The legend names the faults in the order of their bands.
-        let mut faults = Vec::new();
-        for noun in arms.iter().flat_map(|arm| &arm.summary.faults).map(|fault| fault.kind.noun()) {
-            if !faults.contains(&noun) {
-                faults.push(noun);
-            }
-        }
         html! { figure {
             figcaption {
                 b { (self.title) (mark(any_simulated(arms))) }
-                @if self.title == PANELS[0].title && let Some(surge) = &arms[0].summary.surge {
-                    span.legend { span { i.shade {} "phase " (surge) } }
-                }
-                @if self.title == PANELS[0].title && !faults.is_empty() {
-                    span.legend { span { i.shade.fault {} (faults.join(", ")) } }
-                }
-                @if self.lines.len() > 1 { (legend(lines.iter().map(|&&(name, class, _)| (class.to_owned(), name.to_owned())))) }
+                @if self.lines.len() > 1 && !is_plain { (legend(lines.iter().map(|&&(name, class, _)| (class.to_owned(), name.to_owned())))) }
             }
             div.arms { @for arm in arms { div {
                 @if arms.len() > 1 { p.arm { (arm.name) } }
@@ -166,30 +204,49 @@ impl Panel {
     }
 }
 
-/// Returns where a fault starts and ends on the time axis. A fault of no length stays visible.
-fn extent(fault: &FaultSummary, length_s: f64) -> (f64, f64) {
-    let from = (fault.at_s / length_s).min(1.0 - NARROWEST_FAULT);
-    (from, (from + (fault.lasted_s / length_s).max(NARROWEST_FAULT)).min(1.0))
+fn span_s(steps: &[Step], summary: &Summary) -> [f64; 2] {
+    [steps[0].at_s, steps[steps.len() - 1].at_s + summary.timeline.step_s]
 }
 
-fn phases(summary: &Summary, length_s: f64, are_named: bool) -> Vec<Band> {
-    let surge = summary.surge.as_ref();
-    // About 40 letters fit across a chart on a phone. The legend still names the shaded phase.
-    let fits = |name: &str, steps: &[Step]| {
-        name.chars().count() as f64
-            <= steps.len() as f64 * summary.timeline.step_s / length_s * 40.0
+/// Returns the phases and then the faults, each with its name.
+fn bands(summary: &Summary, length_s: f64) -> Vec<(Band, String)> {
+    let phase = |steps: &[Step]| {
+        let ([from, to], name) =
+            (span_s(steps, summary).map(|at_s| at_s / length_s), &steps[0].phase);
+        let label = name.as_deref().filter(|_| summary.phases.len() > 1).unwrap_or_default();
+        let shade = (name.is_some() && *name == summary.surge).then_some("surge");
+        (Band { from, to, shade }, excerpt(label, 24))
     };
-    let band = |steps: &[Step]| Band {
-        from: steps[0].at_s / length_s,
-        to: (steps[steps.len() - 1].at_s + summary.timeline.step_s) / length_s,
-        label: steps[0]
-            .phase
-            .clone()
-            .filter(|name| are_named && summary.phases.len() > 1 && fits(name, steps))
-            .unwrap_or_default(),
-        is_shaded: surge.is_some() && steps[0].phase.as_ref() == surge,
+    let fault = |fault: &FaultSummary| {
+        // A fault of no length stays visible.
+        let from = (fault.at_s / length_s).min(1.0 - NARROWEST_FAULT);
+        let to = (from + (fault.lasted_s / length_s).max(NARROWEST_FAULT)).min(1.0);
+        (Band { from, to, shade: Some("fault") }, fault.kind.noun().to_owned())
     };
-    summary.timeline.during_phases().chunk_by(|a, b| a.phase == b.phase).map(band).collect()
+    let phases = summary.timeline.during_phases().chunk_by(|a, b| a.phase == b.phase).map(phase);
+    phases.chain(summary.faults.iter().map(fault)).collect()
+}
+
+/// Places as many names as fit: those of faults first, then the surge's, then the other phases'.
+fn names(bands: &[(Band, String)]) -> Vec<Name> {
+    let mut left: Vec<_> = bands.iter().filter(|(_, text)| !text.is_empty()).collect();
+    left.sort_by_key(|(band, _)| (band.shade != Some("fault"), band.shade.is_none()));
+    let mut placed: Vec<Name> = Vec::new();
+    for (letters, needs_wide_chart) in LETTERS_ACROSS.into_iter().zip([false, true]) {
+        let reach = |text: &str| (text.chars().count() + 1) as f64 / letters / 2.0;
+        left.retain(|(band, text)| {
+            let is_free = |at: &f64| {
+                placed.iter().all(|other| (at - other.at).abs() >= reach(text) + reach(&other.text))
+            };
+            let places = [0.5, 0.25, 0.75].map(|part| band.from + part * (band.to - band.from));
+            // A name may reach into the margin on the left, but the page ends on the right.
+            let at = places.into_iter().map(|at| at.min(1.0 - reach(text))).find(is_free);
+            let is_bold = band.shade.is_some();
+            placed.extend(at.map(|at| Name { at, text: text.clone(), is_bold, needs_wide_chart }));
+            at.is_none()
+        });
+    }
+    placed
 }
 
 fn time_ticks(length_s: f64) -> Vec<(f64, String)> {
