@@ -110,7 +110,7 @@ pub fn bottleneck(summary: &Summary) -> Option<String> {
     let signs: Vec<_> = signs.into_iter().flatten().collect();
     (!signs.is_empty()).then(|| {
         format!(
-            "the generator was a bottleneck, so the figures are not the server's alone: {}; give \
+            "the load generator was a bottleneck, so the figures are not the server's alone: {}; give \
              it cores of its own, or spread the load with --shard",
             signs.join(", and ")
         )
@@ -124,7 +124,7 @@ pub fn late_reads(summary: &Summary) -> Option<String> {
         (summary.generator.as_ref()?.late_first_tokens?, summary.headline().1.calls);
     (late > 0 && late >= calls / 100).then(|| {
         format!(
-            "the generator stalled, and read the first token of {} together with later tokens, so \
+            "the load generator stalled, and read the first token of {} together with later tokens, so \
              their TTFT may be too long and their decode time too short; give stormgauge a core of \
              its own",
             counted(late, "answer")
@@ -141,7 +141,7 @@ pub fn crowding(summary: &Summary) -> Option<String> {
     uses.into_iter().find_map(|(used, limit, what, setting)| {
         let limit = limit.filter(|&limit| used as f64 > limit as f64 * CROWDED_SHARE)?;
         Some(format!(
-            "the generator held up to {} of its {} {what}, and a run that needs more stops; raise {setting}",
+            "the load generator held up to {} of its {} {what}, and a run that needs more stops; raise {setting}",
             count(used),
             count(limit)
         ))

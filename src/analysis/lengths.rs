@@ -127,7 +127,7 @@ impl<'a> Shorter<'a> {
             Some(format!("its {whose}answers average {short} tokens against the baseline's {long}"))
         });
         found.words = of_class.unwrap_or_else(|| {
-            format!("the baseline said more than it did in {}", counted(shorter as u64, "answer"))
+            format!("it gave {} shorter than the baseline's", counted(shorter as u64, "answer"))
         });
         (shorter > 0).then_some(found)
     }

@@ -66,8 +66,8 @@ pub fn below_capacity(summary: &Summary, evidence: &Evidence) -> Option<String> 
         && !summary.timeline.had_backlog()
         && stats.timely.is_none_or(|timely| timely * 100 >= stats.with_deadline * 95);
     (is_paced && kept_up && stats.answered() * 100 >= stats.calls * 99).then(|| {
-        "the server kept up over the run as a whole, so calls per hour only echo the offered load \
-         and are not its capacity"
+        "the server kept up over the run as a whole, so calls per hour show the load that was sent, \
+         and not the most that the server can do"
             .to_owned()
     })
 }

@@ -207,7 +207,7 @@ fn of_whole_run(figure: Figure, summary: &Summary, recovery: Option<&Recovery>) 
         let load_ms = summary.cold_start.as_ref().and_then(|cold| cold.load_ms);
         load_ms.ok_or("no cold repeat loaded the model")?
     } else {
-        let needs = "recovery takes a deadline, and either a lighter phase after the heaviest or a fault under a steady load";
+        let needs = "a verdict on recovery needs a deadline, and either a lighter phase after the heaviest or a fault under a steady load";
         let Recovery { recovered, after_s, why, .. } = recovery.ok_or(needs)?;
         let recovered = recovered.ok_or_else(|| why.clone().unwrap_or_default())?;
         match figure {

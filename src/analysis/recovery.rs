@@ -39,6 +39,9 @@ pub struct Recovery {
     pub after_s: Option<f64>,
     /// Why `recovered` is null.
     pub why: Option<String>,
+    /// It is undecided because too many calls were late, and not for a lack of calls.
+    #[serde(skip)]
+    pub fell_short: bool,
 }
 
 /// The times in one repeat that its verdict depends on.
@@ -172,7 +175,7 @@ impl Recovery {
         let calls: usize = last_quarters.iter().map(|&(_, calls)| calls).sum();
         if calls < FEWEST_JUDGED_CALLS {
             return Self::undecided(format!(
-                "it takes {FEWEST_JUDGED_CALLS} calls in the last quarter of {stretch}, and there were {calls}; {cure}"
+                "a verdict needs {FEWEST_JUDGED_CALLS} calls in the last quarter of {stretch}, and there were only {calls}; {cure}"
             ));
         }
         if last_quarters.iter().all(|&(timely, calls)| calls > 0 && timely * 100 >= calls * 95) {
@@ -184,11 +187,14 @@ impl Recovery {
         }
         let shares: Vec<_> =
             last_quarters.iter().map(|(timely, calls)| format!("{timely} of {calls}")).collect();
-        Self::undecided(format!(
-            "in the last quarter of {stretch} {} calls were timely: not 95% in every repeat, \
-             nor under half in every one",
-            shares.join(", ")
-        ))
+        let why = format!(
+            "the calls that met the deadline in the last quarter of {stretch} were {}{}. A recovery \
+             needs 95% in every repeat, and a collapse under half in every repeat",
+            shares.join(", "),
+            if shares.len() > 1 { ", repeat by repeat" } else { "" }
+        );
+        let fell_short = last_quarters.iter().any(|&(timely, calls)| timely * 100 < calls * 95);
+        Self { fell_short, ..Self::undecided(why) }
     }
 }
 

@@ -24,7 +24,7 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
 
     let unstreamed = "the answers were not streamed";
     let no_rate = match stats.output_tokens {
-        Some(_) => "no answer had two tokens that came apart in time",
+        Some(_) => "no answer had two tokens that arrived at different times",
         None => uncounted,
     };
     let decode = if stats.ttft_ms.is_some() { MEASURED } else { SERVER };
@@ -93,9 +93,11 @@ pub fn of(summary: &Summary, evidence: &Evidence) -> BTreeMap<&'static str, Stri
     };
     let uncounted = match evidence.run.workload.server.recording {
         Some(_) => "the recording saw no request of some repeat",
-        None => "the load went through a proxy; have them counted behind it with server.recording",
+        None => {
+            "the load went through a proxy, which may have retried; set server.recording to count the requests behind it"
+        }
     };
-    let proxied = "the load went through a proxy; a recording behind it has them";
+    let proxied = "the load went through a proxy; see the report of a recording behind it";
     let others = [
         ("executions", stats.storm.executions.is_some(), MEASURED, uncounted),
         ("wasted", stats.storm.wasted.is_some(), MEASURED, proxied),

@@ -9,7 +9,12 @@ use crate::units::{count, counted, figure, seconds, share, time_ms};
 
 pub fn of(summary: &Summary, evidence: &Evidence) -> String {
     let mut figures = figures(summary, evidence);
-    let recovery = summary.recovery.as_ref().and_then(|recovery| recovery.words());
+    let recovery = summary.recovery.as_ref().map(|recovery| match recovery.words() {
+        Some(words) => format!("the server {words}"),
+        None => {
+            format!("it is undecided whether the server recovered from the {}", recovery.trigger)
+        }
+    });
     if let Some(quality) = summary.headline().1.quality.as_ref().filter(|all| all.checked > 0) {
         let passed = share(quality.passed, quality.checked);
         figures += &format!("; {passed} of the checked answers passed");
@@ -55,7 +60,7 @@ fn range(PredictedRange { fastest, slowest }: &PredictedRange) -> String {
         _ if fastest.e2e_p95_ms.is_none() => return String::new(),
         _ => format!("p95 end to end is {} to {}", p95(fastest), p95(slowest)),
     };
-    format!("; within the fit's range, {words}")
+    format!("; allowing for the error of the fit, {words}")
 }
 
 /// A recording that has not ended may lack calls that are open or have failed. Its shares would then
@@ -78,14 +83,14 @@ fn unrecorded_requests(summary: &Summary, evidence: &Evidence) -> Option<String>
 fn retrying(clients: &[Client]) -> String {
     let retries = |client: &Client| client.attempts.saturating_sub(client.calls);
     let all = counted(clients.len() as u64, "client");
+    let first = &clients[0];
+    let made =
+        format!("made {} for {}", counted(first.attempts, "attempt"), counted(first.calls, "call"));
     match clients.iter().filter(|client| retries(client) > 0).count() {
         0 => format!("no retry was seen from {all}"),
-        some => format!(
-            "{some} of {all} retried, most of all {}, with {} for {}",
-            clients[0].name,
-            counted(clients[0].attempts, "attempt"),
-            counted(clients[0].calls, "call")
-        ),
+        1 if clients.len() == 1 => format!("the client \"{}\" retried, and {made}", first.name),
+        1 => format!("1 of {all} retried: \"{}\" {made}", first.name),
+        some => format!("{some} of {all} retried; \"{}\" retried most, and {made}", first.name),
     }
 }
 
@@ -139,7 +144,7 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     match ttft.or(stats.e2e_all_ms.map(|all| ("end to end", all.p95))) {
         Some((name, p95 @ Latency::Ms(_))) => format!("{answered}, with p95 {name} {p95}"),
         _ if stats.timely.is_some() => format!(
-            "{answered}, and {} of all got no answer",
+            "{answered}, and {} of all calls got no answer",
             share(stats.calls - stats.completed, stats.calls)
         ),
         _ => answered,
@@ -204,5 +209,6 @@ pub fn incomplete(summary: &Summary, evidence: &Evidence) -> Option<String> {
         _ => "",
     };
     let cause = why_incomplete(evidence);
-    (!summary.complete).then(|| format!("{cause}: {whole} of {planned} repeats are whole{bias}"))
+    (!summary.complete)
+        .then(|| format!("{cause}: {whole} of {planned} repeats ran to their end{bias}"))
 }

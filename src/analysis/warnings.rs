@@ -64,7 +64,7 @@ fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
         });
         (p99 > (typical / 10.0).max(TOLERATED_DELAY_MS) || max > 100.0).then(|| {
             format!(
-                "the generator sent {state} calls late (p99 {}, at worst {}){}; the delay is part \
+                "the load generator sent {state} calls late (p99 {}, at worst {}){}; the delay is part \
                  of their latency, so give stormgauge a core of its own",
                 lag.p99,
                 lag.max,
@@ -78,8 +78,8 @@ fn generator_lag(summary: &Summary, _: &Evidence) -> Option<String> {
 fn load_off_plan(_: &Summary, evidence: &Evidence) -> Option<String> {
     let phases = Some(evidence.off_plan()).filter(|phases| !phases.is_empty())?.join("; ");
     Some(format!(
-        "{phases}; make each phase long beside a conversation, and give it many tasks. A failed turn \
-         also ends its conversation"
+        "{phases}; make each phase much longer than one conversation, and start many conversations \
+         in it. A failed turn also lowers the load, as it ends its conversation"
     ))
 }
 
@@ -96,8 +96,8 @@ fn hidden_retries(summary: &Summary, evidence: &Evidence) -> Option<String> {
 
 fn joined_by_time(_: &Summary, evidence: &Evidence) -> Option<String> {
     evidence.joined.values().any(Option::is_some).then(|| {
-        "the proxy does not pass X-Request-Id on, so all that the recording saw during a repeat is \
-         counted, other clients' requests too"
+        "the proxy does not pass X-Request-Id on, so every request that the recording saw during \
+         a repeat is counted, including those of other clients"
             .to_owned()
     })
 }
@@ -112,19 +112,19 @@ fn policy_idle(summary: &Summary, evidence: &Evidence) -> Option<String> {
     let any_of =
         needed.iter().find(|any_of| any_of.iter().all(|gauge| unknown(gauge).is_some()))?;
     let (gauges, why) = (any_of.join(" or "), unknown(&any_of[0])?);
-    Some(format!("a part of the gateway never acted: it steers by {gauges}, which is {why}"))
+    Some(format!("a part of the gateway never acted: it depends on {gauges}, which is {why}"))
 }
 
 fn policy_signal(summary: &Summary, evidence: &Evidence) -> Option<String> {
     let why = unknown_source(summary, "queue_wait_ms")?;
     let steers = evidence.run.policy.gateway.as_ref()?.steers_by_queue_wait();
-    steers.then(|| format!("AIMD steered by the time to the first output, as queue wait is {why}"))
+    steers.then(|| format!("the gateway's adaptive limit (aimd) went by the time to the first output, because queue wait is {why}"))
 }
 
 fn unfinished(_: &Summary, evidence: &Evidence) -> Option<String> {
     let (youngest, oldest) = evidence.oddities.unfinished_ages_us?;
     Some(format!(
-        "the run stopped waiting with {} still open, aged {} to {}; they count as unanswered",
+        "the run ended with {} still open, after waits of {} to {}; they count as unanswered",
         counted(evidence.oddities.unfinished, "call"),
         time_ms(millis(youngest)),
         time_ms(millis(oldest))
@@ -163,8 +163,8 @@ fn prompt_cache(summary: &Summary, evidence: &Evidence) -> Option<String> {
             "; the cold repeat bypassed the cache, so the first warm one may have found it empty";
     }
     if summary.capacity.is_some_and(|capacity| capacity.on_cache_hits) {
-        caveats += "; capacity is that of cache hits, so each prompt's first use loads the server \
-                    more than its share says";
+        caveats += "; capacity was measured on cached prompts, so a prompt's first use loads the \
+                    server more than planned";
     }
     Some(format!(
         "{cause}, and {seen}{caveats}; set reuse = \"fresh\" to give each call a unique prefix"
@@ -291,8 +291,8 @@ fn unknown_output(_: &Summary, evidence: &Evidence) -> Option<String> {
 fn no_usage(summary: &Summary, _: &Evidence) -> Option<String> {
     let (_, stats) = summary.headline();
     stats.no_output_why.map_or(stats.output_tokens, |_| stats.prompt_tokens).is_none().then(|| {
-        "the server did not report usage for every answer, so token counts are unknown; chunks \
-         are not tokens, and are not counted in their place"
+        "the server did not report usage for every answer, so token counts are unknown; \
+         stormgauge does not guess them from the number of chunks"
             .to_owned()
     })
 }
@@ -301,7 +301,7 @@ fn few_calls(summary: &Summary, _: &Evidence) -> Option<String> {
     let (state, stats) = summary.headline();
     (1..100).contains(&stats.calls).then(|| {
         format!(
-            "with {}, under 5 lie beyond p95, so it is unsteady; it takes 100 or more",
+            "the run has only {}, so its p95 rests on fewer than 5 of them and will vary from run to run; send 100 or more",
             counted(stats.calls, &format!("{state} call"))
         )
     })

@@ -200,7 +200,7 @@ fn pinned(name: &'static str, watched: &[&str], then: &Pin, now: &Pin) -> Trigge
         match (before.value(), now.get(&field)) {
             (_, None) if let (Some(label), _) = split_label(&field) => trigger
                 .skip(format!("{} was not asked; give --workload and --url", excerpt(label, 60))),
-            (None, _) => trigger.skip(format!("{field} was {before}")),
+            (None, _) => trigger.skip(format!("in the run, {field} was {before}")),
             (_, None) if name == "sampling" && !field.ends_with("server_defaults") => {
                 trigger.skip("give --workload".to_owned())
             }

@@ -47,15 +47,24 @@ impl Review {
         let mut words = match &runs[..] {
             [only] if only.due => {
                 let fired = only.names(|trigger| trigger.state == TriggerState::Fired);
-                format!("a retest is due: {fired}")
+                format!(
+                    "a retest is due, because these conditions of the run no longer hold: {fired}"
+                )
             }
             [only] => {
                 let holding = only.triggers.iter().filter(|one| one.state == TriggerState::Holds);
                 let (checked, all) = (holding.count(), only.triggers.len());
-                format!("no trigger has fired, of the {checked} in {all} that could be checked")
+                match all - checked {
+                    0 => format!("no retest is due: all {all} conditions of the run still hold"),
+                    unchecked => format!(
+                        "no retest is due, as far as is known: of the run's {all} conditions, {checked} \
+                         {} and {unchecked} could not be checked",
+                        if checked == 1 { "still holds" } else { "still hold" }
+                    ),
+                }
             }
             _ => format!(
-                "a retest is due for {due} of {}, by what could be checked",
+                "a retest is due for {due} of {}, as far as could be checked",
                 counted(runs.len() as u64, "run")
             ),
         };

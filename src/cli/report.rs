@@ -86,7 +86,11 @@ pub fn say_saved(folder: &Path) {
 }
 
 pub fn print_table(run: &Run, summary: &Summary) -> Result<()> {
-    console::result(&render::text(&render::report(run, summary)))?;
+    print_with_warnings(&render::text(&render::report(run, summary)), summary)
+}
+
+pub fn print_with_warnings(report: &str, summary: &Summary) -> Result<()> {
+    console::result(report)?;
     if !summary.warnings.is_empty() {
         console::progress("");
     }

@@ -124,7 +124,8 @@ pub fn execute(args: &Args) -> Result<Exit> {
         return until_decided::carry_out(plan);
     }
     carry_out(plan, |run, summary, is_saved| {
-        report::print_table(run, summary)?;
+        let blocks = if folders.len() > 1 { render::report_of_arm } else { render::report };
+        report::print_with_warnings(&render::text(&blocks(run, summary)), summary)?;
         if is_saved {
             report::say_saved(&run.folder);
         }

@@ -123,13 +123,14 @@ fn words(is_ttft: bool, change_ms: f64, parts: &[Part], growths: [f64; 3]) -> St
     let [prefill, decode, length] = growths.map(|growth| format!("{:+.0}%", growth * 100.0));
     let named = |part: &Part| {
         let cause = match part.cause {
-            Cause::PrefillCost => format!("the cost of prefill ({prefill} a token)"),
-            Cause::DecodeCost => format!("the cost of decoding ({decode} a token)"),
+            Cause::PrefillCost => format!("the cost of prefill ({prefill} per token)"),
+            Cause::DecodeCost => format!("the cost of decoding ({decode} per token)"),
             Cause::Queueing => "queueing".to_owned(),
             Cause::Retries => "retries".to_owned(),
             Cause::AnswerLength => format!("the answers' length ({length})"),
             Cause::Machine => {
-                "the machine's speed, or a change to the server that no pin shows".to_owned()
+                "the machine's speed, or a change to the server that the runs did not record"
+                    .to_owned()
             }
         };
         format!(
@@ -147,7 +148,7 @@ fn words(is_ttft: bool, change_ms: f64, parts: &[Part], growths: [f64; 3]) -> St
     let is_magnified = parts[0].cause == Cause::Queueing
         && (work.into_iter().any(adds) || growths[1] * change_ms.signum() > 0.05);
     let magnified = format!(
-        ". A queue magnifies any change in the work of a call, and here prefill changed by {prefill} a token, decoding by {decode} and the answers' length by {length}"
+        ". A queue magnifies any change in the work of a call, and here prefill changed by {prefill} per token, decoding by {decode} and the answers' length by {length}"
     );
     format!(
         "the mean {} of the completed calls {} by {}: {}{}",

@@ -13,8 +13,7 @@ use crate::pin::Field;
 use crate::record::{GpuInfo, Run};
 use crate::units::figure;
 
-pub const APART: &str =
-    "the runs did not take turns, so a machine that drifted between them can pass for a change";
+pub const APART: &str = "the runs did not take turns, so a change in the machine's speed between them would look like an effect of your change";
 /// Imported runs can be compared if their rates, and their prompts' lengths, lie within this ratio.
 const SAME_IMPORTED_LOAD: f64 = 1.05;
 const SET: &str = "set";
@@ -247,7 +246,7 @@ pub fn mismatches(baseline: &Run, candidate: &Run) -> Vec<Mismatch> {
         add(DifferenceKind::Workload, words, true);
     }
     if caching(before) != caching(after) {
-        add(DifferenceKind::Workload, "the runs let the prompt cache hit differently", true);
+        add(DifferenceKind::Workload, "the runs had different settings for the prompt cache", true);
     }
     found
 }
@@ -274,6 +273,16 @@ fn are_imports_of_one_load(baseline: &Run, candidate: &Run) -> bool {
 pub fn ran_apart(baseline: &Run, candidate: &Run) -> bool {
     baseline.header.started_at != candidate.header.started_at
         && candidate.header.simulation.is_none()
+}
+
+/// Says whether one new run could have both sides take turns. Runs that were made apart on one
+/// address may have had two servers, and only one is there now, unless just the policy is new.
+pub fn can_take_turns(baseline: &Run, candidate: &Run) -> bool {
+    let [own, theirs] = [baseline, candidate].map(|run| &run.header.workload["server"]);
+    let has_new_policy = !policy_differences(baseline, &candidate.policy).is_empty();
+    !ran_apart(baseline, candidate)
+        || ["url", "command"].iter().any(|&key| own[key] != theirs[key])
+        || (has_new_policy && baseline.has_server_of(candidate))
 }
 
 /// Returns how many times as fast one server was for the candidate as for the baseline, and a

@@ -10,9 +10,12 @@ use serde::Serialize;
 
 pub use causes::Causes;
 pub use differences::{APART, Difference, DifferenceKind, Mismatch, confounders, differences};
-pub use differences::{mismatches, policy_differences, ran_apart, speed_drift, streams_differ};
+pub use differences::{
+    can_take_turns, mismatches, policy_differences, ran_apart, speed_drift, streams_differ,
+};
 pub use prompts::{Changed, PromptChanges};
 pub use row::{Direction, Row};
+pub use verdict::Conclusion;
 
 use crate::analysis::{Among, Figure, Looks, Measure, Measured, Slice, sentence};
 use crate::error::Result;
@@ -30,8 +33,8 @@ const ROWS: [(&str, &str, Among); 35] = [
     ("prompt_tokens_per_s", "prompt tokens a second", Among::All),
     ("output_tokens_per_s_per_user", "output tokens a second, each user", Among::Completed),
     ("prompt_tokens_per_s_per_user", "prompt tokens a second, each user", Among::Completed),
-    ("amplification", "executions a call", Among::All),
-    ("wasted", "executions wasted", Among::All),
+    ("amplification", "server requests per call", Among::All),
+    ("wasted", "server requests wasted", Among::All),
     ("ttft.p50", "p50 TTFT", Among::All),
     ("ttft.p95", "p95 TTFT", Among::All),
     ("e2e.p50", "p50 end to end", Among::All),
@@ -43,17 +46,17 @@ const ROWS: [(&str, &str, Among); 35] = [
     ("queue_wait.mean", "mean queue wait, if completed", Among::Completed),
     ("prefill.mean", "mean prefill, if completed", Among::Completed),
     ("decode.mean", "mean decode, if completed", Among::Completed),
-    ("prefill_cost", "cost of prefill, for 1,000 tokens", Among::All),
-    ("decode_cost", "cost of decoding, for a token", Among::All),
+    ("prefill_cost", "prefill time per 1,000 tokens", Among::All),
+    ("decode_cost", "decode time per token", Among::All),
     ("quality", "answers that passed", Among::All),
     ("correct_per_hour", "correct per hour", Among::All),
-    ("answer_tokens", "tokens an answer", Among::All),
+    ("answer_tokens", "tokens per answer", Among::All),
     ("reasoning_tokens", "reasoning tokens", Among::All),
     ("cut_off", "answers cut off", Among::All),
     ("looping", "answers looping", Among::All),
     ("empty", "answers empty", Among::All),
     ("gpu_memory", "peak GPU memory", Among::All),
-    ("joules_per_output_token", "joules an output token", Among::All),
+    ("joules_per_output_token", "joules per output token", Among::All),
     ("wasted_energy_j", "joules wasted, estimated", Among::All),
     ("cost_per_million_output_tokens", "cost of a million output tokens", Among::All),
 ];
@@ -113,7 +116,7 @@ impl<'a> Comparison<'a> {
                 .try_for_each(|prompts| prompts.add_texts([&runs[0], run]))?;
         }
         let verdicts: Vec<_> = candidates.iter().map(|one| one.verdict(baseline_name)).collect();
-        let words = format!("against {baseline_name}, {}", verdicts.join("; "));
+        let words = format!("compared with {baseline_name}, {}", verdicts.join("; "));
         let simulated = runs.iter().any(|run| run.header.simulated);
         Ok(Self {
             format: record::FORMAT,
@@ -123,6 +126,11 @@ impl<'a> Comparison<'a> {
             candidates,
             arms,
         })
+    }
+
+    /// Yields each candidate with its measurements.
+    pub fn sides(&self) -> impl Iterator<Item = (&Candidate, &Measured<'a>)> {
+        self.candidates.iter().zip(self.arms[1..].iter().map(|(_, side)| side))
     }
 }
 
@@ -226,6 +234,10 @@ impl Candidate {
     /// Sums up the comparison, in words that begin with the candidate's name.
     pub fn verdict(&self, baseline: &str) -> String {
         verdict::of(self, baseline)
+    }
+
+    pub fn conclusion(&self) -> Conclusion {
+        verdict::conclusion(self)
     }
 
     pub fn row(&self, figure: &str) -> Option<&Row> {

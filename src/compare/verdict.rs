@@ -40,49 +40,82 @@ const EXPLANATIONS: [&str; 16] = [
     "wasted_energy_j",
     "cost_per_million_output_tokens",
 ];
+/// A report's percentiles pool the repeats, so they differ from those of a comparison.
+const TYPICAL: &str = " in the typical repeat";
 const MOST_NAMED: usize = 2;
 /// A time counts as improved if it is under this share of the baseline's.
 const FASTER: f64 = 0.95;
 /// A change of this many percent or points is mentioned even if it is not statistically clear.
 const LARGE: f64 = 10.0;
 
+#[derive(Clone, Copy, PartialEq)]
+pub enum Conclusion {
+    Incomparable,
+    Better,
+    Worse,
+    /// Something is clearly better, and something else is worse or may be.
+    TradeOff,
+    FasterButWorse,
+    TooFewRepeats,
+    Unclear,
+}
+
+fn is_worse(row: &&Row) -> bool {
+    row.direction == Some(Direction::Worse)
+}
+
+fn warns(candidate: &Candidate, code: WarningCode) -> bool {
+    candidate.callouts.iter().any(|callout| callout.code == code)
+}
+
+pub fn conclusion(candidate: &Candidate) -> Conclusion {
+    let (gains, risks) = deciding_rows(candidate);
+    match (!gains.is_empty(), risks.iter().any(is_worse)) {
+        _ if !candidate.incomparable.is_empty() => Conclusion::Incomparable,
+        (true, false) if risks.is_empty() => Conclusion::Better,
+        (_, false) if warns(candidate, WarningCode::FasterButWorse) => Conclusion::FasterButWorse,
+        (true, _) => Conclusion::TradeOff,
+        (false, true) => Conclusion::Worse,
+        (false, false) if warns(candidate, WarningCode::FewRepeats) => Conclusion::TooFewRepeats,
+        (false, false) => Conclusion::Unclear,
+    }
+}
+
 pub fn of(candidate: &Candidate, baseline: &str) -> String {
     let name = &candidate.name;
-    if let Some(why) = candidate.incomparable.first() {
-        return format!("{name} cannot be compared, as {}", why.split(';').next().unwrap_or(why));
-    }
     let list = |rows: &mut dyn Iterator<Item = &Row>| {
-        rows.take(MOST_NAMED).map(|row| phrase(row, baseline)).collect::<Vec<_>>().join(", and ")
+        let phrases: Vec<_> = rows.take(MOST_NAMED).map(|row| phrase(row, baseline)).collect();
+        let words = phrases.join(", and ");
+        words.replacen(TYPICAL, "", words.matches(TYPICAL).count().saturating_sub(1))
     };
     let (gains, risks) = deciding_rows(candidate);
     let better = list(&mut gains.iter().copied());
-    let is_worse = |row: &&Row| row.direction == Some(Direction::Worse);
     let worse = list(&mut risks.iter().copied().filter(is_worse));
-    let has = |code| candidate.callouts.iter().any(|callout| callout.code == code);
-    let drift = match has(WarningCode::RanApart) && candidate.differences.is_empty() {
+    let drift = match warns(candidate, WarningCode::RanApart) && candidate.differences.is_empty() {
         true => {
-            " (nothing on record differs and the runs did not take turns, so this may be drift)"
+            " (no setting differs and the runs did not take turns, so the machine's speed may have changed)"
         }
         false => "",
     };
-    match (better.is_empty(), worse.is_empty()) {
-        (false, true) if risks.is_empty() => format!("{name} is better: {better}{drift}"),
-        (_, true) if has(WarningCode::FasterButWorse) => {
-            format!("{name} is faster, but it answers less or worse")
+    match conclusion(candidate) {
+        Conclusion::Incomparable => {
+            let why = &candidate.incomparable[0];
+            format!("{name} cannot be compared, as {}", why.split(';').next().unwrap_or(why))
         }
-        (false, true) => {
-            format!(
-                "{name} may be a trade: {better}, but it may have lost on \"{}\"",
-                risks[0].label
-            )
+        Conclusion::Better => format!("{name} is better: {better}{drift}"),
+        Conclusion::FasterButWorse => {
+            format!("{name} is faster, but it gives fewer, shorter or worse answers")
         }
-        (true, false) => format!("{name} is worse: {worse}{drift}"),
-        (false, false) => format!("{name} is a trade: {better}, but {worse}{drift}"),
-        (true, true) if has(WarningCode::FewRepeats) => {
+        Conclusion::TradeOff if worse.is_empty() => {
+            format!("{name} may be a trade-off: {better}, but {} may be worse", subject(risks[0]))
+        }
+        Conclusion::TradeOff => format!("{name} is a trade-off: {better}, but {worse}{drift}"),
+        Conclusion::Worse => format!("{name} is worse: {worse}{drift}"),
+        Conclusion::TooFewRepeats => {
             let shown = list(&mut headlines(candidate).filter(|row| row.figure != "recovered"));
             format!("{name} has too few repeats to tell a change from noise: {shown}")
         }
-        (true, true) => {
+        Conclusion::Unclear => {
             let is_large =
                 |row: &&Row| row.change.is_some_and(|change| change.size().abs() >= LARGE);
             let unsure = headlines(candidate).find(is_large).map(|row| {
@@ -122,6 +155,26 @@ fn deciding_rows(candidate: &Candidate) -> (Vec<&Row>, Vec<&Row>) {
     )
 }
 
+/// Turns a row's label into words that can be the subject of a sentence.
+fn subject(row: &Row) -> String {
+    let (place, label) = match row.label.rsplit_once(": ") {
+        Some((place, label)) => (format!(" in {place}"), label),
+        None => (String::new(), row.label.as_str()),
+    };
+    let words = match (label, label.strip_suffix(", if completed")) {
+        (_, Some(time)) => format!("the {time} of completed calls"),
+        ("recovered", _) => "the recovery".to_owned(),
+        ("timely", _) => "the share of calls that met the deadline".to_owned(),
+        ("failed" | "completed", _) => format!("the share of {label} calls"),
+        ("timely per hour" | "completed per hour" | "correct per hour", _) => {
+            label.replace(" per", " calls per")
+        }
+        _ if row.unit == Unit::Percent => format!("the share of {label}"),
+        _ => label.replace(", each user", " for each user"),
+    };
+    words + &place
+}
+
 fn phrase(row: &Row, baseline: &str) -> String {
     match (row.figure.as_str(), row.direction) {
         ("recovered", Some(Direction::Better)) => {
@@ -129,15 +182,17 @@ fn phrase(row: &Row, baseline: &str) -> String {
         }
         ("recovered", _) => format!("it did not recover where {baseline} did"),
         _ => {
-            let [before, after] = [row.baseline, row.candidate]
+            let values = [row.baseline, row.candidate];
+            let [before, after] = values
                 .map(|value| value.map_or("unknown".to_owned(), |value| row.unit.show(value.0)));
-            let is_of_calls = ["timely", "failed"].iter().any(|word| row.label.ends_with(word));
-            let noun = if is_of_calls { " calls" } else { "" };
-            // A report's percentiles pool the repeats, so they differ from these.
-            let whose = if row.unit == Unit::Ms { " in the typical repeat" } else { "" };
+            let remark = match values.iter().flatten().any(|value| value.0.is_infinite()) {
+                true => " (too many calls got no answer)",
+                false if row.unit == Unit::Ms => TYPICAL,
+                false => "",
+            };
             match before == after {
-                true => format!("{}{noun} stayed at {after}{whose}", row.label),
-                false => format!("{}{noun} went from {before} to {after}{whose}", row.label),
+                true => format!("{} was {after} in both runs{remark}", subject(row)),
+                false => format!("{} went from {before} to {after}{remark}", subject(row)),
             }
         }
     }
@@ -146,12 +201,12 @@ fn phrase(row: &Row, baseline: &str) -> String {
 pub fn callouts(compared: &Candidate, baseline: &Measured, candidate: &Measured) -> Vec<Warning> {
     let has_new_policy = compared.differences.iter().any(|one| one.kind == DifferenceKind::Policy);
     let confounded = confounders(&compared.differences).filter(|_| has_new_policy).map(|names| {
-        format!("the policy is not all that changed, so the credit may go to {names}")
+        format!("more than the policy changed, so the difference could also come from {names}")
     });
     let repeats = candidate.summary.repeats.len();
     let few_repeats = (repeats < FEWEST_PAIRS).then(|| {
         let repeats = counted(repeats as u64, "warm repeat");
-        format!("with {repeats} there are no intervals; it takes {FEWEST_PAIRS}, better 5")
+        format!("with only {repeats}, noise cannot be told from a change; that needs {FEWEST_PAIRS} repeats, and 5 are better")
     });
 
     let paired = [
@@ -198,7 +253,7 @@ fn mean_not_tail(compared: &Candidate) -> Option<String> {
         let (tail, before, after) = values(compared, &format!("{time}.p95"))?;
         (after >= before * FASTER).then(|| {
             let [mean, tail] = [mean, tail].map(|row| phrase(row, ""));
-            format!("the mean improved and the tail did not: {mean}, while {tail}")
+            format!("the average improved and the slowest calls did not: {mean}, while {tail}")
         })
     })
 }
@@ -221,6 +276,6 @@ fn faster_but_worse(compared: &Candidate, candidate: &Measured) -> Option<String
     let losses: Vec<_> = losses.chain(shorter).collect();
     (!losses.is_empty()).then(|| {
         let (gain, losses) = (phrase(faster, ""), losses.join(", and "));
-        format!("it may be faster because it answers less or worse: {gain}, but {losses}")
+        format!("it may be faster because it gives fewer, shorter or worse answers: {gain}, but {losses}")
     })
 }

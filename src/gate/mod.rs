@@ -133,8 +133,9 @@ fn verdict(result: Finding, rulings: &[Ruling]) -> String {
         Finding::Fail => format!("fail: {} of {all} missed ({names})", deciding.len()),
         Finding::Inconclusive => {
             let more = ruling::more_repeats(&deciding);
-            let cure = more
-                .map(|more| format!(", and it would take about {}", counted(more, "more repeat")));
+            let cure = more.map(|more| {
+                format!(", and deciding would take about {}", counted(more, "more repeat"))
+            });
             let cure = cure.unwrap_or_default();
             format!("inconclusive: {} of {all} undecided ({names}){cure}", deciding.len())
         }

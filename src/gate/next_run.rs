@@ -49,13 +49,7 @@ impl NextRun {
         let own = rulings.iter().filter(|one| !one.implied);
         let limits: String =
             own.map(|one| format!(" --limit {}", shell_word(&one.limit))).collect();
-        // Runs that were made apart on one address may have had two servers, and only one is there now.
-        // Only a new policy on a server that is pinned alike can be run again side by side.
-        let [own, theirs] = [baseline, candidate].map(|run| &run.header.workload["server"]);
-        let has_new_policy = !compare::policy_differences(baseline, &candidate.policy).is_empty();
-        let is_one_after_the_other = compare::ran_apart(baseline, candidate)
-            && ["url", "command"].iter().all(|&key| own[key] == theirs[key])
-            && !(has_new_policy && baseline.has_server_of(candidate));
+        let is_one_after_the_other = !compare::can_take_turns(baseline, candidate);
         let command = match (more, minutes) {
             (Some(more), _) if is_one_after_the_other => format!(
                 "# On the baseline's server:\n\
@@ -76,12 +70,14 @@ impl NextRun {
         };
         let words = match more_calls.zip(minutes) {
             Some((calls, minutes)) => format!(
-                "about {} more calls on each side would decide it, in a new run of about {}:",
+                "About {} more calls on each side would decide it, in a new run of about {}.",
                 count(calls),
                 counted(minutes, "minute")
             ),
-            None => "this new run makes its repeats long enough, and goes on until it is decided:"
-                .to_owned(),
+            None => {
+                "Make a new run with longer repeats, which goes on until the limits are decided."
+                    .to_owned()
+            }
         };
         Some(Self { more_calls, minutes, command, words })
     }

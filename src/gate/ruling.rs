@@ -118,7 +118,7 @@ impl Ruling {
             (sides.map(|point| point.base).min().unwrap_or(0), limit.measure.figure.fewest_calls());
         if least < needed {
             ruling.void(format!(
-                "this percentile takes {} calls in each repeat, and one has {}: {} a repeat",
+                "this percentile needs {} calls in each repeat, and one has only {}; send {} in each",
                 count(needed),
                 count(least),
                 counted(needed - least, "more call")
@@ -140,8 +140,8 @@ impl Ruling {
         if self.result != Finding::Inconclusive
             && interval.is_some_and(|[low, high]| low < limit && limit < high)
         {
-            let words = "the interval takes in the limit only because a pair far from the limit \
-                         widens it, which the test allows for";
+            let words = "the interval includes the limit only because one repeat lies far from the \
+                         limit and widens it, which does not change the result";
             self.reasons.push(words.to_owned());
         }
     }
@@ -184,9 +184,8 @@ impl Ruling {
             }
             (Finding::Fail, figure) if figure.is_per_repeat() => self.reasons.push(words),
             (Finding::Inconclusive, _) => {
-                self.reasons.push(format!(
-                    "{words}; a pass takes every repeat, so the figure is too near the limit"
-                ));
+                self.reasons
+                    .push(format!("{words}, which is too many to pass and too few to fail"));
             }
             _ => {}
         }
@@ -203,7 +202,7 @@ impl Ruling {
         let (paired, fewest) = (paired.with_looks(Looks::Many), Looks::Many.fewest_pairs_to_pass());
         let (needed, why) = match self.result {
             Finding::Pass if points.len() < fewest => {
-                (Some(fewest), format!("a pass takes {fewest} repeats"))
+                (Some(fewest), format!("a pass needs {fewest} repeats"))
             }
             Finding::Fail if paired.finding() != Finding::Fail => (
                 paired.pairs_needed(MOST_REPEATS as usize),
@@ -222,12 +221,12 @@ impl Ruling {
             return;
         }
         if paired.has_total_loss() && pairs >= FEWEST_PAIRS {
-            let words = "in some repeat of the candidate too few calls were answered for this figure, which can never pass";
+            let words = "in one repeat the run answered too few calls to have this figure, so it cannot pass";
             return self.reasons.push(words.to_owned());
         }
         if let Some(first) = paired.pairs_that_bar_a_pass().filter(|_| paired.mean() < 0.0) {
             let words = format!(
-                "the first {first} pairs missed the limit and later ones did not, so the machine or the server changed during the run"
+                "the first {first} repeats missed the limit and later ones did not, so the machine or the server changed during the run"
             );
             return self.reasons.push(words);
         }
@@ -235,15 +234,18 @@ impl Ruling {
         self.more_repeats = needed.map(|needed| (needed - pairs) as u64);
         let cause = match pairs {
             ..FEWEST_PAIRS => {
-                format!("under {FEWEST_PAIRS} repeats cannot show how noisy the machine is")
+                format!("fewer than {FEWEST_PAIRS} repeats cannot show how noisy the machine is")
             }
             _ if paired.mean() < 0.0 && pairs < paired.fewest_pairs_to_pass() => {
-                format!("a pass takes {} pairs", paired.fewest_pairs_to_pass())
+                format!("a pass needs {} repeats on each side", paired.fewest_pairs_to_pass())
             }
-            _ => "the interval takes in the limit".to_owned(),
+            _ => {
+                "the repeats vary so much that the true change could be on either side of the limit"
+                    .to_owned()
+            }
         };
         self.reasons.push(match needed.zip(self.more_repeats) {
-            Some((needed, more)) => format!("{cause}: about {}, so {needed} on each side of a new run", counted(more, "more repeat")),
+            Some((needed, more)) => format!("{cause}; it would take about {}, which makes {needed} on each side of a new run", counted(more, "more repeat")),
             None => format!("{cause}, and even {MOST_REPEATS} repeats would hardly settle it: lower the load, or widen the limit"),
         });
     }

@@ -85,7 +85,7 @@ impl<'a> Case<'a> {
         let yardstick_ms = self.lag_yardstick_ms(limit, baseline);
         for (name, side) in self.sides(limit) {
             if side.summary.warning(WarningCode::PinDrift).is_some() {
-                doubts.push(format!("the {name} drifted from its pin; pin it anew and run again"));
+                doubts.push(format!("the {name} drifted from its pin: its server or settings are not the pinned ones; update the pin with `stormgauge pin`, and run again"));
             }
             let warned =
                 |code| Some(format!("in the {name}, {}", side.summary.warning(code)?.message));
@@ -151,7 +151,7 @@ impl<'a> Case<'a> {
                 "that alone could be why the figure looks good".to_owned()
             }
             (figure, Some(points)) => format!(
-                "with those counted at their worst the figure is {}, which does not pass",
+                "if those calls are counted as the worst that they could have been, the figure is {}, which does not pass",
                 figure.unit().show(limit.measure.typical(points))
             ),
         };
@@ -202,7 +202,9 @@ impl<'a> Case<'a> {
             self.mismatches.iter().any(|mismatch| mismatch.kind == DifferenceKind::Simulation);
         if limit.is_relative() || mixes_simulated_and_real {
             if self.baseline.is_none() {
-                blockers.push("it is relative: give --baseline".to_owned());
+                blockers.push(
+                    "the limit is relative to a baseline, so give one with --baseline".to_owned(),
+                );
             }
             blockers.extend(self.mismatches.iter().map(|mismatch| mismatch.words.clone()));
             let unlike = self.other_checks(limit).or(self.other_streams(limit));
@@ -252,8 +254,8 @@ impl<'a> Case<'a> {
                 && after.value > before.at_least * (1.0 + tolerance)
         })?;
         Some(format!(
-            "the baseline's figure lies among its unanswered calls and may be as low as {}, so the \
-             candidate's {} beats it as a longer timeout alone would do; add an absolute limit on `{}`",
+            "the baseline gave up on too many calls to have this percentile, which could have been as \
+             low as {}. The run's {} may only mean that it waited longer; add an absolute limit on `{}`",
             time_ms(before.at_least),
             time_ms(after.value),
             clock.name
@@ -278,7 +280,7 @@ impl<'a> Case<'a> {
         };
         if self.limits.iter().filter(is_relative_time).count() > MOST_LATENCIES {
             notes.push(format!(
-                "with over {MOST_LATENCIES} relative latency limits, false alarms add up"
+                "with over {MOST_LATENCIES} relative latency limits, one of them is likelier to fail by chance"
             ));
         }
         if let Some(baseline) = &self.baseline {
@@ -296,7 +298,7 @@ impl<'a> Case<'a> {
             notes.extend(compare::speed_drift(baseline, self.candidate).map(|(_, words)| words));
             let differences = compare::differences(baseline.run, self.candidate.run);
             if let Some(names) = compare::confounders(&differences) {
-                notes.push(format!("these differ from the baseline, beside any policy: {names}"));
+                notes.push(format!("these settings differ from the baseline's, and could have moved the figures: {names}"));
             }
         }
         let warm = &self.candidate.summary.warm;
@@ -321,7 +323,7 @@ fn gaps(name: &str, side: &Measured, limit: &Limit) -> Option<String> {
         return Some(format!("in the {name}, {}", warning.message));
     }
     let why = side.reading(limit.measure)?.seen.as_ref().err()?;
-    Some(format!("the {name} has no such figure: {why}"))
+    Some(format!("this figure is unknown for the {name}: {why}"))
 }
 
 /// Objects if so few of the baseline's answers passed that a quality limit cannot fail. A judge
@@ -333,7 +335,7 @@ fn unfailable(limit: &Limit, baseline: &[Point]) -> Option<String> {
     let passed = limit.measure.typical(baseline);
     (passed + points <= 0.0).then(|| {
         let passed = Unit::Percent.show(passed);
-        format!("{passed} of the baseline's answers passed, so this cannot fail; mend the checks or the judge")
+        format!("{passed} of the baseline's answers passed, so this cannot fail; fix the checks or the judge")
     })
 }
 
@@ -350,7 +352,7 @@ fn lag(name: &str, summary: &Summary, limit: &Limit, gated_ms: f64) -> Option<St
     let (what, ms) =
         lag_ms.map(|ms| ("send lag", ms)).or(loop_ms.map(|ms| ("event-loop delay", ms)))?;
     Some(format!(
-        "the {name}'s generator fell behind: p99 {what} is {}, over both {TOLERATED_DELAY_MS} ms and a tenth of {}; give it a core of its own",
+        "the {name}'s load generator fell behind: its p99 {what} of {} is over {TOLERATED_DELAY_MS} ms and over a tenth of the {} being judged; give stormgauge a CPU core of its own",
         time_ms(ms),
         time_ms(gated_ms)
     ))

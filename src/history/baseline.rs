@@ -48,7 +48,7 @@ impl Baseline {
         runs.reverse();
         if runs.len() < shifts::LASTING {
             let words = format!(
-                "{} has {} of `{series}` with this run's load, and it takes {} to show the noise between runs",
+                "{} has {} of `{series}` with this run's load, and {} are needed to measure the noise between runs",
                 folder.display(),
                 counted(runs.len() as u64, "usable earlier run"),
                 shifts::LASTING
@@ -92,7 +92,7 @@ impl Baseline {
         let runs = known.len();
         if runs < shifts::LASTING {
             let words = format!(
-                "only {runs} of the history's runs have every figure that the limits name, and it takes {}",
+                "only {runs} of the history's runs have every figure that the limits name, and {} are needed",
                 shifts::LASTING
             );
             return Err(Error::new(Exit::Inconclusive, words).help(

@@ -31,10 +31,10 @@ pub const FIGURES: [(&str, &str); 14] = [
     ("completed_per_hour", "completed per hour"),
     ("ttft.p50", "p50 TTFT"),
     ("e2e.p50", "p50 end to end"),
-    ("prefill_cost", "prefill of 1,000 tokens"),
-    ("decode_cost", "decoding of a token"),
-    ("answer_tokens", "tokens an answer"),
-    ("amplification", "executions a call"),
+    ("prefill_cost", "prefill time per 1,000 tokens"),
+    ("decode_cost", "decode time per token"),
+    ("answer_tokens", "tokens per answer"),
+    ("amplification", "server requests per call"),
     ("gpu_memory", "peak GPU memory"),
 ];
 
@@ -140,7 +140,7 @@ impl History {
         let Some(usual) = wanted.or_else(|| self.of_usual_load(series)) else { return };
         let mismatch = |(place, entry): (usize, &Entry)| {
             let why = compare::mismatches(&usual.stored, &entry.stored).pop()?.words;
-            Some((place, format!("beside {}, {why}", usual.run)))
+            Some((place, format!("compared with {}, {why}", usual.run)))
         };
         for (place, words) in self.used(series).filter_map(mismatch).collect::<Vec<_>>() {
             self.runs[place].mark(MarkCode::Incomparable, words);
@@ -213,18 +213,18 @@ impl History {
             .and_then(|&last| self.changes.iter().find(|shift| shift.place == last))
         {
             Some(latest) => format!(
-                "figures shifted for good at {} of {of_runs}. The latest is {}, where {}",
-                places.len(),
+                "found {} in {of_runs}. The latest began with {}, where {}",
+                counted(places.len() as u64, "lasting shift"),
                 self.runs[latest.place].folder,
                 latest.words()
             ),
             None if longest < 2 * shifts::LASTING => {
                 format!(
-                    "a lasting shift takes {} runs of one load to show, and there are only {longest}",
+                    "it is too early to tell a lasting shift from noise. That needs {} runs of the same load, and there are only {longest}",
                     2 * shifts::LASTING
                 )
             }
-            None => format!("no figure has shifted for good in {of_runs}"),
+            None => format!("no lasting shift was found in {of_runs}"),
         };
         let left_out = (self.runs.len() - used + self.unreadable.len()) as u64;
         let left_out = (left_out > 0)

@@ -2,15 +2,23 @@
 
 use super::layout::text;
 use super::page::{Block, Grid};
+use super::{mark, tables};
 use crate::analysis::{Stats, Summary};
 use crate::units::{figure, share};
 
 pub fn side_by_side(arms: &[(String, Summary)]) -> String {
-    let verdicts: Vec<_> =
-        arms.iter().map(|(name, summary)| format!("{name} {}", outcome(summary))).collect();
+    let verdicts: Vec<_> = arms.iter().map(|(name, summary)| outcome(name, summary)).collect();
     let is_simulated = arms.iter().any(|(_, summary)| summary.simulated);
     let sentence =
-        format!("{}: {}.", if is_simulated { "Simulated" } else { "In all" }, verdicts.join("; "));
+        format!("{}: {}.", if is_simulated { "Simulated" } else { "Result" }, verdicts.join("; "));
+    let is_storm = arms.iter().any(|(_, summary)| summary.is_storm());
+    let speeds: Vec<_> = arms.iter().map(|(name, summary)| (name.clone(), &summary.warm)).collect();
+    let storm = is_storm.then(|| storm(arms, is_simulated));
+    let tables = storm.into_iter().chain([tables::speed(&speeds, is_simulated)]);
+    text(&[Block::Verdict(sentence)].into_iter().chain(tables).collect::<Vec<_>>())
+}
+
+fn storm(arms: &[(String, Summary)], is_simulated: bool) -> Block {
     let head = [
         "",
         "completed\nin all",
@@ -18,7 +26,7 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
         "completed\nin surge",
         "completed\nafter",
         "timely\nafter",
-        "executions\na call",
+        "requests\nper call",
         "of them\nwasted",
     ];
     let mut rows = Vec::new();
@@ -49,15 +57,31 @@ pub fn side_by_side(arms: &[(String, Summary)]) -> String {
             warm.storm.wasted_share().unwrap_or("-".to_owned()),
         ]);
     }
-    text(&[Block::Verdict(sentence), Block::Table(Grid::new("", &head, rows))])
+    let title = format!("The storm; a timely call met the deadline{}", mark(is_simulated));
+    Block::Table(Grid::new(title, &head, rows))
 }
 
-fn outcome(summary: &Summary) -> String {
+fn outcome(name: &str, summary: &Summary) -> String {
     let warm = &summary.warm;
-    match (summary.recovery.as_ref().and_then(|recovery| recovery.words()), warm.timely) {
+    let served = match warm.timely {
+        Some(timely) => {
+            format!("met the deadline for {} of calls", share(timely, warm.with_deadline))
+        }
+        None => format!("answered {} of calls", share(warm.answered(), warm.calls)),
+    };
+    let words = match &summary.recovery {
         _ if !summary.complete => "is incomplete".to_owned(),
-        (Some(words), _) => words,
-        (None, Some(timely)) => format!("met {} of deadlines", share(timely, warm.with_deadline)),
-        (None, None) => format!("completed {} of calls", share(warm.completed, warm.calls)),
-    }
+        Some(recovery) => {
+            recovery.words().unwrap_or(format!("{served}, and its recovery is undecided"))
+        }
+        None => {
+            let p95 = warm.e2e_all_ms.map(|all| all.p95).filter(|p95| p95.ms().is_some());
+            served + &p95.map(|p95| format!(", with p95 end to end {p95}")).unwrap_or_default()
+        }
+    };
+    let quality = warm.quality.as_ref().filter(|quality| quality.checked > 0);
+    let passed = quality.map(|all| {
+        format!(", and {} of its checked answers passed", share(all.passed, all.checked))
+    });
+    format!("{name} {words}{}", passed.unwrap_or_default())
 }

@@ -25,8 +25,7 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
             masked_url(&run.workload.server.url)
         };
         let source = format!("real clients' calls to {server}");
-        let enforced = super::policy(&run.policy, &run.workload).into_iter();
-        let enforced = enforced.filter(|&(label, _)| label == "Gateway");
+        let enforced = super::policy::gateway(&run.policy);
         return [("Recorded", source)].into_iter().chain(enforced).chain(faults).collect();
     }
     if let Some(imported) = &header.imported {
@@ -50,9 +49,9 @@ pub fn set_up(run: &Run, summary: &Summary) -> Facts {
         pin.text("model.weights").map_or("weights unknown".to_owned(), |hash| excerpt(&hash, 19));
     let model = [pin.text("model.name"), pin.text("model.quantisation"), Some(weights)];
     let reuse = match (run.workload.prompts.reuse, header.prompts.shared_messages) {
-        (Reuse::Cached, _) => "sent unchanged, so the cache may hit",
-        (Reuse::Fresh, 0) => "each call fresh",
-        (Reuse::Fresh, _) => "each call fresh after the shared system message",
+        (Reuse::Cached, _) => "sent unchanged, so the prompt cache may hit",
+        (Reuse::Fresh, 0) => "each made unique so that the prompt cache cannot hit",
+        (Reuse::Fresh, _) => "each made unique after the shared system message",
     };
     let load = [
         Some(format!("{}, {reuse}", counted(header.prompts.count as u64, "prompt"))),
@@ -114,7 +113,7 @@ fn fault(run: &Run, seen: &FaultSummary) -> String {
         (FaultMethod::Process, _) => "the server's own processes were stopped for a part of every 20 ms".to_owned(),
         (FaultMethod::Route, _) => "the server was asked to empty its prompt cache".to_owned(),
         (FaultMethod::Connections, FaultKind::Stall | FaultKind::Slow) => "requests and output were held on their way, so the \
-            server's own queue did not build as it would; a `server.command` that runs the server itself mends that".to_owned(),
+            server's own queue did not build as it would; a `server.command` that runs the server itself fixes that".to_owned(),
         (FaultMethod::Connections, _) => "this was done to the connections, while the server ran on".to_owned(),
     };
     format!("{planned}; {how}")
@@ -127,7 +126,10 @@ fn bursts(run: &Run, summary: &Summary) -> Facts {
     let spread = |(phase, (name, stats)): (&Phase, &(String, Stats))| {
         let is_at_once = matches!(phase.load, Load::Burst(_)) && phase.concurrency.is_none();
         let lag = stats.send_lag_ms.filter(|_| is_at_once && !summary.simulated)?;
-        let words = format!("{name} left within {}, and half of it within {}", lag.max, lag.p50);
+        let words = format!(
+            "the calls of phase {name} were all sent within {}, and half within {}",
+            lag.max, lag.p50
+        );
         Some(("Burst", words))
     };
     phases.filter_map(spread).collect()
@@ -160,9 +162,6 @@ pub fn findings(summary: &Summary) -> Facts {
     let (_, stats) = summary.headline();
     let unknown = |figure: &str| summary.sources.get(figure).cloned().unwrap_or_default();
     let mut facts = Facts::new();
-    if let Some(why) = summary.recovery.as_ref().and_then(|recovery| recovery.why.as_ref()) {
-        facts.push(("Recovery", format!("undecided: {why}")));
-    }
     for (state, stats) in summary.states() {
         facts.extend(failures(state, stats));
     }
@@ -179,22 +178,30 @@ pub fn findings(summary: &Summary) -> Facts {
     facts.extend(quality(summary));
     if let Some(work) = summary.simulated_work.filter(|work| work.aborted_prompt_tokens > 0) {
         let aborted = share(work.aborted_prompt_tokens, work.prompt_tokens);
-        let words =
-            format!("{aborted} of the prompt tokens that the simulation computed were hung up on");
-        facts.push(("", words));
+        let words = format!(
+            "{aborted} of the prompt tokens that the simulated server read were for requests whose client hung up"
+        );
+        facts.push(("Waste", words));
     }
     if stats.completed > 0 {
         facts.push(("Tokens", tokens(stats, summary.max_tokens)));
         let source = match stats.queue_wait_ms {
-            Some(_) => "derived as time to the first token less the server's prefill time".into(),
-            None => format!("per call, like prefill, {}", unknown("queue_wait_ms")),
+            Some(_) => {
+                "worked out as the time to the first token, minus the server's prefill time".into()
+            }
+            None => format!(
+                "the queue wait and prefill time of single calls are {}",
+                unknown("queue_wait_ms")
+            ),
         };
         facts.extend(stats.no_output_why.is_none().then_some(("Queue wait", source)));
     }
-    let queue = stats.peak_server_queue.map(|peak| format!("{peak} waiting in the fullest sample"));
+    let queue = stats
+        .peak_server_queue
+        .map(|peak| format!("up to {} waited in the server", counted(peak as u64, "request")));
     let queue = queue.unwrap_or_else(|| unknown("server_queue"));
     let kv_use =
-        stats.peak_kv_use_pct.map(|peak| format!("KV cache {}% used in the fullest", figure(peak)));
+        stats.peak_kv_use_pct.map(|peak| format!("the KV cache was up to {}% full", figure(peak)));
     facts.push(("Queue depth", joined([Some(queue), kv_use], "; ")));
     match &summary.gpu {
         None => facts.push(("GPU", unknown("gpu"))),
@@ -222,9 +229,10 @@ pub fn quality(summary: &Summary) -> Facts {
         Some(quality) if quality.missed.is_empty() => None,
         Some(quality) => {
             let missed = quality.missed.iter();
-            let missed = missed.map(|(check, &answers)| format!("{} on {check}", count(answers)));
+            let missed = missed
+                .map(|(check, &answers)| format!("{} failed the check `{check}`", count(answers)));
             let failed = counted(quality.checked - quality.passed, "answer");
-            Some(format!("{failed} failed: {}", joined(missed.map(Some), ", ")))
+            Some(format!("{failed} did not pass: {}", joined(missed.map(Some), ", ")))
         }
         None => stats.answers.and(summary.sources.get("quality").cloned()),
     };
@@ -237,34 +245,48 @@ pub fn storm(stats: &Stats) -> Facts {
     layers.sort_by_key(|&(_, &retries)| std::cmp::Reverse(retries));
     let layers = layers.iter().map(|&(layer, &retries)| format!("{} by {layer}", count(retries)));
     let layers = joined(layers.map(Some), ", ");
-    let amplification =
-        stats.amplification.map(|each| format!("; {} executions a call", figure(each)));
+    let amplification = stats.amplification.map(|each| {
+        format!(". The server got {} requests (executions) for each call", figure(each))
+    });
     let attached = (storm.attached > 0).then(|| {
-        format!("{} joined work that was under way or done", counted(storm.attached, "attempt"))
+        format!(
+            "joined {} to requests that were already running or done",
+            counted(storm.attached, "attempt")
+        )
     });
     let shed = storm.shed.iter().map(|(why, &attempts)| {
-        Some(format!("refused {} as {}", counted(attempts, "attempt"), why.words()))
+        Some(format!("refused {} because {}", counted(attempts, "attempt"), why.words()))
     });
     let gateway = joined([attached].into_iter().chain(shed), "; ");
-    let unseen = (wasted.unseen_prompt_tokens > 0).then(|| {
-        let tokens = count(wasted.unseen_prompt_tokens);
-        format!(", and any part of some {tokens} prompt tokens more that never got a first token")
-    });
-    let waste = format!(
-        "{} ({}) went to answers that nobody got: {} prompt tokens, at least {} output tokens{}",
-        counted(wasted.executions, "execution"),
-        storm.wasted_share().unwrap_or_default(),
-        count(wasted.prompt_tokens),
-        count(wasted.output_tokens),
-        unseen.unwrap_or_default()
-    );
     let facts = [
         (!layers.is_empty())
             .then(|| ("Retries", format!("{layers}{}", amplification.unwrap_or_default()))),
-        (!gateway.is_empty()).then_some(("Admission", gateway)),
-        (wasted.executions > 0).then_some(("Waste", waste)),
+        (!gateway.is_empty()).then(|| ("Admission", format!("the gateway {gateway}"))),
+        (wasted.executions > 0).then(|| ("Waste", waste(stats))),
     ];
     facts.into_iter().flatten().collect()
+}
+
+fn waste(Stats { storm, .. }: &Stats) -> String {
+    let wasted = storm.wasted.unwrap_or_default();
+    let tokens = |tokens: u64, kind| (tokens > 0).then(|| counted(tokens, kind));
+    let output = tokens(wasted.output_tokens, "output token").map(|all| format!("at least {all}"));
+    let seen = joined([tokens(wasted.prompt_tokens, "prompt token"), output], " and ");
+    let sentences = [
+        Some(format!(
+            "nobody got the answer to {} of the server's requests ({})",
+            count(wasted.executions),
+            storm.wasted_share().unwrap_or_default()
+        )),
+        (!seen.is_empty()).then(|| format!("They cost {seen}")),
+        tokens(wasted.unseen_prompt_tokens, "prompt token").map(|unseen| {
+            format!(
+                "Those that ended before their first token held about {unseen}, which the server \
+                 may or may not have read"
+            )
+        }),
+    ];
+    joined(sentences, ". ")
 }
 
 fn failures(state: &str, stats: &Stats) -> Facts {
@@ -298,10 +320,10 @@ fn tokens(stats: &Stats, max_tokens: Option<u64>) -> String {
         max_tokens.map(|most| format!("of at most {}", count(most))),
     ];
     format!(
-        "a call: {} in, {} of them cached; {}",
+        "the mean call had {} in ({} cached) and {}",
         mean(stats.prompt_tokens, stats.completed),
         cached.as_deref().unwrap_or("an unknown share"),
-        stats.no_output_why.map_or(joined(output, ", "), str::to_owned)
+        stats.no_output_why.map_or(joined(output, ", "), |why| format!("none out, as {why}"))
     )
 }
 
@@ -322,7 +344,7 @@ fn swaps(swaps: &Swaps) -> String {
 fn energy(energy: Energy) -> Option<String> {
     let parts = [
         Some(format!("{} J in all repeats", figure(energy.energy_j?))),
-        energy.joules_per_output_token.map(|each| format!("{} J an output token", figure(each))),
+        energy.joules_per_output_token.map(|each| format!("{} J per output token", figure(each))),
         energy
             .wasted_energy_j
             .filter(|&joules| joules > 0.0)

@@ -25,7 +25,7 @@ pub fn blocks(fit: &Fit) -> Vec<Block> {
             format!("{}%", figure(miss.p90_error_pct)),
         ]
     };
-    let title = "The requests that were held out, replayed with their real token counts";
+    let title = "How well the simulated server predicts requests that it was not fitted to";
     vec![
         Block::Verdict(fit.verdict.clone()),
         Block::Table(Grid::new(title, &head, fit.errors.iter().map(row).collect())),

@@ -1,12 +1,12 @@
 //! The result of a search as blocks. Its charts are in `html/found.rs`.
 
-use super::page::{Block, Facts, Grid, cell, p50, p95};
+use super::page::{Block, Facts, Grid, NextStep, cell, p50, p95};
 use crate::analysis::Finding;
 use crate::find::capacity::Curve;
 use crate::find::depth::{Depth, Depths};
 use crate::find::policy::{Aim, Proposal};
 use crate::find::tipping::{Column, Map, Outages, TriedOutage, TriedSurge};
-use crate::find::{Answer, Chance, Check, Found, Step, StormOutcomes};
+use crate::find::{Answer, Chance, Check, Found, Standing, Step, StormOutcomes};
 use crate::units::{count, counted, figure, share};
 
 const OUTCOMES: [&str; 7] = [
@@ -14,12 +14,18 @@ const OUTCOMES: [&str; 7] = [
     "recovered",
     "collapsed",
     "chance of\nrecovery",
-    "timely after\nthe trigger",
+    "timely\nafterwards",
     "timely\nin all",
-    "delivered\nin all",
+    "answered\nin all",
 ];
-const SURGES: [&str; 6] =
-    ["", "recovered", "collapsed", "undecided", "chance of\nrecovery", "95% confidence\ninterval"];
+const SURGES: [&str; 6] = [
+    "",
+    "recovered",
+    "collapsed",
+    "undecided",
+    "share that\nrecovered",
+    "chance of recovery,\n95% confidence",
+];
 const STEPS: [&str; 10] = [
     "",
     "calls",
@@ -35,7 +41,37 @@ const STEPS: [&str; 10] = [
 const CHECKS: &str = "Predicted beside measured";
 
 pub fn blocks(found: &Found) -> Vec<Block> {
-    [Block::Verdict(found.verdict.clone())].into_iter().chain(details(found)).collect()
+    let answer = [Block::Verdict(found.verdict.clone())];
+    answer.into_iter().chain(next_step(found).map(Block::Next)).chain(details(found)).collect()
+}
+
+pub(super) fn next_step(found: &Found) -> Option<NextStep> {
+    let words = match (found.standing, &found.answer) {
+        (Standing::Measured, _) => return None,
+        (_, Answer::Proposal(proposal)) if proposal.file.is_none() => return None,
+        (Standing::Predicted, Answer::Depth(_)) => {
+            "To measure this, search on the real server: add `--url`, and leave out `--simulate`."
+        }
+        (Standing::Predicted, _) => {
+            "To try this prediction on the real server, run the same search with `--confirm`, and \
+             `--url` if the workload does not have the server's address."
+        }
+        (Standing::Refuted, _) => {
+            "Go by the measured rows, and not the prediction. Fit the simulated server to a new run \
+             with `stormgauge fit` before you search again."
+        }
+        (Standing::Undecided, _) => {
+            "Treat this as a prediction only. The reports of the real runs, in this search's \
+             folder, say why they gave no verdict."
+        }
+        (Standing::Confirmed, Answer::Proposal(_)) => "Apply the settings below.",
+        (Standing::Confirmed, Answer::TippingPoint(_) | Answer::Outage(_)) => {
+            "If your traffic can get this far, run the same command as `stormgauge find policy`, to \
+             look for a policy that recovers."
+        }
+        (Standing::Confirmed, Answer::Capacity(_) | Answer::Depth(_)) => return None,
+    };
+    Some(NextStep::new(words, None))
 }
 
 pub(super) fn details(found: &Found) -> Vec<Block> {
@@ -52,7 +88,7 @@ pub(super) fn details(found: &Found) -> Vec<Block> {
 
 fn set_up(found: &Found) -> Facts {
     let server = found.simulation.as_ref().map(|profile| {
-        let fit = profile.fitted.as_ref().map_or("nothing".to_owned(), |fitted| {
+        let fit = profile.fitted.as_ref().map_or("no real server".to_owned(), |fitted| {
             let simulated = if fitted.simulated { "simulated " } else { "" };
             format!("{simulated}run {}, with a median error of {}%", fitted.run, fitted.error)
         });
@@ -67,7 +103,10 @@ fn set_up(found: &Found) -> Facts {
 fn capacity(curve: &Curve, is_simulated: bool, facts: &mut Facts) -> Vec<Block> {
     facts.extend((!curve.limits.is_empty()).then(|| ("Limits", curve.limits.join("; "))));
     if let Some(most) = curve.saturation_per_s {
-        facts.push(("Saturation", format!("{} calls/s, in a closed loop", figure(most))));
+        facts.push((
+            "Saturation",
+            format!("{} calls/s, with the server kept fully busy", figure(most)),
+        ));
     }
     let row = |label: String, step: &Step| {
         vec![
@@ -83,7 +122,7 @@ fn capacity(curve: &Curve, is_simulated: bool, facts: &mut Facts) -> Vec<Block> 
             result(step),
         ]
     };
-    let title = format!("Each step{}; unanswered calls rank last", super::mark(is_simulated));
+    let title = format!("Each load that was tried{}", super::mark(is_simulated));
     let steps =
         curve.steps.iter().map(|step| row(format!("{} ({})", step.words(), step.run), step));
     let checks = curve.checks.iter().flat_map(|check| beside(&check.predicted.words(), check, row));
@@ -155,8 +194,7 @@ fn tipping_point(map: &Map, facts: &mut Facts) -> Vec<Block> {
         let bounds = bounds.map(|bound| bound.map_or("not found".to_owned(), times));
         [seconds(*length_s)].into_iter().chain(bounds).collect()
     };
-    let title =
-        "The heights that hold for each length, over all surges that were tried (simulated)";
+    let title = "How high a surge of each length may be, in multiples of capacity (simulated)";
     let head =
         ["length", "all runs\nrecover up to", "most runs\nrecover up to", "no run\nrecovers from"];
     let checks =
@@ -244,10 +282,10 @@ fn policy(proposal: &Proposal, found: &Found, facts: &mut Facts) -> Vec<Block> {
     facts.extend(is_scaled.then(|| {
         ("Times", "the changes and settings are at full length, before the time scale".to_owned())
     }));
-    let mut rows = vec![outcomes(format!("{own} as it is"), &proposal.original)];
+    let mut rows = vec![outcomes(format!("{own}, unchanged"), &proposal.original)];
     let aims = [
-        (Aim::Timely, "For timely", "for timely"),
-        (Aim::Delivered, "For delivered", "for delivered"),
+        (Aim::Timely, "Most on time", "for calls on time"),
+        (Aim::Delivered, "Most answered", "for calls answered"),
     ];
     for (aim, label, name) in aims {
         let choice = proposal.of(aim);
@@ -256,9 +294,12 @@ fn policy(proposal: &Proposal, found: &Found, facts: &mut Facts) -> Vec<Block> {
         facts.push((label, changes(&choice.changes) + &written.unwrap_or_default()));
         rows.push(outcomes(format!("best {name}"), &choice.outcomes));
     }
-    let title = format!("The two aims, among {} policies (simulated)", proposal.tried.len());
+    let title = format!(
+        "Your policy, and the best of the {} that were tried (simulated)",
+        proposal.tried.len()
+    );
     let ends = proposal.range.iter().flatten().zip(["slowest", "fastest"]);
-    rows.extend(ends.map(|(end, name)| outcomes(format!("proposed, {name} fit"), end)));
+    rows.extend(ends.map(|(end, name)| outcomes(format!("proposed, server at its {name}"), end)));
     let checks = proposal.checks.iter().flat_map(|check| beside(&check.name, check, outcomes));
     let settings = proposal.settings.iter().flat_map(|setting| {
         let text = textwrap::indent(&setting.text, "  ");

@@ -1,15 +1,17 @@
 //! The gate's answer as blocks, and as JUnit XML.
 
+use std::path::Path;
+
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-use super::page::{Block, Facts, Grid, cell};
-use crate::analysis::{Change, Finding, Value};
+use super::advice::{compare_command, report_command};
+use super::page::{Block, Facts, Grid, NextStep, cell, under};
+use crate::analysis::{Change, Finding, Unit, Value, sentence};
 use crate::console::inert;
 use crate::error::{Error, Result};
 use crate::gate::{Gate, Ruling, Side};
 
-const CLAMPED: &str =
-    "a pair's ratio was endless or zero, so the change is no estimate of its size";
+const CLAMPED: &str = "one side had no answer or a zero in some repeat, so the change shows a direction and not a size";
 
 pub fn blocks(gate: &Gate) -> Vec<Block> {
     let row = |ruling: &Ruling| {
@@ -25,23 +27,64 @@ pub fn blocks(gate: &Gate) -> Vec<Block> {
         ]
     };
     let title = format!("The typical repeat of {}", subject(gate));
-    let interval = if gate.sequential { "90% interval,\nover all looks" } else { "90% interval" };
+    let interval = if gate.sequential { "90% interval,\nfor early stops" } else { "90% interval" };
     let head = ["", "result", "baseline", "run", "change", interval];
     let details = gate.limits.iter().flat_map(|ruling| {
-        let lines = details(ruling);
-        let heading = (!lines.is_empty()).then(|| ("Limit", name(ruling)));
-        heading.into_iter().chain(lines.into_iter().map(|line| ("", line)))
+        // The reasons of the other limits are among the causes.
+        let reasons = ruling.reasons.iter().filter(|_| ruling.result == Finding::Pass).cloned();
+        let lines: Vec<_> = reasons.chain(values(ruling)).collect();
+        under("Limit", (!lines.is_empty()).then(|| name(ruling)).into_iter().chain(lines))
     });
     let notes = gate.notes.iter().map(|note| ("Note", note.clone()));
-    let causes = gate.causes.iter().map(|causes| ("Cause", causes.words.clone()));
-    let next = gate.next_run.as_ref();
-    let next_words = next.map(|next| ("Next", next.words.clone()));
-    vec![
-        Block::Verdict(gate.verdict.clone()),
+    let answer = [Block::Verdict(gate.verdict.clone()), Block::Facts(causes(gate))];
+    let evidence = [
         Block::Table(Grid::new(title, &head, gate.limits.iter().map(row).collect())),
-        Block::Facts(causes.chain(details).chain(notes).chain(next_words).collect::<Facts>()),
-        Block::Drawing(next.map(|next| next.command.clone()).unwrap_or_default()),
-    ]
+        Block::Facts(notes.chain(details).collect()),
+    ];
+    answer.into_iter().chain(next_step(gate).map(Block::Next)).chain(evidence).collect()
+}
+
+/// Says for each limit that did not pass what was measured, and why that is no pass.
+fn causes(gate: &Gate) -> Facts {
+    let cause = |ruling: &Ruling| {
+        let sides = [("the run", &ruling.candidate), ("the baseline", &ruling.baseline)];
+        let measured = sides.into_iter().filter(|_| ruling.unit != Unit::Boolean).filter_map(
+            |(name, side)| {
+                Some(format!("{name} has {}", ruling.unit.show(side.as_ref()?.typical.0)))
+            },
+        );
+        let measured =
+            Some(measured.collect::<Vec<_>>().join(", and ")).filter(|words| !words.is_empty());
+        let sentences = measured.iter().chain(&ruling.reasons).map(|words| sentence(words, false));
+        let result = if ruling.result == Finding::Fail { "is missed" } else { "is undecided" };
+        format!(
+            "The limit `{}` {result}. {}",
+            ruling.limit,
+            sentences.collect::<Vec<_>>().join(" ")
+        )
+    };
+    let unmet = gate.limits.iter().filter(|ruling| ruling.result != Finding::Pass).map(cause);
+    let latency = gate.causes.iter().map(|causes| sentence(&causes.words, false));
+    unmet.chain(latency).map(|words| ("Cause", words)).collect()
+}
+
+fn next_step(gate: &Gate) -> Option<NextStep> {
+    let run = Path::new(&gate.run);
+    Some(match (gate.result, &gate.next_run, &gate.baseline) {
+        (Finding::Pass, ..) => return None,
+        (_, Some(next), _) => NextStep::new(&next.words, Some(next.command.clone())),
+        (Finding::Inconclusive, None, _) => NextStep::new(
+            "This is not a pass. Deal with each cause above, and gate a new run.",
+            None,
+        ),
+        (Finding::Fail, None, Some(baseline)) => NextStep::new(
+            "See what differs from the baseline, and which other figures moved.",
+            compare_command(Path::new(baseline), run),
+        ),
+        (Finding::Fail, None, None) => {
+            NextStep::new("See where the run's time and calls went.", report_command(run))
+        }
+    })
 }
 
 fn subject(gate: &Gate) -> String {
@@ -50,7 +93,7 @@ fn subject(gate: &Gate) -> String {
 }
 
 fn name(ruling: &Ruling) -> String {
-    format!("{}{}", ruling.limit, if ruling.implied { " (added)" } else { "" })
+    format!("{}{}", ruling.limit, if ruling.implied { " (added by the gate)" } else { "" })
 }
 
 /// Returns the change to show. There is none if both sides went unanswered in every repeat.
@@ -71,6 +114,10 @@ fn word(finding: Finding) -> &'static str {
 
 /// Lists a ruling's reasons and the values behind it, so that a reader can check it by hand.
 fn details(ruling: &Ruling) -> Vec<String> {
+    [ruling.reasons.clone(), values(ruling)].concat()
+}
+
+fn values(ruling: &Ruling) -> Vec<String> {
     let show = |values: &[Value]| {
         values.iter().map(|value| ruling.unit.show(value.0)).collect::<Vec<_>>().join("; ")
     };
@@ -80,7 +127,7 @@ fn details(ruling: &Ruling) -> Vec<String> {
         .filter(|(_, repeats)| repeats.len() > 1)
         .map(|(name, repeats)| format!("{name} by repeat: {}", show(repeats)));
     let clamped = change(ruling).filter(|change| change.clamped).map(|_| format!("* {CLAMPED}"));
-    ruling.reasons.iter().cloned().chain(values).chain(clamped).collect()
+    values.chain(clamped).collect()
 }
 
 /// Writes JUnit XML. A missed limit is a failure and an undecided one is an error, so that neither

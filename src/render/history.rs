@@ -1,6 +1,9 @@
 //! A history as blocks.
 
-use super::page::{Block, Facts, Grid, NONE, cell};
+use std::path::Path;
+
+use super::advice::compare_command;
+use super::page::{Block, Facts, Grid, NONE, NextStep, cell, under};
 use crate::analysis::Figure;
 use crate::console::excerpt;
 use crate::history::{Entry, FIGURES, History, MarkCode, Shift};
@@ -13,6 +16,7 @@ const SHOWN_DIFFERENCES: usize = 10;
 
 pub fn blocks(history: &History) -> Vec<Block> {
     let mut blocks = vec![Block::Verdict(history.verdict.clone())];
+    blocks.extend(next_step(history).map(Block::Next));
     for series in history.series() {
         blocks.extend([
             Block::Heading(format!("Runs of {series}")),
@@ -23,6 +27,19 @@ pub fn blocks(history: &History) -> Vec<Block> {
     }
     blocks.push(Block::Facts(unreadable(history)));
     blocks
+}
+
+/// Points to the two runs around the latest shift, if there is one.
+pub fn next_step(history: &History) -> Option<NextStep> {
+    let latest = history.changes.last()?;
+    let earlier = history.used(&latest.series).filter(|&(place, _)| place < latest.place);
+    let (_, before) = earlier.filter(|(_, entry)| entry.run == latest.previous_run).last()?;
+    let [before, after] = [before, &history.runs[latest.place]];
+    // A history sets runs of different lengths side by side, and `compare` does not.
+    let is_alike = before.stored.workload.repeats == after.stored.workload.repeats;
+    let command = compare_command(Path::new(&before.folder), Path::new(&after.folder));
+    let words = "Look at what changed between the two runs on either side of the latest shift.";
+    Some(NextStep::new(words, command.filter(|_| is_alike)))
 }
 
 pub fn runs_of<'a>(history: &'a History, series: &str) -> Vec<(usize, &'a Entry)> {
@@ -121,11 +138,7 @@ pub fn shifts(history: &History, series: &str) -> Facts {
             changed.push(format!("nothing on record differs from {previous_run}: look at the machine, and at the runs just before and after"));
         }
         let heading = ("Shift", format!("at {}:", history.runs[*place].folder));
-        [heading]
-            .into_iter()
-            .chain(figures)
-            .chain(["Changed"].into_iter().chain(std::iter::repeat("")).zip(changed))
-            .collect::<Facts>()
+        [heading].into_iter().chain(figures).chain(under("Changed", changed)).collect::<Facts>()
     };
     own.chunk_by(|a, b| a.place == b.place).flat_map(at_one_run).collect()
 }

@@ -1,10 +1,12 @@
 //! Lays blocks out as text for a terminal, within 100 columns whatever they hold.
 
+use std::collections::HashSet;
+
 use tabled::builder::Builder;
 use tabled::settings::object::Columns;
 use tabled::settings::{Alignment, Padding, Style};
 
-use super::page::{Block, Grid};
+use super::page::{Block, Grid, NextStep};
 use crate::console::{WIDTH, excerpt, inert, wrapped};
 
 const LONGEST_HEAD: usize = 20;
@@ -19,17 +21,27 @@ pub fn labelled(facts: &[(impl AsRef<str>, String)]) -> String {
 }
 
 pub fn text(blocks: &[Block]) -> String {
-    let mut page = String::new();
+    let (mut page, mut given_notes) = (String::new(), HashSet::new());
     for block in blocks.iter().filter(|block| !block.is_empty()) {
         page.push_str(&match block {
             Block::Verdict(text) => wrapped(text, "", "") + "\n\n",
             Block::Heading(text) => wrapped(text, "", "") + "\n",
             Block::Facts(facts) => labelled(facts) + "\n\n",
-            Block::Table(table) => grid(table) + "\n\n",
+            Block::Table(table) => {
+                let new = table.notes.iter().filter(|&&note| given_notes.insert(note));
+                new.fold(grid(table), |all, note| all + "\n" + &wrapped(note, "", "")) + "\n\n"
+            }
             Block::Drawing(lines) => format!("{lines}\n\n"),
+            Block::Next(step) => next_step(step) + "\n\n",
         });
     }
     page.trim_end().to_owned()
+}
+
+fn next_step(step: &NextStep) -> String {
+    const INDENT: &str = "       ";
+    let commands = step.command_lines().map(|line| format!("\n{INDENT}  {line}"));
+    wrapped(&step.words, "Next   ", INDENT) + &commands.collect::<String>()
 }
 
 /// Lays out a table, and wraps its labels where the figures need the room.

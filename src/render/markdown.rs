@@ -20,6 +20,11 @@ fn block(block: &Block) -> String {
             facts.iter().map(line).collect::<Vec<_>>().join("\n")
         }
         Block::Table(grid) => table(grid),
+        Block::Next(step) => {
+            let commands = step.command_lines().map(|line| format!("\n    {line}"));
+            let words = format!("**Next:** {}\n", escaped(&step.words));
+            commands.fold(words, |all, line| all + &line).trim_end().to_owned()
+        }
         // The lines are indented and not fenced, because their text could close a fence.
         Block::Drawing(lines) => {
             let (title, rest) = lines.split_once('\n').unwrap_or((lines, ""));
@@ -37,7 +42,12 @@ fn table(grid: &Grid) -> String {
     let rule = format!("|---|{}", "--:|".repeat(grid.head.len() - 1));
     let title = Some(escaped(&grid.title) + "\n").filter(|_| !grid.title.is_empty());
     let lines = title.into_iter().chain([row(&grid.unbroken_head()), rule]);
-    lines.chain(grid.rows.iter().map(|cells| row(cells))).collect::<Vec<_>>().join("\n")
+    let notes = grid.notes.iter().map(|note| format!("\n{}", escaped(note)));
+    lines
+        .chain(grid.rows.iter().map(|cells| row(cells)))
+        .chain(notes)
+        .collect::<Vec<_>>()
+        .join("\n")
 }
 
 fn escaped(text: &str) -> String {

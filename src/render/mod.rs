@@ -1,6 +1,7 @@
 //! Every output format: text for a terminal, Markdown, HTML, JSON, CSV, JUnit XML, Prometheus text
 //! and OTLP.
 
+mod advice;
 mod arms;
 pub mod comparison;
 pub mod csv;
@@ -33,23 +34,37 @@ use crate::console::{excerpt, inert};
 use crate::pin::{Field, Pin};
 use crate::record::Run;
 use crate::terms::Warning;
-use page::Block;
+use advice::Folder;
+use page::{Block, NextStep};
 
 pub fn report(run: &Run, summary: &Summary) -> Vec<Block> {
-    vec![
-        Block::Verdict(summary.verdict.clone()),
-        Block::Facts(facts::set_up(run, summary)),
+    report_with(run, summary, Some(advice::after_run(run, summary, Folder::AsGiven)))
+}
+
+/// Leaves out the next step, which for one of several arms is to compare them.
+pub fn report_of_arm(run: &Run, summary: &Summary) -> Vec<Block> {
+    report_with(run, summary, None)
+}
+
+fn report_with(run: &Run, summary: &Summary, next: Option<NextStep>) -> Vec<Block> {
+    let answer =
+        [Block::Verdict(summary.verdict.clone()), Block::Facts(advice::cause(run, summary))];
+    let [main_table, other_table] = tables::by_relevance(run, summary);
+    let details = [
         traffic::clients(summary),
-        tables::calls(run, summary),
-        traffic::parts(summary),
+        main_table,
         Block::Drawing(timeline::draw(summary)),
+        other_table,
+        traffic::parts(summary),
         tables::tokens(summary),
         tables::time_spent(summary),
         tables::server_means(summary),
         tables::percentiles(summary),
         tables::quality(summary),
         Block::Facts(facts::findings(summary)),
-    ]
+        Block::Facts(facts::set_up(run, summary)),
+    ];
+    answer.into_iter().chain(next.map(Block::Next)).chain(details).collect()
 }
 
 /// Lists the warnings inside the report, for formats that are read without standard error.
@@ -58,9 +73,10 @@ pub fn warnings(summary: &Summary) -> Block {
     Block::Facts(summary.warnings.iter().map(fact).collect())
 }
 
-/// Renders a short report: the verdict, the policy, the retries and the timeline.
+/// Renders a short report: the verdict, its cause, the policy, the retries and the timeline.
 pub fn brief(run: &Run, summary: &Summary) -> String {
-    let facts = [policy(&run.policy, &run.workload), facts::storm(&summary.warm)].concat();
+    let policy = policy(&run.policy, &run.workload);
+    let facts = [advice::cause(run, summary), policy, facts::storm(&summary.warm)].concat();
     text(&[
         Block::Verdict(summary.verdict.clone()),
         Block::Facts(facts),

@@ -3,6 +3,8 @@
 use crate::analysis::Distribution;
 
 pub const NONE: &str = "-";
+const UNANSWERED: &str =
+    "\"unanswered\" means that too many calls got no answer for that percentile to have a time.";
 
 /// Each fact is a label and its text. An empty label continues the fact above.
 pub type Facts = Vec<(&'static str, String)>;
@@ -15,6 +17,25 @@ pub enum Block {
     Table(Grid),
     /// These lines need a fixed-width font.
     Drawing(String),
+    Next(NextStep),
+}
+
+/// Tells the reader what to do now.
+pub struct NextStep {
+    /// These are whole sentences, which also make sense without the command.
+    pub words: String,
+    /// This has a command on each line. No format wraps it, so that it can be copied.
+    pub command: Option<String>,
+}
+
+impl NextStep {
+    pub fn new(words: impl Into<String>, command: Option<String>) -> Self {
+        Self { words: words.into(), command }
+    }
+
+    pub fn command_lines(&self) -> impl Iterator<Item = &str> {
+        self.command.iter().flat_map(|command| command.lines())
+    }
 }
 
 /// A grid is a table with labels in the first column and figures in the others.
@@ -23,6 +44,8 @@ pub struct Grid {
     /// A newline in a column heading marks where a narrow page breaks it.
     pub head: Vec<String>,
     pub rows: Vec<Vec<String>>,
+    /// These sentences explain what some cells say, and stand below the table.
+    pub notes: Vec<&'static str>,
 }
 
 impl Grid {
@@ -38,7 +61,9 @@ impl Grid {
                 rows.iter_mut().chain([&mut head]).for_each(|row| drop(row.remove(column)));
             }
         }
-        Self { title: title.into(), head, rows }
+        let has_unanswered = rows.iter().flat_map(|row| &row[1..]).any(|cell| cell == "unanswered");
+        let notes = has_unanswered.then_some(UNANSWERED).into_iter().collect();
+        Self { title: title.into(), head, rows, notes }
     }
 
     pub fn unbroken_head(&self) -> Vec<String> {
@@ -52,8 +77,14 @@ impl Block {
             Self::Verdict(text) | Self::Heading(text) | Self::Drawing(text) => text.is_empty(),
             Self::Facts(facts) => facts.is_empty(),
             Self::Table(grid) => grid.rows.is_empty(),
+            Self::Next(step) => step.words.is_empty(),
         }
     }
+}
+
+/// Puts `label` on the first of the `lines`, so that the others continue it.
+pub fn under(label: &'static str, lines: impl IntoIterator<Item = String>) -> Facts {
+    [label].into_iter().chain(std::iter::repeat("")).zip(lines).collect()
 }
 
 pub fn cell<T>(value: Option<T>, show: impl FnOnce(T) -> String) -> String {

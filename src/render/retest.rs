@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use super::page::{Block, Facts, Grid};
+use super::page::{Block, Facts, Grid, NextStep};
 use crate::archive::retest::TriggerState;
 use crate::archive::review::{Review, Reviewed};
 
 pub fn blocks(review: &Review) -> Vec<Block> {
     let mut blocks = vec![Block::Verdict(review.verdict.clone())];
+    blocks.extend(next_step(review).map(Block::Next));
     if let ([only], []) = (&review.runs[..], &review.unreadable[..]) {
         blocks.push(Block::Facts(every_trigger(only)));
         return blocks;
@@ -31,7 +32,7 @@ pub fn blocks(review: &Review) -> Vec<Block> {
         ];
         let unchecked = run.names(|trigger| !trigger.unchecked.is_empty());
         let unchecked = (!unchecked.is_empty())
-            .then(|| ("Not checked", format!("in whole or part: {unchecked}")));
+            .then(|| ("Not checked", format!("{unchecked} (wholly or in part)")));
         blocks.push(Block::Heading(run.run.clone()));
         blocks.push(Block::Facts(
             about.into_iter().chain(changed(run)).chain(fired(run)).chain(unchecked).collect(),
@@ -42,13 +43,25 @@ pub fn blocks(review: &Review) -> Vec<Block> {
     blocks
 }
 
+fn next_step(review: &Review) -> Option<NextStep> {
+    let reasons = review.runs.iter().flat_map(|run| &run.triggers).flat_map(|one| &one.unchecked);
+    let words = match review.due {
+        true => "Do not rely on an outdated result. Run its workload again on today's server.",
+        false if reasons.into_iter().any(|why| why.contains("give --")) => {
+            "To check more, describe today's set-up with --url, --workload, --policy or --traffic."
+        }
+        false => return None,
+    };
+    Some(NextStep::new(words, None))
+}
+
 fn changed(run: &Reviewed) -> Option<(&'static str, String)> {
     run.changed_since_signing.clone().map(|words| ("Changed", words))
 }
 
 fn fired(run: &Reviewed) -> Facts {
     let changes = run.triggers.iter().flat_map(|trigger| {
-        trigger.fired.iter().map(move |words| ("Fired", format!("{}: {words}", trigger.name)))
+        trigger.fired.iter().map(move |words| ("Outdated", format!("{}: {words}", trigger.name)))
     });
     changes.collect()
 }

@@ -1,7 +1,7 @@
 //! The report's tables.
 
 use super::mark;
-use super::page::{Block, Grid, cell, p95};
+use super::page::{Block, Grid, cell, p50, p95};
 use crate::analysis::{Answers, Distribution, Stats, Summary};
 use crate::console::excerpt;
 use crate::record::Run;
@@ -50,7 +50,45 @@ pub fn titled(
     Block::Table(Grid::new(format!("{title}{}", mark(summary.simulated)), head, rows))
 }
 
-pub fn calls(run: &Run, summary: &Summary) -> Block {
+/// Returns the table of calls and that of speed, with the one that answers the run's question first.
+pub fn by_relevance(run: &Run, summary: &Summary) -> [Block; 2] {
+    let (calls, speed) = (calls(run, summary), speed(&groups(summary), summary.simulated));
+    if summary.is_storm() || run.header.recorded { [calls, speed] } else { [speed, calls] }
+}
+
+/// Shows speed and quality for the parts of one run, or for several runs.
+pub fn speed(groups: &[(String, &Stats)], is_simulated: bool) -> Block {
+    let head = [
+        "",
+        "got an\nanswer",
+        "p50\nTTFT",
+        "p95\nTTFT",
+        "p50 end\nto end",
+        "p95 end\nto end",
+        "output\ntokens/s",
+        "tokens/s\nper user",
+        "answers\npassed",
+    ];
+    let row = |(label, stats): &(String, &Stats)| {
+        vec![
+            label.clone(),
+            share(stats.answered(), stats.calls),
+            p50(stats.ttft_all_ms),
+            p95(stats.ttft_all_ms),
+            p50(stats.e2e_all_ms),
+            p95(stats.e2e_all_ms),
+            cell(stats.rates.output_tokens_per_s, figure),
+            cell(stats.rates.output_tokens_per_s_per_user, figure),
+            cell(stats.quality.as_ref(), |quality| share(quality.passed, quality.checked)),
+        ]
+    };
+    let is_checked = groups.iter().any(|(_, stats)| stats.quality.is_some());
+    let subject = if is_checked { "Speed and quality" } else { "Speed" };
+    let title = format!("{subject}{}", mark(is_simulated));
+    Block::Table(Grid::new(title, &head, groups.iter().map(row).collect()))
+}
+
+fn calls(run: &Run, summary: &Summary) -> Block {
     let differ_from_attempts = run.policy.gateway.is_some()
         || run.workload.server.via.is_some()
         || !summary.replicas.is_empty();
@@ -83,8 +121,9 @@ pub fn calls(run: &Run, summary: &Summary) -> Block {
             p95(stats.e2e_all_ms),
         ]);
     }
-    let title = "Calls, timed from their planned arrival; unanswered calls rank last";
-    titled(summary, title, &head, rows)
+    let timely = summary.headline().1.timely.map(|_| "; a timely call met the deadline");
+    let title = format!("What became of the calls{}", timely.unwrap_or_default());
+    titled(summary, &title, &head, rows)
 }
 
 pub fn tokens(summary: &Summary) -> Block {
@@ -113,7 +152,7 @@ pub fn tokens(summary: &Summary) -> Block {
     let rows = groups(summary).into_iter().filter_map(row).collect();
     titled(
         summary,
-        "Tokens a second, of the completed calls; each user's is the median",
+        "Tokens a second in the completed calls, in all and for the median user",
         &head,
         rows,
     )
@@ -148,7 +187,7 @@ pub fn time_spent(summary: &Summary) -> Block {
             cell(stats.e2e_ms, |times| times.mean.to_string()),
         ]);
     }
-    titled(summary, "Where the time went: means of the completed calls", &head, rows)
+    titled(summary, "Where the time of the mean completed call went", &head, rows)
 }
 
 /// Shows the server's own mean times, but only if the calls have no prefill times of their own.
@@ -162,8 +201,8 @@ pub fn server_means(summary: &Summary) -> Block {
         rows.push([label, count(means.requests as u64)].into_iter().chain(times).collect());
     }
     let title = format!(
-        "Means from vLLM's /metrics, of all requests that finished during each phase; its queue \
-         clock misses up to one engine step. For figures per call, start vLLM with {PER_REQUEST_FLAG}"
+        "Means from vLLM's /metrics, of all requests that finished during each phase. Its queue \
+         time can be too short by one engine step. For figures per call, start vLLM with {PER_REQUEST_FLAG}"
     );
     titled(summary, &title, &head, rows)
 }

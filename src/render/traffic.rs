@@ -75,5 +75,5 @@ pub fn parts(summary: &Summary) -> Block {
         known.into_iter().chain(blanks).chain([p95(tasks.e2e_all_ms)]).collect()
     });
     let rows = turns.chain(marked).chain(tasks).collect();
-    titled(summary, "Warm calls by kind; unanswered ones rank last", &head, rows)
+    titled(summary, "Warm calls by kind", &head, rows)
 }

@@ -56,7 +56,7 @@ fn each_cause_of_a_longer_latency_is_named_first_when_it_is_the_cause() {
     sandbox.expect(0, &format!("{gate} 'decode_cost < +5%' --limit 'failed < 1%'"));
     sandbox
         .expect(1, &format!("{gate} 'ttft.p50 < +50%'"))
-        .prints(&["mean TTFT", "from the cost of prefill (+95% a token)"]);
+        .prints(&["mean TTFT", "from the cost of prefill (+95% per token)"]);
 }
 
 #[test]
@@ -124,9 +124,10 @@ fn the_prompts_that_turned_wrong_are_listed_and_judged_as_pairs() {
         [&last["text"], &last["baseline_answer"], &last["candidate_answer"]],
         ["Question 5", "yes", "<b>no</b>"]
     );
-    sandbox
-        .expect(0, "compare old new")
-        .prints(&["new is worse: answers that passed went from 50", "6 went from right to wrong"]);
+    sandbox.expect(0, "compare old new").prints(&[
+        "new is worse: the share of answers that passed went from 50",
+        "6 went from right to wrong",
+    ]);
     let page = sandbox.expect(0, "compare old new --format html").stdout;
     assert!(page.contains("&lt;b&gt;no") && !page.contains("<b>no</b>"));
 

@@ -72,7 +72,9 @@ fn a_longer_timeout() {
     let sandbox = baseline();
     candidate(&sandbox, "before", "server", timing_out_at(&sandbox, "p90"));
     candidate(&sandbox, "run", "slow", "");
-    sandbox.expect(3, "gate run --baseline before").prints(&["a longer timeout alone would do"]);
+    sandbox
+        .expect(3, "gate run --baseline before")
+        .prints(&["may only mean that it waited longer"]);
 }
 
 #[test]
@@ -86,7 +88,7 @@ fn a_baseline_that_lost_calls_after_their_first_token_or_to_errors() {
     candidate(&sandbox, "run", "slower", "");
     for (before, figure) in [("cut", "tpot.p95"), ("cut", "decode.p95"), ("erring", "e2e.mean")] {
         let gate = format!("gate run --baseline {before} --limit '{figure} < +10%'");
-        sandbox.expect(3, &gate).prints(&["lies among its unanswered calls"]);
+        sandbox.expect(3, &gate).prints(&["gave up on too many calls to have this percentile"]);
     }
 }
 

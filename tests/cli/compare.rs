@@ -23,7 +23,7 @@ fn the_same_run_twice_shows_no_difference() {
     candidate(&sandbox, "run", "server", "");
     let table = sandbox.expect(0, "compare base run").stdout;
     assert!(
-        table.starts_with("Simulated: against base, run shows no clear difference."),
+        table.starts_with("Simulated: compared with base, run shows no clear difference."),
         "{table}"
     );
     let compared = compared(&sandbox);
@@ -54,7 +54,10 @@ fn a_better_mean_from_answering_fewer_calls_is_called_out() {
     let sandbox = baseline();
     candidate(&sandbox, "run", "server", timing_out_at(&sandbox, "mean"));
     let compared = compared(&sandbox);
-    assert_says(callout(&compared, "mean_not_tail"), &["the tail did not", "to unanswered"]);
+    assert_says(
+        callout(&compared, "mean_not_tail"),
+        &["the slowest calls did not", "to unanswered"],
+    );
     assert_says(callout(&compared, "faster_but_worse"), &["failed calls went from 0% to"]);
 }
 
@@ -63,7 +66,10 @@ fn speed_from_shorter_answers_is_in_the_verdict() {
     let sandbox = baseline();
     candidate(&sandbox, "run", "server", "sampling.max_tokens = 2");
     let ran = sandbox.expect(0, "compare base run");
-    ran.prints(&["run is faster, but it answers less or worse", "its answers average 2"]);
+    ran.prints(&[
+        "run is faster, but it gives fewer, shorter or worse answers",
+        "its answers average 2",
+    ]);
 }
 
 #[test]
@@ -83,7 +89,9 @@ fn several_candidates_come_in_every_format() {
     candidate(&sandbox, "second", "slow", "");
     for format in ["table", "json", "markdown", "html"] {
         let ran = sandbox.expect(0, &format!("compare base first second --format {format}"));
-        ran.prints(&["Simulated: against base, first shows no clear difference; second is worse"]);
+        ran.prints(&[
+            "Simulated: compared with base, first shows no clear difference; second is worse",
+        ]);
     }
     let csv = sandbox.expect(0, "compare base first second --format csv").stdout;
     let row = csv.lines().find(|row| row.starts_with("second,e2e.p95,ms,")).unwrap();

@@ -368,7 +368,7 @@ fn the_slow_spell_drill_shows_a_collapse_and_its_cure_to_gate_compare_and_retest
     sandbox.write("mild.toml", format!("extend = {drill}\n{milder}"));
     sandbox
         .expect(0, "run mild.toml --simulate server.toml --policy stacked --out mild")
-        .prints(&["Simulated: recovered"]);
+        .prints(&["Simulated: the server recovered"]);
     sandbox
         .expect(3, "gate mild --baseline r/stacked --limit 'timely > -1pt'")
         .prints(&["had different faults"]);

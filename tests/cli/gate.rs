@@ -48,7 +48,7 @@ fn too_little_evidence_is_inconclusive_and_says_what_it_would_take() {
     };
     run("once", 100, 1).prints(&["inconclusive: 1 of 2", "about 2 more repeats"]);
     sandbox.expect(0, "check sized.toml").complains(&["cannot pass: it takes 3 repeats"]);
-    run("thin", 60, 5).prints(&["takes 100 calls in each repeat", "40 more calls"]);
+    run("thin", 60, 5).prints(&["needs 100 calls in each repeat", "40 more calls"]);
     sandbox.expect(0, "check sized.toml").complains(&["about 100 calls", "60 are planned"]);
 }
 
@@ -76,7 +76,9 @@ fn no_limit_or_a_bad_one_exits_2_and_a_missing_figure_cannot_pass() {
     for limit in
         ["queue_wait.mean < 1h", "quality > 0%", "timely > 0%", "recovered", "kv_use < 99%"]
     {
-        sandbox.expect(3, &format!("gate run --limit '{limit}'")).prints(&["has no such figure"]);
+        sandbox
+            .expect(3, &format!("gate run --limit '{limit}'"))
+            .prints(&["figure is unknown for the run"]);
     }
     sandbox.workload(&server.url, "phase = [{ burst = 1 }]\ngate.limits = [\n'e2e.p95 < 2']");
     sandbox.expect(2, "run w.toml").complains(&["w.toml:5:", "e2e.p95 < 2"]);

@@ -94,7 +94,7 @@ fn a_burst_is_all_open_at_once_on_several_cores_and_its_spread_is_told() {
     let mut sandbox = Sandbox::new();
     sandbox.prelude = "ulimit -n 700";
     let ran = sandbox.expect(0, &format!("run --url {} --burst 600 {ONCE}", server.url));
-    ran.prints(&["load left within"]);
+    ran.prints(&["phase load were all sent within"]);
     let summary = sandbox.json("run/summary.json");
     let (own, cores) = (&summary["generator"], std::thread::available_parallelism().unwrap().get());
     assert_eq!([&summary["warm"]["completed"], &own["peak_connections"]], [600, 600]);

@@ -71,7 +71,8 @@ fn a_lasting_shift_is_placed_with_what_changed_there_and_one_slow_run_is_none() 
     let commits = sandbox.shell("git rev-parse HEAD^ HEAD");
     assert_eq!(ttft["commits"], json!(commits.lines().collect::<Vec<_>>()));
     sandbox.expect(0, "history all").prints(&[
-        "The latest is all/r13",
+        "The latest began with all/r13",
+        "stormgauge compare all/r14 all/r13",
         "attempts: 2 -> 3",
         "simulation.step: 100ms -> 130ms",
         "12 unsigned runs",

@@ -30,6 +30,7 @@ mod layers;
 mod learn;
 mod load;
 mod manual;
+mod next_steps;
 mod order;
 mod outcomes;
 mod pages;

@@ -204,7 +204,7 @@ fn under_cached_no_arm_gets_the_hits_of_another_and_capacity_follows_the_loads_c
     assert!(
         number(&again["capacity"]["calls_per_s"]) > 5.0 * number(&first["capacity"]["calls_per_s"])
     );
-    assert_says(warning(&again, "prompt_cache"), &["capacity is that of cache hits"]);
+    assert_says(warning(&again, "prompt_cache"), &["capacity was measured on cached prompts"]);
 }
 
 #[test]

@@ -76,7 +76,10 @@ fn every_kind_of_end_has_its_outcome_and_they_add_up_to_the_calls() {
         "timed_out": 0,
     });
     assert_eq!((&summary["warm"]["outcomes"], &summary["warm"]["calls"]), (&expected, &json!(10)));
-    assert_says(warning(&summary, "unfinished"), &["3 calls still open, aged 2.00 s to 2.00 s"]);
+    assert_says(
+        warning(&summary, "unfinished"),
+        &["3 calls still open, after waits of 2.00 s to 2.00 s"],
+    );
     assert_eq!(server.attempts().len(), 10, "no hidden retries");
 }
 

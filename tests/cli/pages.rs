@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::harness::{Mock, REPOSITORY, Sandbox, Setup};
+use crate::harness::{Mock, REPOSITORY, Sandbox, Setup, assert_says};
 
 const HOSTILE: &str = "=1+1 <script>console.log(1)</script><img src=x>]]> \u{1b}[2J | [a](b) \"";
 
@@ -55,22 +55,74 @@ fn reports_load_with_no_error_and_no_request() {
     let dom = assert_quiet(&sandbox, "demo/stacked/report.html");
     let order = [
         "did not recover",
-        "Load, a second",
+        "Retries kept the server overloaded",
+        "Next: ",
+        "What became of the calls",
+        "Calls that completed",
         "class=\"surge\"",
+        ">surge</text>",
+        "Calls and requests per second",
         "Queue depth",
-        "p95 TTFT by arrival",
-        "Share of calls",
+        "p95 latency",
         "GPU memory",
         "Where the time went",
-        "The tail",
-        "Quality",
+        "The slowest calls",
+        "<summary>Quality",
         "as if it alone retried",
-        "<h2>Pin",
-        "Retest triggers",
+        "<summary>Pin",
+        "<summary>When to test again",
     ];
     order
         .iter()
         .fold(&dom[..], |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}")).1);
+}
+
+#[test]
+fn a_comparison_of_two_models_opens_with_speed_and_quality_and_folds_the_hashes_away() {
+    let sandbox = Sandbox::new();
+    sandbox.write("p.jsonl", r#"{"prompt": "Capital of Peru?", "expect": {"contains": "Lima"}}"#);
+    for (name, answer) in [("right", "Lima"), ("wrong", "Cusco")] {
+        let server = Mock::start(move |_, reply| reply.say(answer));
+        let flags = format!("--prompts p.jsonl --calls 8 --cold 0 --store-text --out {name}");
+        sandbox.expect(0, &format!("run -u {} {flags}", server.url));
+    }
+    let mut header = sandbox.json("wrong/run.json");
+    let weights = format!("sha256:{}", "ab".repeat(32));
+    header["pin"]["model"]["weights"] = json!({ "value": weights, "source": "declared" });
+    sandbox.write("wrong/run.json", header.to_string());
+    let page = sandbox.expect(0, "compare right wrong --format html").stdout;
+    let (open, folded) = page.split_once("<details>").unwrap();
+    let order = ["<h1>", "Next: ", "Speed and quality", "Capital of Peru?", "Cusco", "<svg"];
+    order
+        .iter()
+        .fold(open, |rest, part| rest.split_once(part).unwrap_or_else(|| panic!("{part}")).1);
+    assert!(!open.contains("sha256:") && folded.contains(&weights));
+}
+
+#[test]
+fn at_a_fifth_of_a_call_a_second_the_charts_are_unbroken_lines_with_named_phases_and_faults() {
+    let sandbox = Sandbox::new();
+    let workload = "deadline = '30s'\nprompts.builtin = true\nrepeats = { cold = 0, warm = 1 }\n\
+        phase = [{ name = 'rush', rate = 0.5, duration = '1m' }, { name = 'calm', rate = 0.2, duration = '4m' }]\n\
+        fault = [{ kind = 'stall', at = '2m', duration = '20s' }]";
+    sandbox.write("w.toml", workload);
+    let ran = sandbox.expect(0, "run w.toml --simulate vllm --out run");
+    let steps = sandbox.report("run")["timeline"]["steps"].take();
+    assert!(steps.as_array().unwrap()[..60].iter().filter(|step| step["calls"] == 0).count() > 10);
+    let row = ran.stdout.lines().find(|line| line.starts_with("timely  ")).unwrap();
+    assert!(row.chars().skip(13).take(60).all(|column| column != ' '), "{row}");
+
+    let page = sandbox.read("run/report.html");
+    let charts = page.split_once("Over time").unwrap().1.split_once("Where the time").unwrap().0;
+    for chart in charts.split("<div class=\"plot\">").skip(1) {
+        assert_says(chart, &[">rush</text>", ">calm</text>", ">stall</text>"]);
+    }
+    let paths: Vec<_> =
+        charts.split(" d=\"").skip(1).map(|rest| rest.split('"').next().unwrap()).collect();
+    assert!(
+        paths.len() > 10 && paths.iter().all(|path| path.matches('M').count() == 1),
+        "{paths:?}"
+    );
 }
 
 /// Starts a server that uses `HOSTILE` as its model name, its answers and its error messages.

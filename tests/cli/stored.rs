@@ -56,7 +56,7 @@ fn the_example_reports_give_every_figure_that_they_were_signed_with() {
     // Every pair meets the limit. One is far better, which once left the gate undecided, so that a
     // worse candidate would have passed.
     let gate = sandbox.expect(0, &format!("gate '{example}/after' --baseline '{example}/before'"));
-    gate.prints(&["a pair far from the limit widens it"]);
+    gate.prints(&["lies far from the limit and widens it"]);
 }
 
 #[test]

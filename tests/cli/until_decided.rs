@@ -98,7 +98,7 @@ fn a_slice_that_is_far_beyond_the_limit_is_cut_short_and_still_fails() {
     // Twenty calls are too few for any other verdict on a p95.
     sandbox
         .expect(3, "gate r/slow --baseline r/old --limit 'ttft.p95 < +900000%'")
-        .prints(&["takes 100 calls"]);
+        .prints(&["needs 100 calls"]);
 }
 
 #[test]

@@ -187,7 +187,7 @@ fn shorter_answers_are_seen_whichever_answers_lack_usage() {
     for (baseline, every) in [(steady(), 100), (steady(), 1), (without_usage(&steady(), 1), 1)] {
         let pair = Pair::of(&baseline, &without_usage(&short, every));
         assert_eq!(pair.result(&["e2e.p95 < +10%"]), Inconclusive);
-        pair.assert_verdict("new is faster, but it answers less or worse");
+        pair.assert_verdict("new is faster, but it gives fewer, shorter or worse answers");
         assert_eq!(
             Pair::of(&baseline, &without_usage(&steady(), every)).result(&["e2e.p95 < +10%"]),
             Pass
@@ -306,7 +306,7 @@ fn a_part_of_the_time_explains_a_verdict_and_never_decides_it() {
     let before = changed(&steady(), |call| (call.queue_us, call.prefill_us) = (10_000, 90_000));
     let after = changed(&steady(), |call| (call.queue_us, call.prefill_us) = (50_000, 50_000));
     Pair::of(&before, &after)
-        .assert_verdict("no clear difference to its callers, though mean queue wait");
+        .assert_verdict("no clear difference to its callers, though the mean queue wait");
 }
 
 #[test]
@@ -320,7 +320,7 @@ fn runs_that_did_not_take_turns_must_differ_by_more_than_drift() {
     faster(19_000, 0).assert_verdict("new is better");
     faster(19_000, 1).assert_verdict("new shows no clear difference.");
     faster(21_000, 1).assert_verdict("new shows no clear difference.");
-    faster(15_000, 1).assert_verdict("in the typical repeat (nothing on record differs");
+    faster(15_000, 1).assert_verdict("in the typical repeat (no setting differs");
 }
 
 #[test]

@@ -276,7 +276,7 @@ impl Bench<'_> {
             .map(|((text, real), own)| format!("{text} is {real:?} in `gate` and {own:?} here"))
             .collect();
         if let Some(compared) = &verdicts.compared {
-            let own = format!("Against baseline, {}.", compared.verdict("baseline"));
+            let own = format!("Compared with baseline, {}.", compared.verdict("baseline"));
             let real = Comparison::of(runs).unwrap().verdict;
             differences.extend((real != own).then(|| format!("`compare` says {real}, not {own}")));
         }

@@ -1,4 +1,4 @@
-//! The HTML page of a search: a chart of its answer, above its tables.
+//! The HTML page of a search: its answer as tables and a chart.
 
 use maud::{Markup, html};
 
@@ -10,7 +10,7 @@ use crate::find::depth::{Depth, Depths};
 use crate::find::policy::{Proposal, SLOWNESS};
 use crate::find::tipping::{Column, Edge, Map, Outages};
 use crate::find::{Answer, Chance, Found, Step, StormOutcomes, percent};
-use crate::render::found::{changes, details, other_surges};
+use crate::render::found::{changes, details, next_step, other_surges};
 use crate::render::mark;
 use crate::units::{figure, time_ms};
 
@@ -27,18 +27,23 @@ pub fn found(found: &Found) -> String {
     };
     let title = format!("{subject} of {}", found.workload);
     let cautions: Vec<_> = found.warnings.iter().map(|warning| warning.message.clone()).collect();
+    // The facts and the main table come before the charts.
+    let mut first = details(found);
+    let rest = first.split_off(2);
     let body = html! {
         header {
             p.quiet {
                 b { "stormgauge" } " · " (title)
                 @if is_simulated { " " mark { "Searched on a simulated server" } }
             }
-            h1 { (found.verdict) }
+            (parts::verdict(&found.verdict))
         }
+        @if let Some(step) = next_step(found) { (parts::next_step(&step)) }
         (parts::cautions(&cautions))
+        @for part in &first { (block(part)) }
         (drawing)
-        @for part in details(found) { (block(&part)) }
-        @if let Answer::TippingPoint(map) = &found.answer { (block(&other_surges(map))) }
+        @for part in &rest { (block(part)) }
+        @if let Answer::TippingPoint(map) = &found.answer { (parts::folded("Other surges", &block(&other_surges(map)))) }
     };
     parts::page(&format!("{title}{}", mark(is_simulated)), &body)
 }
@@ -239,12 +244,12 @@ fn trade_off(proposal: &Proposal) -> Markup {
         dots("c0 big", one(&proposal.timely.changes)),
         dots("c3 dot", one(&proposal.delivered.changes)),
     ];
-    let [timely, delivered] = [("timely", &proposal.timely), ("delivered", &proposal.delivered)]
-        .map(|(aim, choice)| format!("for {aim}: {}", changes(&choice.changes)));
+    let [timely, delivered] = [("on time", &proposal.timely), ("answered", &proposal.delivered)]
+        .map(|(aim, choice)| format!("most {aim}: {}", changes(&choice.changes)));
     let keys = [
         ("good dot faint", "recovers"),
         ("bad dot faint", "does not"),
-        ("c7 dot", "as it is"),
+        ("c7 dot", "your policy"),
         ("c0 dot", &timely),
         ("c3 dot", &delivered),
     ];
@@ -254,5 +259,9 @@ fn trade_off(proposal: &Proposal) -> Markup {
         proposal.trigger
     );
     let chart = plot(title.clone(), lines, shares(), shares());
-    framed(&title, &keys, &html! { (chart) p.axis { "all calls that are delivered in the end" } })
+    framed(
+        &title,
+        &keys,
+        &html! { (chart) p.axis { "share of all calls that are answered in the end" } },
+    )
 }

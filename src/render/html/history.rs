@@ -6,7 +6,9 @@ use super::chart::{Chart, Scale, dots, framed, line};
 use super::parts;
 use crate::analysis::{Figure, Unit};
 use crate::history::{Entry, History, Shift};
-use crate::render::history::{figures_of, marks, runs_of, shifts, show, table, unreadable};
+use crate::render::history::{
+    figures_of, marks, next_step, runs_of, shifts, show, table, unreadable,
+};
 use crate::render::mark;
 use crate::units::{figure, time_ms};
 
@@ -15,14 +17,15 @@ pub fn history(history: &History) -> String {
     let body = html! {
         header {
             p.quiet { b { "stormgauge" } " · history" @if is_simulated { " " mark { "Holds simulated runs" } } }
-            h1 { (history.verdict) }
+            (parts::verdict(&history.verdict))
         }
+        @if let Some(step) = next_step(history) { (parts::next_step(&step)) }
         (parts::facts(&unreadable(history)))
         @for series in history.series() {
             (parts::section(&format!("Runs of {series}"), &html! {
                 (parts::facts(&[shifts(history, &series), marks(history, &series)].concat()))
                 (charts(history, &series))
-                (parts::table(&table(history, &series, [usize::MAX; 2])))
+                (parts::folded("Every run and figure", &parts::table(&table(history, &series, [usize::MAX; 2]))))
             }))
         }
     };

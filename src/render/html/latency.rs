@@ -9,7 +9,7 @@ use crate::render::mark;
 use crate::units::{counted, share, time_ms};
 
 const PARTS: [&str; 7] =
-    ["in client", "retries", "gateway", "queue", "prefill", "not told apart", "decode"];
+    ["in client", "retries", "gateway", "queue", "prefill", "server, not split", "decode"];
 const COLOURS: usize = 8;
 
 /// Lists the cold and warm figures of every arm, each with the arm's number and a label.
@@ -95,7 +95,7 @@ pub fn curves(arms: &[Arm]) -> Markup {
     };
     html! { figure {
         figcaption {
-            b { "All calls by percentile, log scale; from × on they are unanswered" (mark(any_simulated(arms))) }
+            b { "Latency by percentile on a log scale; the calls beyond × got no answer" (mark(any_simulated(arms))) }
             (legend(groups.iter().map(|group| (style(group), group.1.clone()))))
         }
         div.arms { @for (kind, title) in ["TTFT", "End to end"].into_iter().enumerate() {

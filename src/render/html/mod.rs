@@ -1,5 +1,6 @@
 //! One run, or a comparison, as a single page that needs no script and no network.
 
+mod answers;
 mod chart;
 mod found;
 mod history;
@@ -12,9 +13,10 @@ use maud::{Markup, html};
 pub use found::found;
 pub use history::history;
 
+use super::advice::{self, Folder};
 use super::page::Facts;
 use super::{comparison, facts, mark, tables, traffic};
-use crate::analysis::Summary;
+use crate::analysis::{Measured, Summary};
 use crate::archive::retest::{Present, triggers};
 use crate::compare::{Candidate, Comparison, Row};
 use crate::error::Result;
@@ -22,7 +24,7 @@ use crate::input::written;
 use crate::record::Run;
 use crate::terms::WarningCode;
 use crate::units::{figure, share};
-use parts::{Tile, block, section};
+use parts::{Tile, block, folded, section};
 
 struct Arm<'a> {
     name: &'a str,
@@ -42,17 +44,25 @@ pub fn report(run: &Run, summary: &Summary) -> Result<String> {
         summary.warning(WarningCode::Incomplete).into_iter().chain(summary.misleading_warnings());
     let mut findings = facts::findings(summary);
     findings.retain(|&(label, _)| label != "Warnings");
+    let [main_table, other_table] = tables::by_relevance(run, summary);
+    let other_tables = [
+        other_table,
+        traffic::parts(summary),
+        tables::tokens(summary),
+        tables::time_spent(summary),
+        tables::server_means(summary),
+        tables::percentiles(summary),
+    ];
     let body = html! {
         (header(&name, &arms, &summary.verdict))
-        (parts::tiles(&tiles(run, summary)))
+        (parts::cause(&advice::cause(run, summary)))
+        (parts::next_step(&advice::after_run(run, summary, Folder::Current)))
         (parts::cautions(&cautions.map(|warning| warning.message.clone()).collect::<Vec<_>>()))
-        (section("Clients", &block(&traffic::clients(summary))))
-        (section("Over time", &timelines::draw(&arms)))
-        (section("Where the time went", &html! {
-            (latency::bars(&arms)) (block(&tables::time_spent(summary))) (block(&tables::server_means(summary)))
-        }))
-        (section("The tail", &html! { (latency::curves(&arms)) (block(&tables::percentiles(summary))) }))
-        (section("Calls", &html! { (block(&tables::calls(run, summary))) (block(&traffic::parts(summary))) (parts::facts(&findings)) }))
+        (parts::tiles(&tiles(run, summary)))
+        (block(&traffic::clients(summary)))
+        (block(&main_table))
+        (charts(&arms))
+        (folded("All figures", &html! { @for table in &other_tables { (block(table)) } (parts::facts(&findings)) }))
         (records(&arms)?)
     };
     Ok(parts::page(&format!("{name}{}", mark(summary.simulated)), &body))
@@ -64,30 +74,42 @@ pub fn comparison(compared: &Comparison) -> Result<String> {
         sides.map(|(name, side)| Arm { name, run: side.run, summary: &side.summary }).collect();
     let title = arms.iter().map(|arm| arm.name).collect::<Vec<_>>().join(" against ");
     let named = |candidate: &Candidate| html! { @if arms.len() > 2 { h3 { (compared.baseline) " → " (candidate.name) } } };
+    let each = |content: &dyn Fn(&Candidate, &Measured) -> Markup| {
+        html! {
+            @for (candidate, side) in compared.sides() {
+                @let content = content(candidate, side);
+                @if !content.0.is_empty() { (named(candidate)) (content) }
+            }
+        }
+    };
     let body = html! {
         (header(&title, &arms, &compared.verdict))
-        @for candidate in &compared.candidates {
-            (named(candidate))
-            (parts::tiles(&changes(candidate)))
-            (parts::facts(&comparison::causes(candidate)))
+        (each(&|candidate, side| html! {
+            (parts::cause(&comparison::causes(compared, candidate, side)))
+            (parts::next_step(&advice::after_comparison(compared, candidate, side.run)))
             (parts::cautions(&candidate.callouts.iter().map(|callout| callout.message.clone()).collect::<Vec<_>>()))
-        }
-        (section("What differs", &html! { @for candidate in &compared.candidates {
-            (named(candidate)) (parts::facts(&comparison::differences(candidate)))
-        } }))
-        (section("Over time", &timelines::draw(&arms)))
-        (section("Side by side", &html! {
-            @if let Some(grid) = comparison::overview(compared) { (parts::table(&grid)) }
-            @for candidate in &compared.candidates { (parts::table(&comparison::figures(compared, candidate))) }
+            (parts::tiles(&changes(candidate, side.summary.is_storm())))
+            (parts::table(&comparison::main_figures(compared, candidate, side)))
         }))
-        (section("Answers by prompt", &html! { @for candidate in compared.candidates.iter().filter(|one| one.prompts.is_some()) {
-            (named(candidate)) (parts::facts(&comparison::prompts(candidate)))
-        } }))
-        (section("Where the time went", &latency::bars(&arms)))
-        (section("The tail", &latency::curves(&arms)))
+        @if let Some(grid) = comparison::overview(compared) { (parts::table(&grid)) }
+        (section("Answers that changed", &each(&|candidate, _| answers::changed(&compared.baseline, candidate))))
+        (charts(&arms))
+        (folded("Other figures", &each(&|candidate, side| parts::table(&comparison::other_figures(compared, candidate, side)))))
+        (folded("What differs between the runs", &each(&|candidate, _| parts::facts(&comparison::differences(candidate)))))
         (records(&arms)?)
     };
     Ok(parts::page(&format!("{title}{}", mark(compared.simulated)), &body))
+}
+
+/// Draws the charts, starting with those that suit the load.
+fn charts(arms: &[Arm]) -> Markup {
+    let over_time = section("Over time", &timelines::draw(arms));
+    let latency = html! {
+        (section("Where the time went", &latency::bars(arms)))
+        (section("The slowest calls", &latency::curves(arms)))
+    };
+    let is_about_time = arms.iter().any(|arm| arm.summary.is_storm() || arm.run.header.recorded);
+    html! { @if is_about_time { (over_time) (latency) } @else { (latency) (over_time) } }
 }
 
 fn header(title: &str, arms: &[Arm], verdict: &str) -> Markup {
@@ -97,7 +119,7 @@ fn header(title: &str, arms: &[Arm], verdict: &str) -> Markup {
             b { "stormgauge" } " · " (title) " · " (latest.format("%Y-%m-%d %H:%M UTC"))
             @if any_simulated(arms) { " " mark { "Simulated: not a measurement" } }
         }
-        h1 { (verdict) }
+        (parts::verdict(verdict))
     } }
 }
 
@@ -130,10 +152,15 @@ fn tiles(run: &Run, summary: &Summary) -> Vec<Tile> {
         stats
             .completed_per_hour
             .map(|rate| tile("completed per hour", figure(rate), format!("{completed} of calls"))),
-        stats.amplification.map(|each| {
-            let wasted = stats.storm.wasted_share().map(|share| format!("{share} wasted"));
-            tile("executions a call", figure(each), wasted.unwrap_or_default())
+        stats.rates.output_tokens_per_s_per_user.filter(|_| !summary.is_storm()).map(|speed| {
+            tile("output tokens a second", figure(speed), "for the median user".to_owned())
         }),
+        stats.amplification.filter(|_| summary.is_storm() || !stats.storm.retries.is_empty()).map(
+            |each| {
+                let wasted = stats.storm.wasted_share().map(|share| format!("{share} wasted"));
+                tile("server requests per call", figure(each), wasted.unwrap_or_default())
+            },
+        ),
         stats.quality.as_ref().map(|all| {
             let note = format!("of {} checked", all.checked);
             tile("answers that passed", share(all.passed, all.checked), note)
@@ -142,9 +169,13 @@ fn tiles(run: &Run, summary: &Summary) -> Vec<Tile> {
     all.into_iter().flatten().collect()
 }
 
-fn changes(candidate: &Candidate) -> Vec<Tile> {
-    let figures =
-        ["recovered", "timely", "ttft.p95", "completed_per_hour", "amplification", "quality"];
+fn changes(candidate: &Candidate, is_storm: bool) -> Vec<Tile> {
+    let figures = match is_storm {
+        true => ["recovered", "timely", "failed", "ttft.p95", "amplification", "quality"],
+        false => {
+            ["timely", "failed", "ttft.p95", "e2e.p95", "output_tokens_per_s_per_user", "quality"]
+        }
+    };
     let tile = |row: &Row| Tile {
         label: row.label.clone(),
         value: comparison::value(row, row.candidate),
@@ -154,7 +185,7 @@ fn changes(candidate: &Candidate) -> Vec<Tile> {
     figures.iter().filter_map(|figure| candidate.row(figure)).map(tile).collect()
 }
 
-/// Renders the sections on quality, set-up, warnings, pin and retest triggers. A section that is
+/// Renders the folded sections on quality, set-up, warnings, pin and retest triggers. A section that is
 /// the same for all arms is shown once.
 fn records(arms: &[Arm]) -> Result<Markup> {
     let each = |content: &dyn Fn(&Arm) -> Result<Markup>| -> Result<Markup> {
@@ -192,11 +223,11 @@ fn records(arms: &[Arm]) -> Result<Markup> {
         Ok(parts::facts(&tested))
     };
     Ok(html! {
-        (section("Quality", &each(&quality)?))
-        (section("Policy and set-up", &each(&set_up)?))
-        (section("Warnings", &each(&|arm| Ok(block(&super::warnings(arm.summary))))?))
-        (section("Pin", &each(&pin)?))
-        (section("Retest triggers", &html! {
+        (folded("Quality", &each(&quality)?))
+        (folded("Policy and set-up", &each(&set_up)?))
+        (folded("Warnings", &each(&|arm| Ok(block(&super::warnings(arm.summary))))?))
+        (folded("Pin: the exact model, tokenizer and runtime", &each(&pin)?))
+        (folded("When to test again", &html! {
             p { "These figures hold until one of the following changes or is exceeded. " code { "stormgauge retest" } " checks them." }
             (each(&retest)?)
         }))

@@ -62,7 +62,7 @@ fn the_report_shows_which_clients_retry_how_often_and_how_soon() {
 
     for format in ["table", "html"] {
         let report = sandbox.expect(0, &format!("report run --format {format}"));
-        report.prints(&["3 of 4 clients retried, most of all impatient/1", "nightly"]);
+        report.prints(&["3 of 4 clients retried; \"impatient/1", "nightly"]);
     }
     assert!(!sandbox.everything_in("run").contains("private"));
     sandbox.expect(1, "gate run --limit 'amplification < 1.2'");
@@ -137,7 +137,7 @@ fn an_outage_is_on_record_while_it_happens_and_after_a_kill() {
     assert_eq!(counts(), expected);
     drop(gateway);
     assert_eq!(counts(), expected);
-    sandbox.expect(0, "report run").prints(&["1 of 1 client retried", "of 22 calls completed"]);
+    sandbox.expect(0, "report run").prints(&["\" retried, and made", "of 22 calls completed"]);
     let csv = sandbox.expect(0, "report run --format csv").stdout;
     assert_eq!(csv.matches("busy").count(), 20, "a failed call keeps its prompt");
 }
@@ -174,7 +174,7 @@ fn recorded_traffic_that_outgrows_a_run_calls_for_a_retest() {
     gateway.wait_for("in_flight", 6);
     drop(open);
     gateway.stop();
-    sandbox.expect(1, "retest tested --traffic today").prints(&["retest is due: concurrency."]);
+    sandbox.expect(1, "retest tested --traffic today").prints(&["no longer hold: concurrency."]);
 }
 
 #[test]

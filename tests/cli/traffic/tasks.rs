@@ -228,6 +228,6 @@ fn a_surge_of_tasks_that_never_arrived_is_neither_survived_nor_tested() {
     ];
     for (settings, words) in outgrown {
         workload(&sandbox, NOWHERE, &settings);
-        sandbox.expect(1, "retest run --workload w.toml").prints(&["Fired", words]);
+        sandbox.expect(1, "retest run --workload w.toml").prints(&["Outdated", words]);
     }
 }
