@@ -121,7 +121,7 @@ pub fn of(candidate: &Candidate, baseline: &str) -> String {
             let unsure = headlines(candidate).find(is_large).map(|row| {
                 let why = match row.seems_better {
                     true => "lost or shorter answers could explain that",
-                    false => "the repeats vary too much to tell",
+                    false => "that could be noise",
                 };
                 format!(": {}, but {why}", phrase(row, baseline))
             });

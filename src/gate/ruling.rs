@@ -240,7 +240,7 @@ impl Ruling {
                 format!("a pass needs {} repeats on each side", paired.fewest_pairs_to_pass())
             }
             _ => {
-                "the repeats vary so much that the true change could be on either side of the limit"
+                "the 90% interval includes the limit, so the true change could be on either side of it"
                     .to_owned()
             }
         };

@@ -47,25 +47,21 @@ pub fn blocks(gate: &Gate) -> Vec<Block> {
 /// Says for each limit that did not pass what was measured, and why that is no pass.
 fn causes(gate: &Gate) -> Facts {
     let cause = |ruling: &Ruling| {
-        let sides = [("the run", &ruling.candidate), ("the baseline", &ruling.baseline)];
-        let measured = sides.into_iter().filter(|_| ruling.unit != Unit::Boolean).filter_map(
-            |(name, side)| {
-                Some(format!("{name} has {}", ruling.unit.show(side.as_ref()?.typical.0)))
-            },
-        );
-        let measured =
-            Some(measured.collect::<Vec<_>>().join(", and ")).filter(|words| !words.is_empty());
-        let sentences = measured.iter().chain(&ruling.reasons).map(|words| sentence(words, false));
-        let result = if ruling.result == Finding::Fail { "is missed" } else { "is undecided" };
-        format!(
-            "The limit `{}` {result}. {}",
-            ruling.limit,
-            sentences.collect::<Vec<_>>().join(" ")
-        )
+        let is_missed = ruling.result == Finding::Fail;
+        let has = |name, side: &Option<Side>| {
+            let side = side.as_ref().filter(|_| is_missed && ruling.unit != Unit::Boolean)?;
+            Some(format!("the {name} has {}", ruling.unit.show(side.typical.0)))
+        };
+        let measured = [has("run", &ruling.candidate), has("baseline", &ruling.baseline)];
+        let reasons: Vec<_> =
+            measured.into_iter().flatten().chain(ruling.reasons.clone()).collect();
+        let result = if is_missed { "is missed" } else { "is undecided" };
+        let label = if ruling.result == gate.result { "Cause" } else { "Also" };
+        (label, format!("The limit `{}` {result}: {}.", ruling.limit, reasons.join("; ")))
     };
     let unmet = gate.limits.iter().filter(|ruling| ruling.result != Finding::Pass).map(cause);
-    let latency = gate.causes.iter().map(|causes| sentence(&causes.words, false));
-    unmet.chain(latency).map(|words| ("Cause", words)).collect()
+    let latency = gate.causes.iter().map(|causes| ("Cause", sentence(&causes.words, false)));
+    unmet.chain(latency).collect()
 }
 
 fn next_step(gate: &Gate) -> Option<NextStep> {
@@ -93,7 +89,7 @@ fn subject(gate: &Gate) -> String {
 }
 
 fn name(ruling: &Ruling) -> String {
-    format!("{}{}", ruling.limit, if ruling.implied { " (added by the gate)" } else { "" })
+    format!("{}{}", ruling.limit, if ruling.implied { " (added)" } else { "" })
 }
 
 /// Returns the change to show. There is none if both sides went unanswered in every repeat.

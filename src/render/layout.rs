@@ -6,14 +6,19 @@ use tabled::builder::Builder;
 use tabled::settings::object::Columns;
 use tabled::settings::{Alignment, Padding, Style};
 
-use super::page::{Block, Grid, NextStep};
+use super::page::{Block, Facts, Grid, NextStep};
 use crate::console::{WIDTH, excerpt, inert, wrapped};
 
 const LONGEST_HEAD: usize = 20;
 const GAP: usize = 2;
+const NEXT: &str = "Next";
+
+fn label_width(facts: &[(impl AsRef<str>, String)]) -> usize {
+    facts.iter().map(|(label, _)| label.as_ref().len() + GAP).max().unwrap_or(0)
+}
 
 pub fn labelled(facts: &[(impl AsRef<str>, String)]) -> String {
-    let width = facts.iter().map(|(label, _)| label.as_ref().len() + GAP).max().unwrap_or(0);
+    let width = label_width(facts);
     let lines = facts.iter().map(|(label, text)| {
         wrapped(text, &format!("{:width$}", label.as_ref()), &" ".repeat(width))
     });
@@ -22,26 +27,31 @@ pub fn labelled(facts: &[(impl AsRef<str>, String)]) -> String {
 
 pub fn text(blocks: &[Block]) -> String {
     let (mut page, mut given_notes) = (String::new(), HashSet::new());
-    for block in blocks.iter().filter(|block| !block.is_empty()) {
+    let mut blocks = blocks.iter().filter(|block| !block.is_empty()).peekable();
+    while let Some(block) = blocks.next() {
         page.push_str(&match block {
             Block::Verdict(text) => wrapped(text, "", "") + "\n\n",
             Block::Heading(text) => wrapped(text, "", "") + "\n",
-            Block::Facts(facts) => labelled(facts) + "\n\n",
+            Block::Facts(facts) => match blocks.next_if(|next| matches!(next, Block::Next(_))) {
+                Some(Block::Next(step)) => with_next_step(facts, step) + "\n\n",
+                _ => labelled(facts) + "\n\n",
+            },
             Block::Table(table) => {
                 let new = table.notes.iter().filter(|&&note| given_notes.insert(note));
                 new.fold(grid(table), |all, note| all + "\n" + &wrapped(note, "", "")) + "\n\n"
             }
             Block::Drawing(lines) => format!("{lines}\n\n"),
-            Block::Next(step) => next_step(step) + "\n\n",
+            Block::Next(step) => with_next_step(&Facts::new(), step) + "\n\n",
         });
     }
     page.trim_end().to_owned()
 }
 
-fn next_step(step: &NextStep) -> String {
-    const INDENT: &str = "       ";
-    let commands = step.command_lines().map(|line| format!("\n{INDENT}  {line}"));
-    wrapped(&step.words, "Next   ", INDENT) + &commands.collect::<String>()
+/// Lays out a next step as one more of the facts that lead to it.
+fn with_next_step(facts: &Facts, step: &NextStep) -> String {
+    let facts = [facts.clone(), vec![(NEXT, step.words.clone())]].concat();
+    let indent = " ".repeat(label_width(&facts) + GAP);
+    step.command_lines().fold(labelled(&facts), |all, line| format!("{all}\n{indent}{line}"))
 }
 
 /// Lays out a table, and wraps its labels where the figures need the room.

@@ -87,7 +87,7 @@ fn a_queue_magnifies_the_latency_but_not_the_cost() {
     assert!((ratio("prefill_cost") - 1.19).abs() < 0.01 && ratio("ttft.p95") > 1.4);
     assert_eq!(changed["causes"]["parts"][0]["cause"], "queueing");
     assert!(
-        changed["causes"]["words"].as_str().unwrap().contains("prefill changed by +19% a token")
+        changed["causes"]["words"].as_str().unwrap().contains("prefill changed by +19% per token")
     );
 }
 

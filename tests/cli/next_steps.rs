@@ -7,8 +7,10 @@ const SURGE: &str = "deadline = '120s'\nsampling.max_tokens = 100\nprompts.built
 
 /// Returns the commands that a report prints under its next step.
 fn commands(report: &str) -> Vec<&str> {
-    let step = report.split_once("\nNext   ").unwrap().1.split("\n\n").next().unwrap();
-    step.lines().filter_map(|line| line.strip_prefix("         ")).collect()
+    let step = report.split_once("\nNext ").unwrap().1.split("\n\n").next().unwrap();
+    let indent = step.len() - step.trim_start().len() + "Next ".len();
+    let deeper = " ".repeat(indent + 2);
+    step.lines().filter_map(|line| line.strip_prefix(&deeper)).collect()
 }
 
 #[track_caller]
@@ -157,6 +159,6 @@ fn a_failed_gate_says_what_it_measured_and_leads_to_the_comparison() {
     let sandbox = crate::cheats::baseline();
     crate::cheats::candidate(&sandbox, "run", "slow", "");
     let gate = sandbox.expect(1, "gate run --baseline base").stdout;
-    assert_says(&gate, &["Cause The limit `e2e.p95 < +10%` is missed. The run has"]);
+    assert_says(&gate, &["Cause The limit `e2e.p95 < +10%` is missed: the run has"]);
     assert_says(&follow(&sandbox, &commands(&gate)), &["run is worse", "Next Keep base"]);
 }

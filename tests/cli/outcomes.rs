@@ -169,7 +169,7 @@ fn work_that_differs_from_what_was_asked_is_called_out() {
 #[test]
 fn recovery_is_judged_on_the_end_of_the_last_phase() {
     for (fails_until, recovered, opening) in
-        [(250, true, "Recovered "), (9999, false, "Did not recover")]
+        [(250, true, "The server recovered "), (9999, false, "The server did not recover")]
     {
         let server =
             Mock::start(move |attempt, reply| match (10..fails_until).contains(&attempt.number) {

@@ -3,6 +3,7 @@
 use crate::analysis::{Stats, Summary, sentence};
 use crate::console::excerpt;
 use crate::record::Run;
+use crate::render::mark;
 use crate::render::page::Facts;
 use crate::terms::Outcome;
 use crate::units::{count, counted, figure, share, time_ms};
@@ -151,7 +152,7 @@ pub fn cause(run: &Run, summary: &Summary) -> Facts {
     let is_flawless =
         stats.completed == stats.calls && stats.timely.is_none_or(|all| all == stats.with_deadline);
     let label = if recovery.is_none() && is_flawless { "Speed" } else { "Cause" };
-    words.map(|words| (label, words)).into_iter().collect()
+    words.map(|words| (label, words + mark(summary.simulated))).into_iter().collect()
 }
 
 /// Names the commonest way in which calls went unanswered.

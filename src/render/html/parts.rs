@@ -57,7 +57,7 @@ const MEANINGS: [(&str, &str); 16] = [
     ),
     (
         "90% interval",
-        "The range that the true change probably lies in, given how much the repeats differ. A change is called better or worse only if it is beyond that noise, and is at least 2% or half a point.",
+        "The range that the true change probably lies in, given the number of calls and how much the repeats differ. A change is called better or worse only if it is beyond that noise, and is at least 2% or half a point.",
     ),
 ];
 
