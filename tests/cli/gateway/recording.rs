@@ -62,7 +62,8 @@ fn the_report_shows_which_clients_retry_how_often_and_how_soon() {
 
     for format in ["table", "html"] {
         let report = sandbox.expect(0, &format!("report run --format {format}"));
-        report.prints(&["3 of 4 clients retried; \"impatient/1", "nightly"]);
+        let text = report.stdout.replace("&quot;", "\"");
+        assert_says(&text, &["3 of 4 clients retried; \"impatient/1", "nightly"]);
     }
     assert!(!sandbox.everything_in("run").contains("private"));
     sandbox.expect(1, "gate run --limit 'amplification < 1.2'");
