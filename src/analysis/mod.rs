@@ -29,6 +29,7 @@ mod spans;
 mod stats;
 mod storm;
 pub mod storm_size;
+mod stretches;
 mod swaps;
 mod tallies;
 mod tested;
@@ -59,6 +60,7 @@ pub use samples::GpuFigures;
 pub use series::Step;
 pub use stats::Stats;
 pub use storm_size::doubts as recovery_doubts;
+pub use stretches::Stretch;
 pub use swaps::Swaps;
 pub use tallies::Slice;
 pub use tested::Tested;
@@ -240,6 +242,11 @@ impl Summary {
             Some(cold) if self.warm.calls == 0 => ("cold", cold),
             _ => ("warm", &self.warm),
         }
+    }
+
+    /// Says whether the run asks how the server comes through a surge or a fault.
+    pub fn is_storm(&self) -> bool {
+        self.recovery.is_some() || self.surge.is_some() || !self.faults.is_empty()
     }
 
     /// Returns the cold and the warm figures, leaving out either if it has no calls.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::found::settings;
-use super::page::{Block, Facts};
+use super::page::{Block, NextStep, under};
 use crate::checkup::{Checkup, Cure, Limit, OverloadTest, Speed, TippingPoint, Users};
 use crate::find::{Check, Standing};
 use crate::record::ColdMethod;
@@ -49,23 +49,19 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
     [Block::Facts(facts.concat())].into_iter().chain(settings).chain(next_step(found)).collect()
 }
 
-fn under(label: &'static str, lines: impl IntoIterator<Item = String>) -> Facts {
-    [label].into_iter().chain(std::iter::repeat("")).zip(lines).collect()
-}
-
-fn next_step(found: &Checkup) -> Vec<Block> {
-    let Some(command) = &found.confirm_command else { return Vec::new() };
+fn next_step(found: &Checkup) -> Option<Block> {
+    let command = found.confirm_command.clone()?;
     let length = found
         .confirm_s
         .map(|length_s| format!(", in about {}", seconds(length_s)))
         .unwrap_or_default();
     let words = match found.standing {
         Standing::Confirmed if !found.quick => {
-            format!("To run that storm again after a change{length}:")
+            format!("After a change to the server, run that storm again{length}.")
         }
-        _ => format!("To try the answer in a full storm on the server itself{length}:"),
+        _ => format!("Try the answer in a full storm on the server itself{length}."),
     };
-    vec![Block::Heading(words), Block::Drawing(format!("  {command}"))]
+    Some(Block::Next(NextStep::new(words, Some(command))))
 }
 
 fn seconds(seconds: f64) -> String {

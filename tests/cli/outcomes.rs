@@ -76,7 +76,10 @@ fn every_kind_of_end_has_its_outcome_and_they_add_up_to_the_calls() {
         "timed_out": 0,
     });
     assert_eq!((&summary["warm"]["outcomes"], &summary["warm"]["calls"]), (&expected, &json!(10)));
-    assert_says(warning(&summary, "unfinished"), &["3 calls still open, aged 2.00 s to 2.00 s"]);
+    assert_says(
+        warning(&summary, "unfinished"),
+        &["3 calls still open, after waits of 2.00 s to 2.00 s"],
+    );
     assert_eq!(server.attempts().len(), 10, "no hidden retries");
 }
 
@@ -166,7 +169,7 @@ fn work_that_differs_from_what_was_asked_is_called_out() {
 #[test]
 fn recovery_is_judged_on_the_end_of_the_last_phase() {
     for (fails_until, recovered, opening) in
-        [(250, true, "Recovered "), (9999, false, "Did not recover")]
+        [(250, true, "The server recovered "), (9999, false, "The server did not recover")]
     {
         let server =
             Mock::start(move |attempt, reply| match (10..fails_until).contains(&attempt.number) {

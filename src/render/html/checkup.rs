@@ -36,7 +36,7 @@ pub fn checkup(found: &Checkup, folder: &Path) -> String {
     let body = html! {
         header {
             p.quiet { b { "stormgauge" } " · checkup" }
-            h1 { (found.verdict) }
+            (parts::verdict(&found.verdict))
         }
         @for part in details(found) { (block(&part)) }
         (parts::cautions(&cautions))
