@@ -13,11 +13,10 @@ pub struct Args {
     shell: Shell,
 }
 
-const AFTER_HELP: &str = "\
-Examples:
-  stormgauge completions bash > ~/.local/share/bash-completion/completions/stormgauge
-  stormgauge completions zsh > ~/.zfunc/_stormgauge
-  stormgauge completions fish > ~/.config/fish/completions/stormgauge.fish";
+const AFTER_HELP: &str = r#"Examples:
+  echo 'eval "$(stormgauge completions bash)"' >> ~/.bashrc
+  echo 'eval "$(stormgauge completions zsh)"' >> ~/.zshrc
+  stormgauge completions fish > stormgauge.fish"#;
 
 pub fn execute(args: &Args) -> Result<()> {
     // The script is buffered, because clap_complete panics when it writes to a closed pipe.

@@ -23,7 +23,7 @@ pub struct Args {
 const AFTER_HELP: &str = "\
 Examples:
   stormgauge pin chat --url http://127.0.0.1:8080 --pin chat-pin.toml
-  stormgauge pin workloads/chat.toml";
+  stormgauge pin w.toml --pin pinned/w.toml";
 
 pub async fn execute(args: Args) -> Result<()> {
     let mut tree = load_tree(&args.workload)?;

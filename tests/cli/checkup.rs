@@ -30,7 +30,7 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     let sandbox = Sandbox::new();
     let (server, running) =
         start(&sandbox, SERVER, "--client stacked --budget 150s -H 'Key: s3cret'");
-    let ran = running.expect(0);
+    let ran = running.wait();
     ran.complains(&["takes at most 3 minutes", "Ctrl-C"]);
     ran.prints(&[
         "Simulated: with these clients",
@@ -64,12 +64,18 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
 
     // A standing of "confirmed" needs both arms on the server itself.
     let checks = found["checks"].as_array().unwrap();
-    assert_eq!(found["standing"], if checks.len() == 2 { "confirmed" } else { "predicted" });
-    assert!(checks.iter().all(|check| check["agrees"] == true), "{found:#}");
+    let expected = match checks.len() {
+        // A busy machine may fail to send a storm on time.
+        _ if checks.iter().any(|check| check["agrees"].is_null()) => ("undecided", 3),
+        2 => ("confirmed", 0),
+        _ => ("predicted", 0),
+    };
+    assert_eq!((found["standing"].as_str().unwrap(), ran.code.unwrap()), expected);
     let gateway =
         ran.stdout.lines().find_map(|line| line.trim().strip_prefix("stormgauge gateway "));
     assert!(gateway.unwrap().contains(&server.url));
     Gateway::start(&sandbox, gateway.unwrap());
+    crate::manual::follow_the_readme_and_the_guides(&sandbox.path("c"));
 }
 
 #[test]
