@@ -155,7 +155,7 @@ const AFTER_HELP: &str = "\
 Examples:
   stormgauge find capacity chat --url http://127.0.0.1:8080 --limit 'ttft.p95 < 2s'
   stormgauge find tipping-point storm --policy stacked --simulate server.toml
-  stormgauge find policy storm --policy stacked --simulate server.toml --confirm --url http://127.0.0.1:8080";
+  stormgauge find policy storm --simulate server.toml --confirm --url http://127.0.0.1:8080";
 
 const CAPACITY_HELP: &str = "\
 Examples:
@@ -185,7 +185,7 @@ Exit codes:
 
 const POLICY_HELP: &str = "\
 Examples:
-  stormgauge find policy storm --policy stacked --simulate server.toml --confirm --url http://127.0.0.1:8080
+  stormgauge find policy storm --simulate server.toml --confirm --url http://127.0.0.1:8080
   stormgauge find policy storm --simulate server.toml --aim delivered
 
 Exit codes:

@@ -84,7 +84,7 @@ fn init_writes_a_workload_and_a_pin_that_hold_and_overwrites_nothing() {
     ran.complains(&["serving tiny", "Next: stormgauge run workloads/chat.toml"]);
     assert_eq!(sandbox.expect(0, "check workloads/chat.toml").stderr, "");
     sandbox.expect(4, "run workloads/chat.toml --max-tokens 9").complains(&["sampling.max_tokens"]);
-    assert!(!server.got_load());
+    assert!(server.attempts().is_empty());
     sandbox.expect(2, &init).complains(&["exists already"]);
 }
 
@@ -96,10 +96,10 @@ fn the_storm_of_init_is_large_enough_for_a_quick_server_and_for_a_slow_one() {
         sandbox.write("data/mine.txt", "What is a storm?\nWhat is a surge?\n");
         sandbox.expect(0, &format!("init {} --prompts data/mine.txt", server.url));
         let summary = sandbox.summary_of(
-            "run workloads/chat.toml --policy stacked --simulate server.toml --out run",
+            "run workloads/chat.toml --policy one-owner --simulate server.toml --out run",
         );
         assert_eq!(warning(&summary, "storm_too_small"), "");
-        assert_eq!(summary["recovery"]["recovered"], false);
+        assert_eq!(summary["recovery"]["recovered"], true);
         assert_eq!(sandbox.json("run/run.json")["prompts"]["count"], 2);
         number(&sandbox.json("run/run.json")["time_scale"])
     });
