@@ -165,6 +165,6 @@ fn every_shipped_workload_and_policy_is_valid() {
         let [as_file, as_name] = [&policy, name]
             .map(|way| sandbox.expect(0, &format!("check w.toml --policy '{way}'")).stdout);
         assert_eq!(as_file, as_name);
-        assert_says(&as_name, &[&format!("Policy {name}: at most")]);
+        assert_says(&as_name, &[&format!("Policy {name}: the clients make at most")]);
     }
 }
