@@ -173,7 +173,7 @@ mod tests {
     use std::net::TcpListener;
     use std::process::Child;
 
-    use super::super::{linux, loopbacks};
+    use super::super::linux;
     use super::*;
 
     /// A copy of `sleep` that runs in its own folder. A running program is a mapped file, as a
@@ -206,8 +206,9 @@ mod tests {
     #[test]
     fn lsof_finds_a_listener_at_its_own_address_or_at_any() {
         let is_ours = |at: SocketAddr| listeners(&[at]).contains(&std::process::id());
-        for loopback in loopbacks() {
-            let listener = TcpListener::bind(loopback).unwrap();
+        // IPv6 may be off.
+        let (v4, v6) = (TcpListener::bind("127.0.0.1:0").unwrap(), TcpListener::bind("[::1]:0"));
+        for listener in [v4].into_iter().chain(v6) {
             let address = listener.local_addr().unwrap();
             assert!(is_ours(address));
             assert!(!is_ours(([127, 0, 0, 2], address.port()).into()));
