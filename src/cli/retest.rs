@@ -71,7 +71,7 @@ Examples:
   stormgauge retest reports
 
 Exit codes:
-  0 no trigger that could be checked has fired   1 a retest is due";
+  0 the run still holds, as far as could be checked   1 a retest is due";
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let max_age =

@@ -46,8 +46,9 @@ fn reports_load_with_no_error_and_no_request() {
     let (console, requests, _) = browse(&sandbox, "control.html");
     assert!(!console.is_empty() && !requests.is_empty(), "the browser's faults go unseen");
 
-    let pair =
-        format!("'{REPOSITORY}/reports/example/before' '{REPOSITORY}/reports/example/after'");
+    let pair = format!(
+        "'{REPOSITORY}/tests/stored/format-1-signed/before' '{REPOSITORY}/tests/stored/format-1-signed/after'"
+    );
     sandbox.write("both.html", sandbox.expect(0, &format!("compare {pair} --format html")).stdout);
     assert!(assert_quiet(&sandbox, "both.html").contains("What differs"));
 

@@ -179,11 +179,12 @@ fn the_gate_refuses_a_baseline_that_does_not_verify() {
 }
 
 #[test]
-fn the_example_reports_verify() {
-    let (sandbox, signers) =
-        (Sandbox::new(), format!("{REPOSITORY}/reports/example/allowed_signers"));
-    for arm in ["before", "after"] {
-        let run = format!("{REPOSITORY}/reports/example/{arm}");
+fn the_example_reports_and_the_signed_format_1_runs_verify() {
+    let sandbox = Sandbox::new();
+    let pairs = ["reports/example", "tests/stored/format-1-signed"];
+    for (pair, arm) in pairs.into_iter().flat_map(|pair| [(pair, "before"), (pair, "after")]) {
+        let [run, signers] =
+            [arm, "allowed_signers"].map(|name| format!("{REPOSITORY}/{pair}/{name}"));
         sandbox.expect(0, &format!("verify '{run}' --signers '{signers}'"));
         assert_standard_tools_accept(&sandbox, &run, &signers, "stormgauge-example");
     }

@@ -1,5 +1,5 @@
 //! Files that users stored with one release must open in every later release. Never edit
-//! `tests/stored` or `reports/example`.
+//! `tests/stored`.
 
 use serde_json::Value;
 
@@ -46,8 +46,8 @@ fn a_format_1_run_gives_every_figure_that_it_gave_then() {
 }
 
 #[test]
-fn the_example_reports_give_every_figure_that_they_were_signed_with() {
-    let (sandbox, example) = (Sandbox::new(), format!("{REPOSITORY}/reports/example"));
+fn signed_format_1_runs_give_every_figure_that_they_were_signed_with() {
+    let (sandbox, example) = (Sandbox::new(), format!("{REPOSITORY}/tests/stored/format-1-signed"));
     for arm in ["before", "after"] {
         let then = sandbox.json(&format!("{example}/{arm}/summary.json"));
         assert_holds_all_of(&sandbox.report(&format!("'{example}/{arm}'")), &then, arm);

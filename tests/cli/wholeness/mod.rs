@@ -114,7 +114,9 @@ fn the_stored_runs_of_the_release_are_whole_until_they_are_harmed() {
     let stored = format!("{REPOSITORY}/tests/stored/format-1/run");
     assert_every_harm_is_noticed(&sandbox, &stored, &["calls", "executions"]);
     // Without its signature, the example has only its own records to go by.
-    sandbox.shell(&format!("cp -r '{REPOSITORY}/reports/example/before' a; rm -f a/SHA256SUMS*"));
+    sandbox.shell(&format!(
+        "cp -r '{REPOSITORY}/tests/stored/format-1-signed/before' a; rm -f a/SHA256SUMS*"
+    ));
     assert_eq!(sandbox.report("a")["complete"], true);
     for file in ["executions", "stragglers"] {
         harm(&sandbox, "a", file, "sed -i '$d' $f");
