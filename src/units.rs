@@ -54,9 +54,20 @@ pub fn about(duration: Duration) -> String {
     }
 }
 
-/// Formats a multiple, such as the height of a surge, no more exactly than a search knows it.
+/// Formats a limit that is a multiple, such as the height of a surge. It is rounded down, so that it
+/// never seems safer than it is.
 pub fn times(multiple: f64) -> String {
-    ((multiple * 10.0).round() / 10.0).to_string()
+    ((multiple * 10.0 + 1e-9).floor() / 10.0).to_string()
+}
+
+/// Does the same for a limit that is a number of seconds.
+pub fn lasting(seconds: f64) -> String {
+    match seconds {
+        ..10.0 => format!("{} seconds", times(seconds)),
+        ..600.0 => counted(seconds as u64, "second"),
+        ..6000.0 => counted((seconds / 60.0) as u64, "minute"),
+        _ => format!("{} hours", times(seconds / 3600.0)),
+    }
 }
 
 /// Rounds a positive number up to two significant digits.

@@ -3,22 +3,25 @@
 use std::fs;
 use std::time::Duration;
 
-use super::{CLIENTS_FILE, Examiner, WORKLOAD_FILE};
+use super::{CLIENTS_FILE, Examiner, RealStorm, WORKLOAD_FILE};
+use crate::analysis::Summary;
 use crate::config::Policy;
 use crate::console::{self, shell_word};
-use crate::error::Result;
-use crate::find::{Check, POLICY_FILE, Standing};
+use crate::error::{Exit, Result};
+use crate::find::{Check, POLICY_FILE};
 use crate::plan::{SizedStorm, Trigger};
 use crate::record::Capacity;
 use crate::runner::trial;
 use crate::sim::ServerProfile;
-use crate::terms::{AbandonedQueued, WarningCode};
+use crate::terms::{AbandonedQueued, Warning, WarningCode};
 use crate::units::about;
 
 /// A storm is started only if this many times its predicted length is left.
 const TIME_MARGIN: f64 = 1.25;
 /// `run` takes about this long to pin the server and measure its capacity.
 const RUN_PREPARATION_S: f64 = 60.0;
+/// The wait for the server's backlog takes this share of what is left, so that it can end with a warning.
+const DRAIN_SHARE: f64 = 0.8;
 
 /// One policy in the storm, and what the searches expect of it.
 struct Arm {
@@ -35,7 +38,7 @@ impl Examiner<'_> {
         storm: SizedStorm,
         trigger: Trigger,
     ) -> Result<()> {
-        let recovers = !self.found.tipping_point.is_found();
+        let recovers = self.found.clients_recover.unwrap_or(true);
         let cure = self.found.cure.as_ref().map(|_| Arm {
             name: "cure",
             file: POLICY_FILE,
@@ -56,15 +59,15 @@ impl Examiner<'_> {
         let full = self.storm_text(storm, trigger);
         let full_s = self.lengths_s(&full, &arms, profile, capacity).await?;
         self.found.confirm_s = Some(full_s.iter().sum::<f64>() + RUN_PREPARATION_S);
-        let (mut text, mut lengths_s) = (full, full_s);
+        let (mut text, mut lengths_s, mut is_quick) = (full, full_s, false);
         if !self.has_time_for(&lengths_s) && matches!(trigger, Trigger::Surge(_)) {
             text.insert_str(0, "quick = true\n");
             lengths_s = self.lengths_s(&text, &arms, profile, capacity).await?;
-            self.found.quick = true;
+            is_quick = true;
         }
         for (arm, length_s) in arms.iter().zip(lengths_s) {
             if self.has_time_for(&[length_s]) {
-                self.check(arm, &text).await?;
+                self.check(arm, &text, is_quick).await?;
             } else {
                 console::progress(format_args!(
                     "A real storm with the {} would take {}, which is more than the budget has left",
@@ -72,11 +75,6 @@ impl Examiner<'_> {
                     about(Duration::from_secs_f64(length_s))
                 ));
             }
-        }
-        let standing = Standing::after(&self.found.checks);
-        // One arm of two that went as predicted does not confirm the answer.
-        if standing != Standing::Confirmed || self.found.checks.len() == arms.len() {
-            self.found.standing = standing;
         }
         Ok(())
     }
@@ -110,29 +108,44 @@ impl Examiner<'_> {
         Ok(lengths_s)
     }
 
-    async fn check(&mut self, arm: &Arm, text: &str) -> Result<()> {
-        let (name, policy) =
-            (format!("real-{}", arm.name), Policy::load(&self.request.out.join(arm.file))?);
-        let (_, summary) = self.run(&name, text, Some(&policy), None).await?;
-        // A storm that this machine could not send as planned says nothing of the server.
-        let lags = [WarningCode::GeneratorLag, WarningCode::GeneratorBound];
-        let is_sound = lags.into_iter().all(|code| summary.warning(code).is_none());
-        let measured =
-            summary.recovery.and_then(|recovery| recovery.recovered).filter(|_| is_sound);
+    async fn check(&mut self, arm: &Arm, text: &str, quick: bool) -> Result<()> {
+        let name = format!("real-{}", arm.name);
+        let policy = Policy::load(&self.request.out.join(arm.file))?;
+        let ran = self.run(&name, text, Some(&policy), None).await;
+        let measured = match &ran {
+            Ok((_, summary)) => verdict_of(summary),
+            Err(error) if error.exit == Exit::Failed && self.has_died => Some(false),
+            Err(_) => {
+                self.warn_of_backlog();
+                return ran.map(drop);
+            }
+        };
         let agrees = measured.map(|recovered| recovered == arm.recovers);
-        self.found.checks.push(Check {
-            name: name.clone(),
-            predicted: Some(arm.recovers),
-            measured,
-            agrees,
-        });
-        if agrees == Some(false) {
-            self.found.standing = Standing::Refuted;
-        }
+        let check = Check { name: name.clone(), predicted: Some(arm.recovers), measured, agrees };
+        self.found.add_check(RealStorm { with_cure: arm.file == POLICY_FILE, quick, check });
+        ran?;
+
         let mut job = self.job(&name, text)?;
-        job.workload.drain = self.left();
-        let warning = trial::let_drain(job, false).await?;
-        self.warn(warning);
-        Ok(())
+        job.workload.drain = self.left().mul_f64(DRAIN_SHARE);
+        let drained = self.interrupt.or(trial::let_drain(job, false)).await;
+        if !matches!(drained, Ok(None)) {
+            self.warn_of_backlog();
+        }
+        drained.map(drop)
     }
+
+    fn warn_of_backlog(&mut self) {
+        let words = "the server may still be working off the requests that the storm abandoned; if it is \
+                     slow, wait for that or restart it";
+        self.warn([Warning::new(WarningCode::NotDrained, words)]);
+    }
+}
+
+/// Says whether the server recovered. As in a search, a run with too many late calls did not.
+fn verdict_of(summary: &Summary) -> Option<bool> {
+    // A storm that this machine could not send as planned says nothing of the server.
+    let lags = [WarningCode::GeneratorLag, WarningCode::GeneratorBound];
+    let is_sound = lags.into_iter().all(|code| summary.warning(code).is_none());
+    let recovery = summary.recovery.as_ref().filter(|_| is_sound)?;
+    recovery.recovered.or(recovery.fell_short.then_some(false))
 }

@@ -34,10 +34,10 @@ pub struct Checkup {
     pub storm_outage_s: Option<f64>,
     /// It is also `None` if nothing tips the server over, or if no policy helps.
     pub cure: Option<Cure>,
-    /// Each check is a storm on the real server, and says whether the server recovered.
-    pub checks: Vec<Check<Option<bool>>>,
-    /// The checks were quick storms.
-    pub quick: bool,
+    /// Most simulated runs of that storm recover with the clients as they are.
+    pub clients_recover: Option<bool>,
+    /// These are the runs of that storm on the real server.
+    pub checks: Vec<RealStorm>,
     /// This command tries the answer on the real server in full, and takes about so long.
     pub confirm_command: Option<String>,
     pub confirm_s: Option<f64>,
@@ -61,6 +61,15 @@ pub struct Alone {
     pub ttft_ms: Option<f64>,
     pub e2e_ms: f64,
     pub output_tokens_per_s: Option<f64>,
+}
+
+#[derive(Serialize)]
+pub struct RealStorm {
+    pub with_cure: bool,
+    pub quick: bool,
+    /// `predicted` and `measured` say whether the server recovers.
+    #[serde(flatten)]
+    pub check: Check<Option<bool>>,
 }
 
 /// These are the p95 times end to end of an overload that the fit had not seen.
@@ -99,16 +108,20 @@ pub struct TippingPoint {
 /// The result of one search, in heights or in seconds.
 #[derive(Clone, Copy, Serialize)]
 pub struct Limit {
-    /// The tipping point lies in this range, given chance and the error of the fit. It is `None`
-    /// if none was found, and has no upper end if some runs recovered from everything.
+    /// Some runs fail from the start of this range, and all from its end, given chance and the error of
+    /// the fit. It is `None` if none failed, and has no end if some recovered from everything.
     pub range: Option<(f64, Option<f64>)>,
+    /// Most runs failed even at `least_tried`, so the tipping point is at most that.
+    pub fails_at_least: bool,
     pub least_tried: f64,
     pub most_tried: f64,
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub struct Cure {
     pub changes: Vec<String>,
+    /// The clients have no gateway yet, and the cure needs one.
+    pub adds_gateway: bool,
 
     /// With the cure, the server recovered in so many of so many simulated runs.
     pub recovered: u64,
@@ -142,7 +155,7 @@ impl Checkup {
             storm_outage_s: None,
             cure: None,
             checks: Vec::new(),
-            quick: false,
+            clients_recover: None,
             confirm_command: None,
             confirm_s: None,
             elapsed_s: 0.0,
@@ -160,12 +173,6 @@ impl Alone {
             e2e_ms: stats.e2e_ms?.p50.ms()?,
             output_tokens_per_s: stats.rates.output_tokens_per_s_per_user,
         })
-    }
-}
-
-impl TippingPoint {
-    pub fn is_found(&self) -> bool {
-        self.height.or(self.outage_s).is_some()
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Alone, Examiner, OverloadTest, SERVER_FILE, Speed};
+use super::{Alone, Examiner, ONE_WARM_REPEAT, OverloadTest, SERVER_FILE, Speed};
 use crate::analysis::Stats;
 use crate::error::{Error, Exit, Result};
 use crate::fit::{FEWEST_REQUESTS, Fit, Sizes};
@@ -33,7 +33,6 @@ const MOST_QUEUED_ROUNDS: u64 = 4;
 const MOST_QUEUED_CALLS: u64 = 200;
 /// A prediction of the overload that is off by more than this factor earns a warning.
 const TOLERATED_SLOWNESS: f64 = 1.3;
-const ONE_WARM_REPEAT: &str = "repeats = { cold = 0, warm = 1 }";
 
 impl Examiner<'_> {
     pub(super) async fn measure_speed(&mut self) -> Result<()> {
@@ -59,7 +58,12 @@ impl Examiner<'_> {
             format!("calibration = '{calibration}'\nphase = [{{ concurrency = 1, calls = 1 }}]");
         let mut job = self.job("capacity", &self.workload_text(&keys))?;
         job.preparation.time_limit = Some(budget.mul_f64(CAPACITY_LIMIT_SHARE));
-        let capacity = trial::capacity(job, None, false, self.interrupt).await?;
+        let capacity = self.interrupt.or(trial::capacity(job, None, false, self.interrupt)).await?;
+        if capacity.cut_short {
+            let words = "more calls at once might still have raised the capacity when its time ran out, so \
+                         it may be too low; give a longer --budget";
+            self.warn([Warning::new(WarningCode::CapacityCutShort, words)]);
+        }
         self.found.capacity_per_s = Some(capacity.calls_per_s);
         self.found.capacity_calls = Some(capacity.calls);
         self.preparation.capacity = Some(capacity);

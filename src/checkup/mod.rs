@@ -12,7 +12,9 @@ mod verdict;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-pub use findings::{Alone, Checkup, Cure, Limit, OverloadTest, Speed, TippingPoint, Users};
+pub use findings::{
+    Alone, Checkup, Cure, Limit, OverloadTest, RealStorm, Speed, TippingPoint, Users,
+};
 
 use crate::analysis::Summary;
 use crate::config::{Policy, Workload, toml_text};
@@ -31,6 +33,7 @@ pub const PIN_FILE: &str = "pin.toml";
 pub const SERVER_FILE: &str = "server.toml";
 const WORKLOAD_FILE: &str = "workload.toml";
 const CLIENTS_FILE: &str = "clients.toml";
+const ONE_WARM_REPEAT: &str = "repeats = { cold = 0, warm = 1 }";
 /// This much of the budget is kept for writing the results.
 const RESERVED_SHARE: f64 = 0.01;
 
@@ -65,6 +68,7 @@ struct Examiner<'a> {
     interrupt: &'a Interrupt,
     found: &'a mut Checkup,
     preparation: Preparation,
+    has_died: bool,
     /// This completes "while it was".
     activity: &'static str,
 }
@@ -77,9 +81,10 @@ pub async fn examine(request: &Request, found: &mut Checkup, interrupt: &Interru
         interrupt,
         found,
         preparation: Preparation::default(),
+        has_died: false,
         activity: "starting",
     };
-    let ended = interrupt.or(examiner.take_steps()).await;
+    let ended = examiner.take_steps().await;
     let activity = examiner.activity;
     let ended = ended.map_err(|error| match error.exit {
         Exit::Inconclusive if Instant::now() >= request.end() => Error::new(
@@ -93,7 +98,10 @@ pub async fn examine(request: &Request, found: &mut Checkup, interrupt: &Interru
         _ => error,
     });
     found.conclude(ended.as_ref().err(), request.began.elapsed());
-    ended
+    // The confirmation is only for the time that is left, so the answer stands without it.
+    ended.or_else(|error| {
+        if found.complete && error.exit == Exit::Inconclusive { Ok(()) } else { Err(error) }
+    })
 }
 
 impl Request {
@@ -186,9 +194,10 @@ impl<'a> Examiner<'a> {
         if profile.is_some() {
             return Ok((run, summary));
         }
-        self.preparation.is_warm = true;
+        (self.preparation.is_warm, self.has_died) = (true, !summary.complete);
         self.found.simulated |= summary.simulated;
         self.warn(context.warnings);
+        self.warn(summary.warning(WarningCode::CapacityErrors).cloned());
         match summary.complete {
             true => Ok((run, summary)),
             false => Err(Error::failed(format!("the server died while stormgauge was {}", self.activity))
@@ -199,13 +208,14 @@ impl<'a> Examiner<'a> {
         }
     }
 
-    /// Keeps the first warning of each kind, unless it is about a choice that the checkup made.
+    /// Keeps the first warning of each kind, unless it is about a choice that was made on purpose.
     fn warn(&mut self, warnings: impl IntoIterator<Item = Warning>) {
-        use WarningCode::{NotFitted, QuickStorm, ServerDied, StormTooSmall};
+        use WarningCode::{NotFitted, QuickStorm, ServerDied, ShortStormAnswers, StormTooSmall};
         for warning in warnings {
             let is_known = self.found.warnings.iter().any(|known| known.code == warning.code);
             if !is_known
-                && ![NotFitted, QuickStorm, ServerDied, StormTooSmall].contains(&warning.code)
+                && ![NotFitted, QuickStorm, ServerDied, ShortStormAnswers, StormTooSmall]
+                    .contains(&warning.code)
             {
                 self.found.warnings.push(warning);
             }

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use super::{CLIENTS_FILE, Cure, Examiner, Limit, PIN_FILE, Users, WORKLOAD_FILE};
+use super::{CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, PIN_FILE, Users, WORKLOAD_FILE};
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::files;
@@ -27,6 +27,8 @@ const CALIBRATION_CALLS: f64 = 3000.0;
 const BEYOND_TIPPING: f64 = 1.25;
 /// If only a higher surge than this tips the server over, a stall is the likelier danger.
 const LIKELY_HEIGHT: f64 = 4.0;
+/// A bisection that meets no failure still ends a little below the most that it may try.
+const NEARLY_THE_MOST: f64 = 0.9;
 
 impl<'a> Examiner<'a> {
     /// Returns the storm that `workload.toml` holds.
@@ -87,7 +89,8 @@ impl<'a> Examiner<'a> {
     }
 
     pub(super) fn storm_text(&self, storm: SizedStorm, trigger: Trigger) -> String {
-        let keys = format!("pin = \"{PIN_FILE}\"\npolicy = \"{CLIENTS_FILE}\"\n");
+        let keys =
+            format!("{ONE_WARM_REPEAT}\npin = \"{PIN_FILE}\"\npolicy = \"{CLIENTS_FILE}\"\n");
         storm.workload(trigger, &keys, &self.request.tables)
     }
 
@@ -188,7 +191,10 @@ impl<'a> Examiner<'a> {
         let (best, is_cure) = (proposal.timely.clone(), proposal.file.is_some());
         let [before, after] =
             [CLIENTS_FILE, POLICY_FILE].map(|name| Policy::load(&self.request.out.join(name)));
-        let (before, after) = (before?.layers, after?.layers);
+        let (before, after) = (before?, after?);
+        let adds_gateway = before.gateway.is_none() && after.gateway.is_some();
+        let (before, after) = (before.layers, after.layers);
+        self.found.clients_recover = proposal.original.recovers();
         let is_changed = |name: &String| {
             before.iter().zip(&after).any(|(old, new)| old.name == *name && old != new)
         };
@@ -198,6 +204,7 @@ impl<'a> Examiner<'a> {
         });
         self.found.cure = (is_cure && !best.changes.is_empty()).then(|| Cure {
             changes: best.changes,
+            adds_gateway,
             recovered: best.outcomes.recovered,
             repeats: best.outcomes.repeats,
             timely_after_pct: percent(best.outcomes.timely_after),
@@ -222,10 +229,12 @@ fn limit_of(
     let [slowest, fastest] = by_fit.unwrap_or([edge.all_recover, None]);
     let low = edge.all_recover.unwrap_or(least).min(slowest.unwrap_or(least));
     let high = edge.none_recover.map(|none| none.max(fastest.unwrap_or(0.0)));
-    let range = point.map(|_| (low / scale, high.map(|high| high / scale)));
+    let has_failures = point.is_some() || low < most * NEARLY_THE_MOST;
+    let range = has_failures.then(|| (low / scale, high.map(|high| high / scale)));
+    let fails_at_least = edge.half_recover.is_none();
     (
         point.map(|point| point / scale),
-        Limit { range, least_tried: least / scale, most_tried: most / scale },
+        Limit { range, fails_at_least, least_tried: least / scale, most_tried: most / scale },
     )
 }
 
@@ -255,5 +264,9 @@ mod tests {
     fn a_server_that_never_recovers_has_a_tipping_point_and_one_that_always_does_has_none() {
         assert_eq!(limit([None, None, Some(1.0)], None).0, Some(2.0));
         assert_eq!(limit([Some(10.0), Some(10.0), None], None), (None, None));
+        // Most runs recover from everything, but not all, or not on the slowest server.
+        assert_eq!(limit([Some(3.0), Some(10.0), None], None), (None, Some((6.0, None))));
+        let slowest = Some([Some(4.0), Some(9.6)]);
+        assert_eq!(limit([Some(10.0), Some(10.0), None], slowest), (None, Some((8.0, None))));
     }
 }

@@ -2,89 +2,243 @@
 
 use std::time::Duration;
 
-use super::Checkup;
+use super::{Checkup, Limit, RealStorm};
 use crate::analysis::sentence;
 use crate::error::{Error, Exit};
 use crate::find::Standing;
-use crate::units::{about, times};
+use crate::units::{about, lasting, time_ms, times};
 
 impl Checkup {
+    pub(super) fn add_check(&mut self, storm: RealStorm) {
+        self.checks.push(storm);
+        let arms = 1 + usize::from(self.cure.is_some());
+        self.standing = match Standing::after(self.checks.iter().map(|storm| &storm.check)) {
+            // One arm of two that went as predicted does not confirm the answer.
+            Standing::Confirmed if self.checks.len() < arms => Standing::Predicted,
+            standing => standing,
+        };
+    }
+
     pub(super) fn conclude(&mut self, error: Option<&Error>, elapsed: Duration) {
         self.elapsed_s = elapsed.as_secs_f64();
         let stop = error.map(|error| match error.exit {
             Exit::Interrupted => "it was interrupted",
             _ => &error.message,
         });
-        let sentences = match stop {
-            Some(why) if !self.complete => vec![
+        let refuting = self.checks.iter().find(|storm| storm.check.agrees == Some(false));
+        let mut sentences = match (stop, refuting) {
+            (Some(why), _) if !self.complete => vec![
                 format!("the checkup ended before it had an answer, because {why}"),
                 "What it had found by then is below".to_owned(),
             ],
-            _ => vec![self.danger(), self.remedy(), self.trust().to_owned()],
+            (_, Some(storm)) => vec![
+                format!("the server did not do as was predicted: {}", self.outcome(storm)),
+                "So do not rely on the predictions below".to_owned(),
+            ],
+            _ => vec![self.danger(), self.remedy(), self.trust()],
         };
+        let late_stop = stop.filter(|_| self.complete);
+        sentences.extend(late_stop.map(|why| format!("The checkup ended early, because {why}")));
         self.verdict = sentence(&sentences.join(". "), self.simulated);
     }
 
-    /// Returns the exit code of a checkup that came to its end.
+    /// Returns the exit code of a checkup that has an answer.
     pub fn exit(&self) -> Exit {
-        let is_hopeless = self.tipping_point.is_found() && self.cure.is_none();
+        let is_hopeless = self.clients_recover == Some(false) && self.cure.is_none();
         self.standing.exit(if is_hopeless { Exit::No } else { Exit::Done })
+    }
+
+    /// Names the trigger in `workload.toml`.
+    pub fn trigger(&self) -> String {
+        match self.storm_height {
+            Some(height) => format!("a surge of {height} times capacity"),
+            None => format!("a stall of {}", lasting(self.storm_outage_s.unwrap_or_default())),
+        }
+    }
+
+    pub fn outcome(&self, storm: &RealStorm) -> String {
+        let whose = if storm.with_cure { "the change" } else { "your clients" };
+        let outcome = match storm.check.measured {
+            Some(true) => "it came back",
+            Some(false) => "it did not come back",
+            None => "there was no verdict",
+        };
+        let form = if storm.quick { ", in a quick test" } else { "" };
+        format!("with {whose}, {outcome} after {}{form}", self.trigger())
     }
 
     fn danger(&self) -> String {
         let point = &self.tipping_point;
-        let seconds = |seconds: f64| about(Duration::from_secs_f64(seconds));
+        let alone_ms = self.speed.as_ref().map_or(0.0, |speed| speed.warm.e2e_ms);
+        if let Some(deadline_ms) =
+            point.deadline_s.map(|seconds| seconds * 1e3).filter(|&ms| ms < alone_ms)
+        {
+            let [alone, deadline] = [alone_ms, deadline_ms].map(time_ms);
+            return format!(
+                "even a call alone takes {alone}, and so misses the deadline of {deadline}"
+            );
+        }
+        let over = |search: Option<Limit>| match search.is_some_and(|limit| limit.fails_at_least) {
+            true => "even the mildest that was tried,",
+            false => "over",
+        };
         let surge = point.height.zip(point.surge_s).map(|(height, length_s)| {
+            let length = about(Duration::from_secs_f64(length_s));
             format!(
-                "a surge of over {} times its capacity for {}",
-                times(height),
-                seconds(length_s)
+                "a surge of {} {} times its capacity for {length}",
+                over(point.height_search),
+                times(height)
             )
         });
-        let stall = point.outage_s.map(|length_s| format!("a stall of over {}", seconds(length_s)));
+        let stall = point.outage_s.map(|length_s| {
+            format!("a stall of {} {}", over(point.outage_search), lasting(length_s))
+        });
         let triggers: Vec<_> = surge.into_iter().chain(stall).collect();
-
-        match triggers.is_empty() {
-            true => {
-                "with these clients, the server comes back from each surge and stall that was tried"
-                    .to_owned()
-            }
-            false => format!(
-                "with these clients, the server does not come back after {}",
-                triggers.join(", or after ")
-            ),
+        let searches = [point.height_search, point.outage_search];
+        let some_failed = searches.into_iter().flatten().any(|limit| limit.range.is_some());
+        match (triggers.is_empty(), some_failed) {
+            (true, false) => "with these clients, the server comes back from each surge and stall that was tried".to_owned(),
+            (true, true) => "with these clients, the server comes back from each surge and stall that was tried in most runs, but not in all".to_owned(),
+            (false, _) => format!("with these clients, the server does not come back after {}", triggers.join(", or after ")),
         }
     }
 
     fn remedy(&self) -> String {
-        match &self.cure {
-            Some(cure) => {
-                format!("The change that brings it back is to have {}", cure.changes.join(" and "))
+        match (&self.cure, self.clients_recover) {
+            (Some(cure), _) => {
+                let gateway = match cure.adds_gateway {
+                    true => ". That needs the proxy `stormgauge gateway` in front of the server",
+                    false => "",
+                };
+                format!(
+                    "It comes back from {} with {}{gateway}",
+                    self.trigger(),
+                    cure.changes.join(" and ")
+                )
             }
-            None if self.tipping_point.is_found() => {
-                "No retry policy that was tried brings it back, so lower the load or add capacity"
+            (None, Some(false)) => {
+                "No retry policy that was tried brings it back, so lower the load, add \
+                                    capacity or allow a longer deadline"
                     .to_owned()
             }
-            None => {
+            (None, Some(true)) => format!(
+                "Chance plays a large part: most runs did come back from {}, and no other policy did better",
+                self.trigger()
+            ),
+            (None, None) => {
                 "If your own code or a proxy retries too, name it with --client and check again"
                     .to_owned()
             }
         }
     }
 
-    fn trust(&self) -> &'static str {
-        match self.standing {
-            Standing::Confirmed => "This was predicted, and a storm on the server itself agreed",
-            Standing::Refuted => {
-                "This was predicted, but a storm on the server itself did not agree, so do not rely on it"
+    fn trust(&self) -> String {
+        let tried = match (self.standing, &self.checks[..]) {
+            (_, []) => return "This is a prediction, and is not yet confirmed".to_owned(),
+            (Standing::Undecided, _) => {
+                return "This is a prediction, and a storm on the server itself gave no verdict"
+                    .to_owned();
             }
-            Standing::Undecided => {
-                "This is a prediction, and a storm on the server itself gave no verdict"
-            }
-            _ if !self.checks.is_empty() => "This is a prediction, of which a part was confirmed",
-            Standing::Predicted | Standing::Measured => {
-                "This is a prediction, and is not yet confirmed"
-            }
+            (_, [only]) if only.with_cure => " with the change",
+            (_, [_]) => " with your clients",
+            _ => " with and without the change",
+        };
+        format!(
+            "The server itself bore that out for {}{tried}, and the rest is predicted",
+            self.trigger()
+        )
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::checkup::Cure;
+    use crate::find::Check;
+
+    fn with_a_cure() -> Checkup {
+        let mut found = Checkup::new(String::new(), String::new(), 60.0);
+        (found.complete, found.standing) = (true, Standing::Predicted);
+        (found.storm_height, found.clients_recover) = (Some(3.2), Some(false));
+        let point = &mut found.tipping_point;
+        (point.height, point.surge_s, point.outage_s) = (Some(2.29), Some(120.0), Some(169.6));
+        found.cure = Some(Cure { changes: vec!["no retries".to_owned()], ..Cure::default() });
+        found
+    }
+
+    /// `measured` holds the real storms, with the cure and then without it.
+    fn after(
+        mut found: Checkup,
+        measured: &[Option<bool>],
+        error: Option<Error>,
+    ) -> (String, Exit) {
+        for (&measured, with_cure) in measured.iter().zip([true, false]) {
+            let agrees = measured.map(|recovered| recovered == with_cure);
+            let check = Check { name: String::new(), predicted: Some(with_cure), measured, agrees };
+            found.add_check(RealStorm { with_cure, quick: false, check });
+        }
+        found.conclude(error.as_ref(), Duration::ZERO);
+        let is_confirmed = measured == [Some(true), Some(false)];
+        assert_eq!(found.standing == Standing::Confirmed, is_confirmed);
+        (found.verdict.clone(), found.exit())
+    }
+
+    #[test]
+    fn the_verdict_claims_only_what_the_real_storms_showed() {
+        for (measured, words, exit) in [
+            (
+                &[][..],
+                "over 2.2 times its capacity for 2 minutes, or after a stall of over 169 seconds",
+                Exit::Done,
+            ),
+            (
+                &[],
+                "It comes back from a surge of 3.2 times capacity with no retries. This is a prediction",
+                Exit::Done,
+            ),
+            (
+                &[Some(true)],
+                "3.2 times capacity with the change, and the rest is predicted",
+                Exit::Done,
+            ),
+            (
+                &[Some(true), Some(false)],
+                "with and without the change, and the rest is predicted",
+                Exit::Done,
+            ),
+            (&[None], "gave no verdict", Exit::Inconclusive),
+            (
+                &[Some(false)],
+                "The server did not do as was predicted: with the change, it did not",
+                Exit::No,
+            ),
+            (
+                &[None, Some(true)],
+                "The server did not do as was predicted: with your clients, it came",
+                Exit::No,
+            ),
+        ] {
+            let (verdict, code) = after(with_a_cure(), measured, None);
+            assert!(verdict.contains(words) && code == exit, "{verdict}");
+        }
+    }
+
+    #[test]
+    fn an_early_end_is_told_even_after_the_answer() {
+        let (verdict, _) =
+            after(with_a_cure(), &[Some(false)], Some(Error::failed("the server died")));
+        assert!(
+            verdict.ends_with("The checkup ended early, because the server died."),
+            "{verdict}"
+        );
+    }
+
+    #[test]
+    fn no_cure_is_a_no_only_if_the_clients_need_one() {
+        for (clients_recover, exit) in [(false, Exit::No), (true, Exit::Done)] {
+            let found =
+                Checkup { cure: None, clients_recover: Some(clients_recover), ..with_a_cure() };
+            assert_eq!(after(found, &[], None).1, exit);
         }
     }
 }

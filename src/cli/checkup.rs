@@ -96,7 +96,7 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
         &format!(
             "This checkup takes at most {}. It empties the server's prompt cache or unloads its \
              model once, and then loads it fully, with short overloads of up to 4 times its \
-             capacity. If there is time, it ends with a real retry storm. Anyone who uses the server \
+             capacity. If there is time, it ends with a real retry storm, which may be heavier. Anyone who uses the server \
              meanwhile will have to wait. Ctrl-C stops the checkup, and keeps what it has found.",
             about(request.budget)
         ),

@@ -70,13 +70,16 @@ pub fn execute(args: &Args) -> Result<()> {
     if tables.contains(PROMPTS_KEY) && !prompts_path.exists() {
         files::replace(&prompts_path, prompts::BUILTIN)?;
     }
-    let pin_key = format!("pin = {}\n", quoted(&format!("../pinned/{name}.toml")));
+    let keys = format!(
+        "repeats = {{ cold = 1, warm = 3 }}\npin = {}\n",
+        quoted(&format!("../pinned/{name}.toml"))
+    );
     let surge = Trigger::Surge(STORM_HEIGHT);
     starter.pin.save(&pin_path)?;
-    files::replace(&workload_path, &storm.workload(surge, &pin_key, &tables))?;
+    files::replace(&workload_path, &storm.workload(surge, &keys, &tables))?;
     console::progress(format_args!(
-        "Wrote {} and its pin, {}. Its storm takes {} for each policy, or about a third of that \
-         with --quick.\nNext: stormgauge run {} --policy {}",
+        "Wrote {} and its pin, {}. It has four repeats, as a gate needs. One of them gives a \
+         first verdict, in {} for each policy.\nNext: stormgauge run {} --cold 0 --warm 1 --policy {}",
         workload_path.display(),
         pin_path.display(),
         about(storm.length(surge)),

@@ -163,25 +163,15 @@ pub fn carry_out(plan: Plan, show: impl Fn(&Run, &Summary, bool) -> Result<()>) 
     verdict
 }
 
-/// Returns the words that this program was started with, with secrets masked.
+/// Returns the words that this program was started with, or none if they may hold a secret: a
+/// header, or an address with credentials or a query.
 fn own_command() -> Vec<String> {
-    let words: Vec<_> =
-        std::env::args_os().map(|word| word.to_string_lossy().into_owned()).collect();
-    let shown = |pair: &[String]| match () {
-        _ if matches!(pair[0].as_str(), "-H" | "--header") => MASK.to_owned(),
-        _ if pair[1].starts_with("--header=") || pair[1].starts_with("-H") && pair[1] != "-H" => {
-            format!("--header={MASK}")
-        }
-        // Only an address that holds neither credentials nor a query is safe to repeat.
-        _ if pair[1].contains("://") && pair[1].contains(['@', '?', '#']) => {
-            match pair[1].starts_with('-') {
-                true => format!("{}={MASK}", pair[1].split(['=', ':']).next().unwrap_or_default()),
-                false => MASK.to_owned(),
-            }
-        }
-        _ => pair[1].clone(),
+    let arguments = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned());
+    let words: Vec<_> = ["stormgauge".to_owned()].into_iter().chain(arguments).collect();
+    let may_be_secret = |word: &String| {
+        word.starts_with("-H") || word.starts_with("--header") || word.contains(['@', '?', '#'])
     };
-    ["stormgauge".to_owned()].into_iter().chain(words.windows(2).map(shown)).collect()
+    if words.iter().any(may_be_secret) { Vec::new() } else { words }
 }
 
 impl Args {

@@ -43,8 +43,13 @@ impl Interrupt {
         Ok(Self { raised, budget_end: None })
     }
 
+    /// Keeps the earlier of the two ends, so that a part of the work cannot outlast the whole's budget.
     pub fn or_at(&self, budget_end: Option<Instant>) -> Self {
-        Self { budget_end, ..self.clone() }
+        Self { budget_end: self.budget_end.into_iter().chain(budget_end).min(), ..self.clone() }
+    }
+
+    pub fn without_budget(&self) -> Self {
+        Self { budget_end: None, ..self.clone() }
     }
 
     pub async fn raised(&self) -> Error {

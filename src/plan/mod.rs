@@ -38,7 +38,8 @@ pub struct Plan {
     pub metrics: Option<SocketAddr>,
     /// If this is set, there are two arms, and the first is the baseline.
     pub until_decided: Option<UntilDecided>,
-    /// The words of the user's command, without secrets, if flags could enlarge its storm.
+    /// The words of the user's command, if flags could enlarge its storm. They are left out if they may
+    /// hold a secret.
     pub command: Option<Vec<String>>,
 }
 

@@ -133,10 +133,6 @@ drain = \"{drain}\"
 # All times here and in the policy are multiplied by this, so that one repeat takes {}.
 time_scale = {time_scale}
 {keys}
-[repeats]
-cold = 0
-warm = 1                             # `gate` needs 3 to compare two runs
-
 {tables}{phases}",
             about(self.length(trigger))
         )

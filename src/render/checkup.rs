@@ -4,10 +4,11 @@ use std::time::Duration;
 
 use super::found::settings;
 use super::page::{Block, NextStep, under};
-use crate::checkup::{Checkup, Cure, Limit, OverloadTest, Speed, TippingPoint, Users};
-use crate::find::{Check, Standing};
+use crate::analysis::sentence;
+use crate::checkup::{Checkup, Cure, Limit, OverloadTest, RealStorm, Speed, TippingPoint, Users};
+use crate::find::Standing;
 use crate::record::ColdMethod;
-use crate::units::{about, count, counted, figure, time_ms, times};
+use crate::units::{about, count, counted, figure, lasting, time_ms, times};
 
 pub fn blocks(found: &Checkup) -> Vec<Block> {
     [Block::Verdict(found.verdict.clone())].into_iter().chain(details(found)).collect()
@@ -15,10 +16,6 @@ pub fn blocks(found: &Checkup) -> Vec<Block> {
 
 pub(super) fn details(found: &Checkup) -> Vec<Block> {
     let point = &found.tipping_point;
-    let trigger = match found.storm_height {
-        Some(height) => format!("a surge of {height} times capacity"),
-        None => format!("a stall of {}", seconds(found.storm_outage_s.unwrap_or_default())),
-    };
     let set_up = format!(
         "{}; called by {}, at a usual load of {}% of capacity",
         found.server, found.clients, found.load_pct
@@ -31,13 +28,13 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         )
     });
     let measured = [found.speed.as_ref().map(speed), capacity].into_iter().flatten();
-    let measured = measured.chain(found.checks.iter().map(|one| check(one, &trigger, found.quick)));
+    let measured = measured.chain(found.checks.iter().map(|one| check(found, one)));
     let predicted = [
         found.users.as_ref().map(users),
-        surge(point, found.capacity_per_s),
+        surge(point),
         stall(point),
         meaning(point),
-        found.cure.as_ref().map(|own| cure(own, &trigger)),
+        found.cure.as_ref().map(|own| cure(own, &found.trigger())),
         found.overload_test.map(overload_test),
     ];
     let facts = [
@@ -56,7 +53,7 @@ fn next_step(found: &Checkup) -> Option<Block> {
         .map(|length_s| format!(", in about {}", seconds(length_s)))
         .unwrap_or_default();
     let words = match found.standing {
-        Standing::Confirmed if !found.quick => {
+        Standing::Confirmed if found.checks.iter().all(|storm| !storm.quick) => {
             format!("After a change to the server, run that storm again{length}.")
         }
         _ => format!("Try the answer in a full storm on the server itself{length}."),
@@ -107,41 +104,37 @@ fn two_digits(number: u64) -> u64 {
     number / unit * unit
 }
 
-fn range(limit: Limit, show: impl Fn(f64) -> String) -> String {
-    match limit.range {
-        Some((low, Some(high))) => format!("{} to {}", show(low), show(high)),
-        Some((low, None)) => format!("{} or more", show(low)),
-        None => String::new(),
-    }
-}
-
-fn surge(point: &TippingPoint, capacity: Option<f64>) -> Option<String> {
-    let (limit, length) = (point.height_search?, seconds(point.surge_s?));
-    Some(match point.height {
-        Some(height) => format!(
-            "A surge of {length} tips it over from about {} calls a second, or at {} times capacity.",
-            figure(height * capacity?),
-            range(limit, times)
-        ),
-        None => format!(
-            "It comes back from a surge of {} times capacity for {length}, the highest that was tried.",
-            times(limit.most_tried)
+/// Says where some runs, and where all, did not come back.
+fn failures(limit: Limit, show: impl Fn(f64) -> String) -> Option<String> {
+    Some(match limit.range? {
+        (_, Some(high)) if high <= limit.least_tried => {
+            format!("no run came back even from {}", show(high))
+        }
+        (low, Some(high)) => {
+            format!("runs begin to fail at {}, and all fail from {}", show(low), show(high))
+        }
+        (low, None) => format!(
+            "runs begin to fail at {}, but some came back from {}",
+            show(low),
+            show(limit.most_tried)
         ),
     })
+}
+
+fn search(subject: &str, limit: Limit, show: impl Fn(f64) -> String) -> String {
+    let safe = || format!("it came back from {}, the most that was tried", show(limit.most_tried));
+    format!("{subject}: {}.", failures(limit, &show).unwrap_or_else(safe))
+}
+
+fn surge(point: &TippingPoint) -> Option<String> {
+    let subject = format!("A surge of {}", seconds(point.surge_s?));
+    Some(search(&subject, point.height_search?, |height| {
+        format!("{} times capacity", times(height))
+    }))
 }
 
 fn stall(point: &TippingPoint) -> Option<String> {
-    let limit = point.outage_search?;
-    Some(match point.outage_s {
-        Some(_) => format!(
-            "A stall, in which it takes calls but answers none, tips it over at {}.",
-            range(limit, seconds)
-        ),
-        None => format!(
-            "It comes back from a stall of {}, the longest that was tried.",
-            seconds(limit.most_tried)
-        ),
-    })
+    Some(search("A stall, in which it takes calls but answers none", point.outage_search?, lasting))
 }
 
 fn meaning(point: &TippingPoint) -> Option<String> {
@@ -175,18 +168,11 @@ fn overload_test(test: OverloadTest) -> String {
     )
 }
 
-fn check(check: &Check<Option<bool>>, trigger: &str, is_quick: bool) -> String {
-    let form = if is_quick { ", in its quick form" } else { "" };
-    let whose = if check.name.ends_with("cure") { "the change" } else { "your clients" };
-    let outcome = match check.measured {
-        Some(true) => "it came back",
-        Some(false) => "it did not come back",
-        None => "there was no verdict",
-    };
-    let agreement = match check.agrees {
+fn check(found: &Checkup, storm: &RealStorm) -> String {
+    let agreement = match storm.check.agrees {
         Some(true) => ", as predicted",
         Some(false) => ", against the prediction",
         None => "",
     };
-    format!("With {whose}, {outcome} after {trigger}{form}{agreement}.")
+    sentence(&(found.outcome(storm) + agreement), false)
 }

@@ -88,6 +88,7 @@ pub fn enlarged(command: &[String], by: &Enlargement) -> Option<String> {
         }
     }
     kept.extend(flags.iter().map(|(flag, value)| format!("{flag} {value}")));
+    let what = if command.is_empty() { "your command with these flags" } else { "this" };
     (!flags.is_empty())
-        .then(|| format!("\n  For that, press Ctrl-C and run:\n  {}", kept.join(" ")))
+        .then(|| format!("\n  For that, press Ctrl-C and run {what}:\n  {}", kept.join(" ")))
 }

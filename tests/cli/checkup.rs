@@ -34,7 +34,7 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     ran.complains(&["takes at most 3 minutes", "Ctrl-C"]);
     ran.prints(&[
         "Simulated: with these clients",
-        "The change that brings it back",
+        "It comes back from a surge of",
         "users who pause",
     ]);
     let found = sandbox.json("c/checkup.json");
@@ -92,7 +92,7 @@ fn ctrl_c_and_a_server_that_dies_keep_what_was_measured() {
         }
         running.expect(code).complains(&[why]).prints(&["It finishes at most"]);
         assert_eq!(partial(&sandbox, why)["standing"], "measured");
-        assert_eq!(sandbox.report("c/calm")["complete"], false);
+        assert_eq!(sandbox.json("c/calm/summary.json")["complete"], false);
     }
 }
 
@@ -135,4 +135,16 @@ fn a_server_that_cannot_be_used_and_a_bad_flag_get_their_cure_and_leave_no_folde
         sandbox.expect(code, &format!("checkup {arguments} --out c")).complains(&[words, "help:"]);
         assert!(!sandbox.path("c").exists(), "{arguments}");
     }
+}
+
+#[test]
+fn a_deadline_that_no_call_can_meet_is_named_and_no_load_is_called_safe() {
+    let sandbox = Sandbox::new();
+    let (_server, running) =
+        start(&sandbox, SERVER, "--client backoff --deadline 50ms --budget 200s");
+    running.expect(1).prints(&["even a call alone takes", "no run came back even from 1 times"]);
+    assert_eq!(
+        sandbox.json("c/checkup.json")["tipping_point"]["height_search"]["fails_at_least"],
+        true
+    );
 }

@@ -1,7 +1,7 @@
 //! What a newcomer meets in an empty folder: built-in files, `init`, and a storm that is too small.
 
 use crate::gateway::Gateway;
-use crate::harness::{Mock, ONCE, Sandbox, number, shipped, wait_until, warning};
+use crate::harness::{Mock, Sandbox, assert_says, number, shipped, wait_until, warning};
 
 fn serve(sandbox: &Sandbox, speed: &str) -> Gateway {
     sandbox.write("server.toml", format!("kind = 'llamacpp'\nslots = 2\n{speed}"));
@@ -96,7 +96,7 @@ fn the_storm_of_init_is_large_enough_for_a_quick_server_and_for_a_slow_one() {
         sandbox.write("data/mine.txt", "What is a storm?\nWhat is a surge?\n");
         sandbox.expect(0, &format!("init {} --prompts data/mine.txt", server.url));
         let summary = sandbox.summary_of(
-            "run workloads/chat.toml --policy one-owner --simulate server.toml --out run",
+            "run workloads/chat.toml --policy one-owner --simulate server.toml --cold 0 --warm 1 --out run",
         );
         assert_eq!(warning(&summary, "storm_too_small"), "");
         assert_eq!(summary["recovery"]["recovered"], true);
@@ -111,21 +111,20 @@ fn a_storm_that_is_too_small_gets_one_warning_with_a_command_that_is_large_enoug
     let sandbox = Sandbox::new();
     let server = serve(&sandbox, "step = '2ms'");
     sandbox.write("w.toml", "extend = 'chat'\ncalibration = '1s'");
-    let flags =
-        format!("--policy stacked --policy one-owner --time-scale=0.01 -H 'Key: s3cret' {ONCE}");
-    let running = sandbox.spawn(&format!("run w.toml --url {} {flags}", server.url));
-    wait_until("the load begins", || running.stderr_so_far().contains("stacked warm 1"));
-    let said = running.stderr_so_far();
-    assert!(said.matches("storm_too_small").count() == 1 && !said.contains("s3cret"), "{said}");
-    crate::harness::assert_says(
-        &said,
-        &["calls in one timeout", "under 9 timeouts", "and then takes"],
-    );
+    let said_before_the_load = |url: &str, out: &str| {
+        let flags = "--policy stacked --policy one-owner --time-scale=0.01 --cold 0 --warm 1";
+        let running = sandbox.spawn(&format!("run w.toml --url '{url}' {flags} --out {out}"));
+        wait_until("the load begins", || running.stderr_so_far().contains("stacked warm 1"));
+        running.stderr_so_far()
+    };
+    let said = said_before_the_load(&server.url, "small");
+    assert_eq!(said.matches("storm_too_small").count(), 1, "{said}");
+    assert_says(&said, &["calls in one timeout", "under 9 timeouts", "and then takes"]);
+    let secret = said_before_the_load(&server.url.replace("http://", "me:s3cret@"), "secret");
+    assert!(!secret.contains("s3cret") && secret.contains("\n  --time-scale"), "{secret}");
+
     let command = said.lines().find_map(|line| line.trim().strip_prefix("stormgauge ")).unwrap();
-    sandbox.expect(
-        0,
-        &format!("{} --simulate server.toml --out big", command.replace("-H '***'", "")),
-    );
+    sandbox.expect(0, &format!("{command} --simulate server.toml --out big"));
     let [stacked, cured] =
         ["stacked", "one-owner"].map(|arm| sandbox.json(&format!("big/{arm}/summary.json")));
     assert_eq!(warning(&stacked, "storm_too_small"), "");

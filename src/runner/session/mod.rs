@@ -459,7 +459,7 @@ impl<'a> Session<'a> {
             };
             let judging = judge_queue.judge(&self.targets[arm.job].job, &writer.recorder);
             // A budget is for the load. If it cut the judge off, a decided run would become incomplete.
-            let judged = self.interrupt.or_at(None).or(judging).await;
+            let judged = self.interrupt.without_budget().or(judging).await;
             ending = ending.and_then(|end| judged.map(|()| end));
         }
         let (how, detail) = match &ending {
