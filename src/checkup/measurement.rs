@@ -24,6 +24,8 @@ const FEWEST_PROBE_TOKENS: u64 = 64;
 /// These are the most that the two runs take of the time that is left at their start.
 const CALM_SHARE: f64 = 0.55;
 const OVERLOAD_SHARE: f64 = 0.5;
+/// With answers of uneven length, this many calls give the capacity to about 5%.
+const CAPACITY_CALLS: u64 = 100;
 /// Each run wants this many calls, and at least this share of the budget to show a speed that wanders.
 const CALM_CALLS: f64 = 300.0;
 const OVERLOAD_CALLS: f64 = 100.0;
@@ -58,6 +60,7 @@ impl Examiner<'_> {
             format!("calibration = '{calibration}'\nphase = [{{ concurrency = 1, calls = 1 }}]");
         let mut job = self.job("capacity", &self.workload_text(&keys))?;
         job.preparation.time_limit = Some(budget.mul_f64(CAPACITY_LIMIT_SHARE));
+        job.preparation.capacity_calls = CAPACITY_CALLS;
         let capacity = self.interrupt.or(trial::capacity(job, None, false, self.interrupt)).await?;
         if capacity.cut_short {
             let words = "more calls at once might still have raised the capacity when its time ran out, so \

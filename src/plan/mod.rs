@@ -90,6 +90,8 @@ pub struct Preparation {
     pub capacity: Option<Capacity>,
     /// The measurement of capacity and the probe may each take this long.
     pub time_limit: Option<Duration>,
+    /// Capacity is measured on at least this many calls, if the limit allows.
+    pub capacity_calls: u64,
     /// The probe asks for no longer answers than this, because the server may finish those it abandons.
     pub probe_tokens: Option<u64>,
 }

@@ -18,6 +18,8 @@ const FEW_SLOTS: u64 = 32;
 const WORTHWHILE_GAIN: f64 = 1.03;
 /// This much is more than chance. It is asked of a step that lost calls or went past the known slots.
 const CLEAR_GAIN: f64 = 1.1;
+/// Chance can give a gain of this much over the square root of a step's calls.
+const CHANCE_GAIN: f64 = 0.75;
 /// In the final step each worker makes about this many calls, of which the first and last are left out.
 const ROUNDS: f64 = 4.0;
 /// The search for the number of workers may use this share of the time limit.
@@ -38,6 +40,8 @@ pub struct Calibration {
     pub trusts_slots: bool,
     /// The calls that one task makes, one after the other.
     pub turns: u64,
+    /// The final step has this many calls if the limit allows, because answers differ in length.
+    pub least_calls: u64,
 }
 
 pub struct Calibrated {
@@ -120,7 +124,7 @@ impl Calibration {
             let gains = |gain: f64| next.completed() > 0 && next.rate() >= best.rate() * gain;
             // A slow server's step has few calls, and a gain by chance would double its calibration.
             let by_chance =
-                saturating.map_or(0.0, |_| 0.75 / (best.completed().max(4) as f64).sqrt());
+                saturating.map_or(0.0, |_| CHANCE_GAIN / (best.completed().max(4) as f64).sqrt());
             let (is_clear, is_clean) = (gains(CLEAR_GAIN.max(1.0 + by_chance)), next.lost() == 0);
             // A small gain past the slots, or at the cost of lost calls, is not worth more workers.
             let takes_any_gain = is_clean && saturating.is_none();
@@ -156,7 +160,8 @@ impl Calibration {
     fn final_length(&self, trial: &Step, workers: u64, left: Duration) -> Option<Duration> {
         let round = self.round(trial, workers).filter(|_| trial.has_answers())?;
         // The calls that are open at the end of the step take one more round.
-        let length = self.budget.max(round.mul_f64(ROUNDS - 0.5)).min(left.saturating_sub(round));
+        let rounds = (ROUNDS - 0.5).max(self.least_calls as f64 / (workers * self.turns) as f64);
+        let length = self.budget.max(round.mul_f64(rounds)).min(left.saturating_sub(round));
         (length > round.max(self.budget / 4)).then_some(length)
     }
 }
@@ -301,14 +306,20 @@ mod tests {
             Ok(step)
         };
         let budget = Duration::from_secs(budget_s);
-        let calibration =
-            Calibration { budget, limit: LIMIT, slots, trusts_slots: false, turns: 1 };
+        let calibration = Calibration {
+            budget,
+            limit: LIMIT,
+            slots,
+            trusts_slots: false,
+            turns: 1,
+            least_calls: 0,
+        };
         calibration.run(closed_loop).now_or_never().unwrap().unwrap().step
     }
 
     /// Calibrates a server on which a round of `n` calls takes `fixed_s + n * each_s`. Returns the
     /// time that it took too.
-    fn calibrate_batching(fixed_s: f64, each_s: f64) -> (Calibrated, Duration) {
+    fn calibrate_batching(fixed_s: f64, each_s: f64, least_calls: u64) -> (Calibrated, Duration) {
         let mut spent = Duration::ZERO;
         let closed_loop = async |workers, length| {
             let round = Duration::from_secs_f64(fixed_s + workers as f64 * each_s);
@@ -322,22 +333,36 @@ mod tests {
             Ok(step)
         };
         let budget = Duration::from_secs(20);
-        let calibration =
-            Calibration { budget, limit: LIMIT, slots: None, trusts_slots: false, turns: 1 };
+        let calibration = Calibration {
+            budget,
+            limit: LIMIT,
+            slots: None,
+            trusts_slots: false,
+            turns: 1,
+            least_calls,
+        };
         (calibration.run(closed_loop).now_or_never().unwrap().unwrap(), spent)
     }
 
     #[test]
     fn a_server_that_batches_is_read_within_3_percent() {
-        let (found, _) = calibrate_batching(0.2, 0.02);
+        let (found, _) = calibrate_batching(0.2, 0.02, 0);
         assert!((48.5..=50.0).contains(&found.step.capacity()), "{}", found.step.capacity());
         assert_eq!((found.enough_workers, found.is_cut_short), (128, false));
     }
 
     #[test]
     fn a_slow_server_is_measured_within_the_limit_and_is_said_to_be_cut_short() {
-        let (found, spent) = calibrate_batching(10.0, 1.0);
+        let (found, spent) = calibrate_batching(10.0, 1.0, 0);
         assert!(spent <= LIMIT && found.is_cut_short && found.step.has_answers(), "{spent:?}");
+    }
+
+    #[test]
+    fn the_final_step_has_the_calls_that_are_asked_for_as_far_as_the_limit_allows() {
+        assert!(calibrate_batching(0.0, 1.0, 0).0.step.completed() < 30);
+        assert!(calibrate_batching(0.0, 1.0, 80).0.step.completed() >= 80);
+        let (found, spent) = calibrate_batching(0.0, 3.0, 80);
+        assert!(spent <= LIMIT && found.step.completed() > 20, "{spent:?}");
     }
 
     #[track_caller]

@@ -81,6 +81,7 @@ impl<'a> Unmeasured<'a> {
             slots: self.slots(),
             trusts_slots: !is_real,
             turns: turns.max().unwrap_or(1),
+            least_calls: job.preparation.capacity_calls,
         };
         let closed_loop = async |workers, length| {
             let step = self.step(workers, Length::Duration(length)).await?;
