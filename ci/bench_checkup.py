@@ -19,6 +19,7 @@ SERVERS = {
     "prefill_tokens_per_s = 4e5",
 }
 BUDGET_S = 600
+CALIBRATION_CALLS = 5000
 MOST_ERROR_PCT = 15
 
 
@@ -37,8 +38,11 @@ def judge(binary: Path, folder: Path, name: str) -> tuple[list[str], bool]:
     found = json.loads((folder / name / "checkup.json").read_text())
     if not found["complete"]:
         sys.exit(f"at {name} calls a second: {found['verdict']}")
-    out = folder / f"{name}-search"
-    truth = [folder / name / "workload.toml", "--simulate", folder / f"{name}.toml", "--out", out]
+    out, workload = folder / f"{name}-search", folder / name / "long.toml"
+    # Heights are multiples of the capacity, which the usual 20 s would leave to a few dozen calls.
+    calibration_s = max(20, round(CALIBRATION_CALLS / float(name)))
+    workload.write_text(f"extend = 'workload.toml'\ncalibration = '{calibration_s}s'\n")
+    truth = [workload, "--simulate", folder / f"{name}.toml", "--out", out]
     command = [binary, "find", "tipping-point", *truth]
     subprocess.run(list(map(str, command)), capture_output=True, check=True, timeout=1800)
     search, point = json.loads((out / "found.json").read_text()), found["tipping_point"]

@@ -3,7 +3,7 @@
 use std::fs;
 use std::time::Duration;
 
-use super::{CLIENTS_FILE, Examiner, RealStorm, WORKLOAD_FILE};
+use super::{CAPACITY_CALLS, CLIENTS_FILE, Examiner, RealStorm, WORKLOAD_FILE};
 use crate::analysis::Summary;
 use crate::config::Policy;
 use crate::console::{self, shell_word};
@@ -18,8 +18,8 @@ use crate::units::about;
 
 /// A storm is started only if this many times its predicted length is left.
 const TIME_MARGIN: f64 = 1.25;
-/// `run` takes about this long to pin the server and measure its capacity.
-const RUN_PREPARATION_S: f64 = 60.0;
+/// `run` takes about this many times its `calibration` to find the capacity.
+const CALIBRATIONS: f64 = 2.0;
 /// The wait for the server's backlog takes this share of what is left, so that it can end with a warning.
 const DRAIN_SHARE: f64 = 0.8;
 
@@ -58,7 +58,8 @@ impl Examiner<'_> {
         self.begin("trying the answer on the real server");
         let full = self.storm_text(storm, trigger);
         let full_s = self.lengths_s(&full, &arms, profile, capacity).await?;
-        self.found.confirm_s = Some(full_s.iter().sum::<f64>() + RUN_PREPARATION_S);
+        self.found.confirm_s =
+            Some(full_s.iter().sum::<f64>() + self.calibration_s(CAPACITY_CALLS) * CALIBRATIONS);
         let (mut text, mut lengths_s, mut is_quick) = (full, full_s, false);
         if !self.has_time_for(&lengths_s) && matches!(trigger, Trigger::Surge(_)) {
             text.insert_str(0, "quick = true\n");

@@ -19,6 +19,8 @@ pub struct Checkup {
     pub simulated: bool,
     pub server: String,
     pub clients: String,
+    /// This describes the prompts and the answers.
+    pub calls: String,
     /// The usual load, in percent of the capacity.
     pub load_pct: f64,
     pub speed: Option<Speed>,
@@ -103,6 +105,10 @@ pub struct TippingPoint {
     /// A run has recovered if its calls meet `deadline_s` again by the end of this time.
     pub after_s: Option<f64>,
     pub deadline_s: Option<f64>,
+    /// The user gave no deadline, so it is the clients' timeout or a default.
+    pub is_default_deadline: bool,
+    /// Every storm, real or simulated, ran with its times multiplied by this.
+    pub time_scale: Option<f64>,
 }
 
 /// The result of one search, in heights or in seconds.
@@ -135,7 +141,7 @@ pub struct Cure {
 }
 
 impl Checkup {
-    pub fn new(server: String, clients: String, load_pct: f64) -> Self {
+    pub fn new(server: String, clients: String, calls: String, load_pct: f64) -> Self {
         Self {
             format: record::FORMAT,
             verdict: String::new(),
@@ -144,6 +150,7 @@ impl Checkup {
             simulated: false,
             server,
             clients,
+            calls,
             load_pct,
             speed: None,
             capacity_per_s: None,

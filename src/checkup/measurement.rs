@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Alone, Examiner, ONE_WARM_REPEAT, OverloadTest, SERVER_FILE, Speed};
+use super::{Alone, CAPACITY_CALLS, Examiner, ONE_WARM_REPEAT, OverloadTest, SERVER_FILE, Speed};
 use crate::analysis::Stats;
 use crate::error::{Error, Exit, Result};
 use crate::fit::{FEWEST_REQUESTS, Fit, Sizes};
@@ -24,8 +24,6 @@ const FEWEST_PROBE_TOKENS: u64 = 64;
 /// These are the most that the two runs take of the time that is left at their start.
 const CALM_SHARE: f64 = 0.55;
 const OVERLOAD_SHARE: f64 = 0.5;
-/// With answers of uneven length, this many calls give the capacity to about 5%.
-const CAPACITY_CALLS: u64 = 100;
 /// Each run wants this many calls, and at least this share of the budget to show a speed that wanders.
 const CALM_CALLS: f64 = 300.0;
 const OVERLOAD_CALLS: f64 = 100.0;

@@ -34,6 +34,8 @@ pub const SERVER_FILE: &str = "server.toml";
 const WORKLOAD_FILE: &str = "workload.toml";
 const CLIENTS_FILE: &str = "clients.toml";
 const ONE_WARM_REPEAT: &str = "repeats = { cold = 0, warm = 1 }";
+/// With answers of uneven length, this many calls give the capacity to about 5%.
+const CAPACITY_CALLS: u64 = 100;
 /// This much of the budget is kept for writing the results.
 const RESERVED_SHARE: f64 = 0.01;
 

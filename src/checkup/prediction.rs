@@ -3,7 +3,10 @@
 use std::fs;
 use std::time::Duration;
 
-use super::{CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, PIN_FILE, Users, WORKLOAD_FILE};
+use super::{
+    CAPACITY_CALLS, CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, PIN_FILE, Users,
+    WORKLOAD_FILE,
+};
 use crate::config::Policy;
 use crate::error::{Error, Result};
 use crate::files;
@@ -12,6 +15,7 @@ use crate::find::tipping::{self, Edge};
 use crate::find::{
     Answer, Found, GATEWAY, POLICY_FILE, SearchContext, Standing, capacity, percent,
 };
+use crate::input::{Node, Origin};
 use crate::plan::{STORM_HEIGHT, SizedStorm, Trigger};
 use crate::record::Capacity;
 use crate::sim::ServerProfile;
@@ -22,7 +26,8 @@ use crate::units::{about, round_up};
 const ACCEPTED_SLOWDOWN: f64 = 3.0;
 /// Each load that is tried for the number of users has at least this many calls.
 const STEP_CALLS: f64 = 600.0;
-const CALIBRATION_CALLS: f64 = 3000.0;
+const SIMULATED_CAPACITY_CALLS: u64 = 3000;
+const LEAST_CALIBRATION_S: f64 = 20.0;
 /// The cure is sought for a trigger this many times the one that nearly always tips the server over.
 const BEYOND_TIPPING: f64 = 1.25;
 /// If only a higher surge than this tips the server over, a stall is the likelier danger.
@@ -52,6 +57,8 @@ impl<'a> Examiner<'a> {
         let point = &mut self.found.tipping_point;
         [point.surge_s, point.after_s, point.deadline_s] =
             [storm.surge, storm.after, storm.deadline].map(|time| Some(time.as_secs_f64()));
+        (point.is_default_deadline, point.time_scale) =
+            (request.deadline.is_none(), Some(storm.time_scale));
         self.save_workload(storm, Trigger::Surge(STORM_HEIGHT))?;
         // Chance matters less in a storm of many calls, and each of its runs takes longer.
         let seeds =
@@ -89,8 +96,10 @@ impl<'a> Examiner<'a> {
     }
 
     pub(super) fn storm_text(&self, storm: SizedStorm, trigger: Trigger) -> String {
-        let keys =
-            format!("{ONE_WARM_REPEAT}\npin = \"{PIN_FILE}\"\npolicy = \"{CLIENTS_FILE}\"\n");
+        let keys = format!(
+            "{ONE_WARM_REPEAT}\ncalibration = \"{}\"\npin = \"{PIN_FILE}\"\npolicy = \"{CLIENTS_FILE}\"\n",
+            self.time_for(CAPACITY_CALLS)
+        );
         storm.workload(trigger, &keys, &self.request.tables)
     }
 
@@ -110,9 +119,21 @@ impl<'a> Examiner<'a> {
     ) -> Result<SearchContext<'a>> {
         let out = self.request.out.join(name);
         fs::create_dir_all(&out).map_err(|cause| Error::unwritable(&out, &cause))?;
-        // Every load is a share of the simulated capacity, which few calls would leave to chance.
-        let length_s = (CALIBRATION_CALLS / self.found.capacity_per_s.unwrap_or(1.0)).ceil();
-        self.context(name, &format!("calibration = '{length_s}s'\n{text}"), Some(profile), out)
+        let mut context = self.context(name, text, Some(profile), out)?;
+        // In virtual time, many more calls cost next to nothing.
+        let length = self.time_for(SIMULATED_CAPACITY_CALLS).into();
+        context.tree.put(&[], Node::from_json("calibration", &length, &Origin::flag("checkup")));
+        Ok(context)
+    }
+
+    /// Returns a `calibration` of so many calls. Every load is a share of the capacity, which few calls
+    /// would leave to chance.
+    fn time_for(&self, calls: u64) -> String {
+        format!("{}s", self.calibration_s(calls))
+    }
+
+    pub(super) fn calibration_s(&self, calls: u64) -> f64 {
+        (calls as f64 / self.found.capacity_per_s.unwrap_or(1.0)).ceil().max(LEAST_CALIBRATION_S)
     }
 
     fn keep(&mut self, name: &str, found: Found) -> Result<Answer> {

@@ -111,9 +111,9 @@ impl Checkup {
                     false => "",
                 };
                 format!(
-                    "It comes back from {} with {}{gateway}",
-                    self.trigger(),
-                    cure.changes.join(" and ")
+                    "If you change to {}, it comes back from {}{gateway}",
+                    cure.changes.join(" and "),
+                    self.trigger()
                 )
             }
             (None, Some(false)) => {
@@ -144,7 +144,7 @@ impl Checkup {
             _ => " with and without the change",
         };
         format!(
-            "The server itself bore that out for {}{tried}, and the rest is predicted",
+            "The server itself did as predicted after {}{tried}, and the rest is predicted",
             self.trigger()
         )
     }
@@ -157,7 +157,7 @@ mod tests {
     use crate::find::Check;
 
     fn with_a_cure() -> Checkup {
-        let mut found = Checkup::new(String::new(), String::new(), 60.0);
+        let mut found = Checkup::new(String::new(), String::new(), String::new(), 60.0);
         (found.complete, found.standing) = (true, Standing::Predicted);
         (found.storm_height, found.clients_recover) = (Some(3.2), Some(false));
         let point = &mut found.tipping_point;
@@ -193,7 +193,7 @@ mod tests {
             ),
             (
                 &[],
-                "It comes back from a surge of 3.2 times capacity with no retries. This is a prediction",
+                "If you change to no retries, it comes back from a surge of 3.2 times capacity. This is a prediction",
                 Exit::Done,
             ),
             (

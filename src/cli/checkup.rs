@@ -114,7 +114,12 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
 
     starter.pin.save(&request.out.join(PIN_FILE))?;
     request.tables = starter.tables(&request.out, "builtin = true");
-    Ok(Checkup::new(starter.title(), request.clients.name.clone(), request.load_pct))
+    Ok(Checkup::new(
+        starter.title(),
+        request.clients.name.clone(),
+        starter.calls(),
+        request.load_pct,
+    ))
 }
 
 impl Args {

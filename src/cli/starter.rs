@@ -9,6 +9,7 @@ use crate::input::Node;
 use crate::pin::Pin;
 use crate::plan::Job;
 use crate::runner::Host;
+use crate::units::counted;
 use crate::{console, files, secrets};
 
 #[derive(clap::Args)]
@@ -70,6 +71,19 @@ impl Starter {
         let model = self.pin.text("model.name").map(|name| console::excerpt(&name, 60));
         let model = model.map(|name| format!(" with the model {name}")).unwrap_or_default();
         format!("{}{model}", self.pin.server_kind().unwrap_or_default().title())
+    }
+
+    /// Describes the prompts and the answers, so that the user can see that theirs were used.
+    pub fn calls(&self) -> String {
+        let class = &self.job.workload.classes[0];
+        let name = class.prompts.file().and_then(|path| path.file_name());
+        let source = name.map_or("the built-in set".into(), |name| name.to_string_lossy());
+        format!(
+            "{} from {source}, with {} answers of at most {}",
+            counted(self.job.prompts.count() as u64, "prompt"),
+            if class.streams { "streamed" } else { "unstreamed" },
+            counted(class.max_tokens, "token")
+        )
     }
 
     /// Writes the tables of a workload in `folder`. `usual_prompts` stands if the flags name none.

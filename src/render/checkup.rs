@@ -38,7 +38,7 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         found.overload_test.map(overload_test),
     ];
     let facts = [
-        vec![("Server", set_up)],
+        vec![("Server", set_up), ("Calls", found.calls.clone())],
         under(if found.simulated { "Simulated" } else { "Measured" }, measured),
         under("Predicted", predicted.into_iter().flatten()),
     ];
@@ -66,9 +66,9 @@ fn seconds(seconds: f64) -> String {
 }
 
 fn speed(Speed { warm, cold_ms, cold_method }: &Speed) -> String {
-    let first = warm.ttft_ms.map(|ms| format!(", with its first token after {}", time_ms(ms)));
+    let first = warm.ttft_ms.map(|ms| format!(" Its first token comes after {}.", time_ms(ms)));
     let rate =
-        warm.output_tokens_per_s.map(|rate| format!(" and {} tokens a second", figure(rate)));
+        warm.output_tokens_per_s.map(|rate| format!(", at {} tokens a second", figure(rate)));
     let state = match cold_method {
         Some(ColdMethod::Restart | ColdMethod::Unload) => "With the model unloaded",
         _ => "With no cached prompt",
@@ -77,7 +77,7 @@ fn speed(Speed { warm, cold_ms, cold_method }: &Speed) -> String {
     let cold = cold_ms.map(|ms| format!(" {state}, {subject} took up to {}.", time_ms(ms)));
     let [first, rate, cold] = [first, rate, cold].map(Option::unwrap_or_default);
     format!(
-        "A call alone takes {}{first}{rate} (median of {}).{cold}",
+        "A call alone takes {}{rate} (median of {}).{first}{cold}",
         time_ms(warm.e2e_ms),
         count(warm.calls)
     )
@@ -108,13 +108,13 @@ fn two_digits(number: u64) -> u64 {
 fn failures(limit: Limit, show: impl Fn(f64) -> String) -> Option<String> {
     Some(match limit.range? {
         (_, Some(high)) if high <= limit.least_tried => {
-            format!("no run came back even from {}", show(high))
+            format!("it stays down even from {}", show(high))
         }
         (low, Some(high)) => {
-            format!("runs begin to fail at {}, and all fail from {}", show(low), show(high))
+            format!("it may stay down from {}, and always does from {}", show(low), show(high))
         }
         (low, None) => format!(
-            "runs begin to fail at {}, but some came back from {}",
+            "it may stay down from {}, though some runs came back from {}",
             show(low),
             show(limit.most_tried)
         ),
@@ -140,10 +140,14 @@ fn stall(point: &TippingPoint) -> Option<String> {
 fn meaning(point: &TippingPoint) -> Option<String> {
     let ((deadline_s, after_s), _) =
         point.deadline_s.zip(point.after_s).zip(point.height_search)?;
+    let source = if point.is_default_deadline { " Give --deadline to set your own." } else { "" };
+    let scale = point.time_scale.filter(|&scale| scale < 1.0);
+    let scale = scale.map(|scale| format!(" The storms ran with all times multiplied by {scale}."));
     Some(format!(
-        "To come back means that within {}, 95% of the calls again meet a deadline of {}.",
+        "To come back means that within {}, 95% of the calls again meet a deadline of {}.{source}{}",
         seconds(after_s * 0.75),
-        seconds(deadline_s)
+        seconds(deadline_s),
+        scale.unwrap_or_default()
     ))
 }
 

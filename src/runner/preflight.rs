@@ -25,7 +25,10 @@ pub fn of(
     warnings.extend(recovery_doubts(workload, schedule, policy, capacity));
     warnings.extend(shortfalls(&target.job, capacity.map(|capacity| capacity.calls_per_s)));
     warnings.extend(capacity.and_then(capacity_errors));
-    if capacity.is_some_and(|capacity| capacity.cut_short) {
+    // A capacity that was measured before this run has had its own warning.
+    if target.job.preparation.capacity.is_none()
+        && capacity.is_some_and(|capacity| capacity.cut_short)
+    {
         let words = format!(
             "the search for capacity reached its limit of {} while more calls in flight might still \
              have gained, so the capacity may be too low and the load too light; raise `calibration`",

@@ -34,7 +34,7 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     ran.complains(&["takes at most 3 minutes", "Ctrl-C"]);
     ran.prints(&[
         "Simulated: with these clients",
-        "It comes back from a surge of",
+        "it comes back from a surge of",
         "users who pause",
     ]);
     let found = sandbox.json("c/checkup.json");
@@ -142,7 +142,7 @@ fn a_deadline_that_no_call_can_meet_is_named_and_no_load_is_called_safe() {
     let sandbox = Sandbox::new();
     let (_server, running) =
         start(&sandbox, SERVER, "--client backoff --deadline 50ms --budget 200s");
-    running.expect(1).prints(&["even a call alone takes", "no run came back even from 1 times"]);
+    running.expect(1).prints(&["even a call alone takes", "it stays down even from 1 times"]);
     assert_eq!(
         sandbox.json("c/checkup.json")["tipping_point"]["height_search"]["fails_at_least"],
         true

@@ -74,8 +74,8 @@ fn a_simulated_recovery_is_to_be_measured_and_an_undecided_one_is_in_the_verdict
     assert_says(&report, &prose);
     assert!(!report.contains("aimd") && !report.contains("drop_late"), "{report}");
 
-    let mixed =
-        Sandbox::new().expect(0, &format!("report {}", shipped("../reports/example/before")));
+    let mixed = Sandbox::new()
+        .expect(0, &format!("report {}", shipped("../tests/stored/format-1-signed/before")));
     mixed.prints(&["It is undecided whether the server recovered", "21 of 21, 3 of 22, 16 of 16"]);
 }
 
@@ -125,7 +125,7 @@ fn a_calm_run_claims_no_recovery_and_names_its_server_only_if_the_address_is_eno
         |flags: &str| sandbox.expect(0, &format!("run -u {} --calls 3 {flags}", server.url)).stdout;
     let report = run("--out open");
     assert_says(&report, &["does not show whether the server recovers"]);
-    assert_eq!(commands(&report), [format!("stormgauge checkup '{}'", server.url)]);
+    assert_eq!(commands(&report), [format!("stormgauge checkup {}", server.url)]);
     assert_eq!(commands(&run("--api-key-env KEY --out keyed")), [""; 0]);
 }
 

@@ -160,7 +160,7 @@ fn a_time_scale_shortens_workload_and_policy_alike_also_in_a_replay() {
     let warnings = sandbox.report("a")["warnings"].to_string();
     assert_says(
         &warnings,
-        &["under 80 chance can decide", "under 9 timeouts", "likely stay undecided"],
+        &["calls in one timeout, and 80 are needed", "under 9 timeouts", "236 are needed"],
     );
 }
 

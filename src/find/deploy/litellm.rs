@@ -16,8 +16,8 @@ pub fn translate(layer: &RetryRule) -> Translation {
         format!("  cancel_on_disconnect: {cancels}"),
     ];
     lines.extend((!cancels).then(|| {
-        let words = "As tested, an unstreamed call runs on after its client has left. The cure \
-                     for that is `cancel_on_disconnect: true`, which this result does not rest on.";
+        let words = "That is what was tested: an unstreamed call runs on after its client has left. \
+                     `cancel_on_disconnect: true` would save that work, but is not needed for this result.";
         comment("#", words)
     }));
     let behaviour = RetryRule {

@@ -157,7 +157,7 @@ impl Stack<'_> {
             format!("stormgauge gateway --upstream {upstream} --policy {}{workload}", word(policy)),
             comment(
                 "#",
-                "Run it directly in front of the model server, and point the clients at its port, 8100.",
+                "Run it directly in front of the model server, and point whatever calls the server now at its port, 8100.",
             ),
         ];
         lines.extend(gateway.coalesce.then(|| {

@@ -163,7 +163,9 @@ impl<'a> Session<'a> {
             for warning in preflight::of(target, &arm.policy, &schedule, capacity) {
                 // The warning is also printed now, while the user can still stop the run and save
                 // the wait.
-                let is_said = warning.code == WarningCode::StormTooSmall;
+                // A checkup's later runs are not the user's to correct, and it sums up their warnings itself.
+                let is_said =
+                    warning.code == WarningCode::StormTooSmall || target.job.preparation.is_warm;
                 if is_real && !is_said && said.insert(warning.message.clone()) {
                     console::progress(warning.for_terminal());
                 }
