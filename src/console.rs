@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
+use std::path::Path;
 use std::sync::Mutex;
 
 use crate::error::{Error, Result};
@@ -81,6 +82,12 @@ pub fn shell_word(text: &str) -> String {
     } else {
         format!("'{}'", text.replace('\'', r"'\''"))
     }
+}
+
+/// Quotes a path for a shell, so that no command takes it for a flag.
+pub fn path_word(path: &Path) -> String {
+    let text = path.to_string_lossy();
+    shell_word(&format!("{}{text}", if text.starts_with('-') { "./" } else { "" }))
 }
 
 /// Puts outside text on one line, so that it cannot pose as a line of stormgauge's own output, and

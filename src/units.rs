@@ -54,6 +54,15 @@ pub fn about(duration: Duration) -> String {
     }
 }
 
+/// Gives a setting in words and without rounding, because a result holds only for that very value.
+pub fn exactly(seconds: f64) -> String {
+    match seconds {
+        100.0.. if seconds % 60.0 == 0.0 => counted(seconds as u64 / 60, "minute"),
+        _ if seconds.fract() == 0.0 => counted(seconds as u64, "second"),
+        _ => format!("{} seconds", significant(seconds, 9)),
+    }
+}
+
 /// Formats a limit that is a multiple, such as the height of a surge. It is rounded down, so that it
 /// never seems safer than it is.
 pub fn times(multiple: f64) -> String {
@@ -70,11 +79,16 @@ pub fn lasting(seconds: f64) -> String {
     }
 }
 
+/// Rounds to so many significant digits, so that a value that is used can be printed exactly.
+pub fn significant(value: f64, digits: usize) -> f64 {
+    format!("{value:.*e}", digits - 1).parse().unwrap_or(value)
+}
+
 /// Rounds a positive number up to two significant digits.
 pub fn round_up(value: f64) -> f64 {
     let unit = 10f64.powf(value.log10().floor() - 1.0);
-    // Text undoes the error of multiplying by a tenth.
-    format!("{:.1e}", (value / unit - 1e-9).ceil() * unit).parse().unwrap_or(value)
+    // Rounding again undoes the error of multiplying by a tenth.
+    significant((value / unit - 1e-9).ceil() * unit, 2)
 }
 
 pub fn count(number: u64) -> String {
@@ -123,6 +137,12 @@ mod tests {
             [0.00123, 0.3, 0.991, 1080.0, 1100.0].map(round_up),
             [0.0013, 0.3, 1.0, 1100.0, 1100.0]
         );
+    }
+
+    #[test]
+    fn a_setting_is_not_rounded() {
+        let shown = [1.0, 1.14, 60.0, 120.0, 140.0].map(exactly);
+        assert_eq!(shown, ["1 second", "1.14 seconds", "60 seconds", "2 minutes", "140 seconds"]);
     }
 
     #[test]

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::{CAPACITY_CALLS, CLIENTS_FILE, Examiner, RealStorm, WORKLOAD_FILE};
 use crate::analysis::Summary;
 use crate::config::Policy;
-use crate::console::{self, shell_word};
+use crate::console::{self, path_word};
 use crate::error::{Exit, Result};
 use crate::find::{Check, POLICY_FILE};
 use crate::plan::{SizedStorm, Trigger};
@@ -49,7 +49,7 @@ impl Examiner<'_> {
             .into_iter()
             .chain([Arm { name: "clients", file: CLIENTS_FILE, recovers }])
             .collect();
-        let word = |file: &str| shell_word(&self.request.out.join(file).to_string_lossy());
+        let word = |file: &str| path_word(&self.request.out.join(file));
         let policies = arms.iter().rev().map(|arm| format!(" --policy {}", word(arm.file)));
         self.found.confirm_command =
             Some(format!("stormgauge run {}{}", word(WORKLOAD_FILE), policies.collect::<String>()));
@@ -121,7 +121,10 @@ impl Examiner<'_> {
                 return ran.map(drop);
             }
         };
-        let agrees = measured.map(|recovered| recovered == arm.recovers);
+        // A death is no recovery, but neither is it the collapse that was predicted.
+        let agrees = measured
+            .map(|recovered| recovered == arm.recovers)
+            .filter(|&agrees| !(agrees && self.has_died));
         let check = Check { name: name.clone(), predicted: Some(arm.recovers), measured, agrees };
         self.found.add_check(RealStorm { with_cure: arm.file == POLICY_FILE, quick, check });
         ran?;

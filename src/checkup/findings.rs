@@ -43,6 +43,8 @@ pub struct Checkup {
     /// This command tries the answer on the real server in full, and takes about so long.
     pub confirm_command: Option<String>,
     pub confirm_s: Option<f64>,
+    /// These say how to give that command the secrets that were not saved.
+    pub unsaved: Vec<String>,
     pub elapsed_s: f64,
     pub warnings: Vec<Warning>,
 }
@@ -52,6 +54,7 @@ pub struct Speed {
     #[serde(flatten)]
     pub warm: Alone,
     /// This is the longest TTFT of the cold repeat, or its longest call if answers are not streamed.
+    /// It includes any time to load the model.
     pub cold_ms: Option<f64>,
     pub cold_method: Option<ColdMethod>,
 }
@@ -105,6 +108,8 @@ pub struct TippingPoint {
     /// A run has recovered if its calls meet `deadline_s` again by the end of this time.
     pub after_s: Option<f64>,
     pub deadline_s: Option<f64>,
+    /// This is the deadline that the user gave, if the storms were judged by a longer one.
+    pub shorter_deadline_s: Option<f64>,
     /// The user gave no deadline, so it is the clients' timeout or a default.
     pub is_default_deadline: bool,
     /// Every storm, real or simulated, ran with its times multiplied by this.
@@ -114,8 +119,8 @@ pub struct TippingPoint {
 /// The result of one search, in heights or in seconds.
 #[derive(Clone, Copy, Serialize)]
 pub struct Limit {
-    /// Some runs fail from the start of this range, and all from its end, given chance and the error of
-    /// the fit. It is `None` if none failed, and has no end if some recovered from everything.
+    /// Given chance and the error of the fit, the tipping point lies in this range. It is `None` if no
+    /// run failed, and has no end if some recovered from everything.
     pub range: Option<(f64, Option<f64>)>,
     /// Most runs failed even at `least_tried`, so the tipping point is at most that.
     pub fails_at_least: bool,
@@ -132,6 +137,10 @@ pub struct Cure {
     /// With the cure, the server recovered in so many of so many simulated runs.
     pub recovered: u64,
     pub repeats: u64,
+    /// It recovered in so many of as many runs on the slowest server that the fit allows.
+    pub recovered_if_slowest: Option<u64>,
+    /// No run with the cure failed, whether here or earlier in the search.
+    pub never_failed: bool,
     /// These shares of the calls after the trigger met the deadline, with the cure and without it.
     pub timely_after_pct: Option<f64>,
     pub timely_after_without_pct: Option<f64>,
@@ -165,6 +174,7 @@ impl Checkup {
             clients_recover: None,
             confirm_command: None,
             confirm_s: None,
+            unsaved: Vec::new(),
             elapsed_s: 0.0,
             warnings: Vec::new(),
         }

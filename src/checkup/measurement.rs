@@ -6,12 +6,13 @@ use super::{Alone, CAPACITY_CALLS, Examiner, ONE_WARM_REPEAT, OverloadTest, SERV
 use crate::analysis::Stats;
 use crate::error::{Error, Exit, Result};
 use crate::fit::{FEWEST_REQUESTS, Fit, Sizes};
+use crate::input::written;
 use crate::plan::STORM_HEIGHT;
-use crate::record::Capacity;
+use crate::record::{Capacity, RunEvent};
 use crate::runner::trial;
 use crate::sim::ServerProfile;
 use crate::terms::{Warning, WarningCode};
-use crate::units::{about, figure};
+use crate::units::{about, figure, millis};
 
 /// These are shares of the whole budget. The last two are limits, which a quick server stays far below.
 const SPEED_SHARE: f64 = 0.008;
@@ -37,23 +38,32 @@ const TOLERATED_SLOWNESS: f64 = 1.3;
 impl Examiner<'_> {
     pub(super) async fn measure_speed(&mut self) -> Result<()> {
         self.begin("timing one call at a time, cold and warm");
-        let duration = millis(self.request.budget.mul_f64(SPEED_SHARE));
+        let duration = written(self.request.budget.mul_f64(SPEED_SHARE));
         let text = self.workload_text(&format!(
             "repeats = {{ cold = 1, warm = 1 }}\n\
              phase = [{{ name = 'alone', concurrency = 1, duration = '{duration}' }}]"
         ));
-        let (_, summary) = self.run("speed", &text, None, None).await?;
+        let (run, summary) = self.run("speed", &text, None, None).await?;
         let warm = Alone::of(&summary.warm).ok_or_else(|| no_answers(&summary.warm))?;
         let cold = summary.cold.as_ref().and_then(|cold| cold.ttft_ms.or(cold.e2e_ms)?.max.ms());
+        // A router's model is loaded before the cold calls, but a user would have waited for it.
+        let mut loading_ms = 0.0;
+        run.events(|event| {
+            if let RunEvent::MadeCold { startup_us: Some(us), .. } = event {
+                loading_ms = millis(us);
+            }
+            Ok(())
+        })?;
         let cold_method = summary.cold_start.map(|cold| cold.method);
-        self.found.speed = Some(Speed { warm, cold_ms: cold, cold_method });
+        self.found.speed =
+            Some(Speed { warm, cold_ms: cold.map(|ms| ms + loading_ms), cold_method });
         Ok(())
     }
 
     pub(super) async fn measure_capacity(&mut self) -> Result<Capacity> {
         self.begin("measuring the capacity");
         let budget = self.request.budget;
-        let calibration = millis(budget.mul_f64(CALIBRATION_SHARE));
+        let calibration = written(budget.mul_f64(CALIBRATION_SHARE));
         let keys =
             format!("calibration = '{calibration}'\nphase = [{{ concurrency = 1, calls = 1 }}]");
         let mut job = self.job("capacity", &self.workload_text(&keys))?;
@@ -88,7 +98,7 @@ impl Examiner<'_> {
             return Err(self.too_slow(rate));
         }
         self.begin("running from a light load to a short overload, to fit the simulation");
-        let alone = millis(Duration::from_secs_f64(seconds * 0.12));
+        let alone = written(Duration::from_secs_f64(seconds * 0.12));
         let mut phases =
             vec![format!("{{ name = 'alone', concurrency = 1, duration = '{alone}' }}")];
         // A slow server has no time to stand idle, so it gets all its further calls in one overload.
@@ -124,7 +134,7 @@ impl Examiner<'_> {
     }
 
     /// Sends a short overload to the real server and to the simulated one. The fit's range is widened
-    /// to hold the difference, so that the range of each prediction holds it too.
+    /// to hold the difference, so that the range of the surge and the test of the cure hold it too.
     pub(super) async fn test_fit(
         &mut self,
         mut fit: Fit,
@@ -199,10 +209,6 @@ impl Examiner<'_> {
 
 fn most_queued(capacity: Capacity) -> u64 {
     (capacity.concurrency * MOST_QUEUED_ROUNDS).max(MOST_QUEUED_CALLS)
-}
-
-fn millis(time: Duration) -> String {
-    format!("{}ms", time.as_millis().max(1))
 }
 
 fn no_answers(warm: &Stats) -> Error {

@@ -10,6 +10,7 @@ mod prediction;
 mod verdict;
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use findings::{
@@ -23,6 +24,7 @@ use crate::find::{Entry, Found, POLICY_FILE, SearchContext};
 use crate::input::Node;
 use crate::os::Interrupt;
 use crate::plan::{Job, Preparation};
+use crate::prompts::PromptSet;
 use crate::record::Run;
 use crate::sim::ServerProfile;
 use crate::terms::{Warning, WarningCode};
@@ -45,6 +47,8 @@ pub struct Request {
     pub server: Node,
     /// These are a workload's tables of the server, the sampling and the prompts, as TOML.
     pub tables: String,
+    /// The prompts are read only once, because a large file would use up the budget.
+    pub prompts: Arc<PromptSet>,
     pub clients: Policy,
     pub deadline: Option<Duration>,
     /// The usual load, in percent of the capacity.
@@ -151,7 +155,8 @@ impl<'a> Examiner<'a> {
     }
 
     fn job(&self, name: &str, text: &str) -> Result<Job> {
-        let job = Job::load(name.to_owned(), Workload::read(self.tree(text)?)?)?;
+        let workload = Workload::read(self.tree(text)?)?;
+        let job = Job::of(name.to_owned(), self.request.prompts.clone(), workload)?;
         Ok(Job { preparation: self.preparation, ..job })
     }
 
@@ -167,6 +172,7 @@ impl<'a> Examiner<'a> {
             name: name.to_owned(),
             tree: self.tree(text)?,
             workload_path: None,
+            prompts: Some(self.request.prompts.clone()),
             policy: None,
             profile: profile.cloned(),
             confirms: false,

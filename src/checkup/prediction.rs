@@ -20,7 +20,7 @@ use crate::plan::{STORM_HEIGHT, SizedStorm, Trigger};
 use crate::record::Capacity;
 use crate::sim::ServerProfile;
 use crate::terms::{Warning, WarningCode};
-use crate::units::{about, round_up};
+use crate::units::{exactly, round_up};
 
 /// With no deadline, users are taken to accept this many times the time of a call that runs alone.
 const ACCEPTED_SLOWDOWN: f64 = 3.0;
@@ -46,15 +46,17 @@ impl<'a> Examiner<'a> {
         let timeout = request.clients.layers.iter().filter_map(|layer| layer.patience()).min();
         let storm =
             SizedStorm::for_own_clients(capacity, timeout, request.deadline, request.load_pct);
-        if request.deadline.is_some_and(|own| own < storm.deadline) {
+        let shorter = request.deadline.filter(|&own| own < storm.deadline);
+        if shorter.is_some() {
             let words = format!(
                 "the storms were judged by a deadline of {}, because with yours each would have too \
                  many calls to search; the number of users holds for your own",
-                about(storm.deadline)
+                exactly(storm.deadline.as_secs_f64())
             );
             self.warn([Warning::new(WarningCode::DeadlineLengthened, words)]);
         }
         let point = &mut self.found.tipping_point;
+        point.shorter_deadline_s = shorter.map(|own| own.as_secs_f64());
         [point.surge_s, point.after_s, point.deadline_s] =
             [storm.surge, storm.after, storm.deadline].map(|time| Some(time.as_secs_f64()));
         (point.is_default_deadline, point.time_scale) =
@@ -160,12 +162,20 @@ impl<'a> Examiner<'a> {
             duration,
             think_time: Some(think_time),
         };
-        let context = self.search_context("users", &text, &profile.slowed(1.0))?;
+        // The count must not be flattered by a simulation that the test has found too quick.
+        let slowness =
+            self.found.overload_test.map_or(1.0, |test| test.slowness().clamp(1.0, 10.0));
+        let context = self.search_context("users", &text, &profile.slowed(slowness))?;
         let found = capacity::find(context, settings).await?;
         if let Answer::Capacity(curve) = self.keep("users", found)? {
-            let think_time_s = think_time.as_secs_f64();
-            self.found.users =
-                Some(Users { count: curve.users, calls_per_s: curve.rate, think_time_s, within_s });
+            let measured_share =
+                curve.rate.map_or(1.0, |rate| (capacity.calls_per_s / rate).min(1.0));
+            self.found.users = Some(Users {
+                count: curve.users.map(|users| (users as f64 * measured_share) as u64),
+                calls_per_s: curve.rate.map(|rate| rate * measured_share),
+                think_time_s: think_time.as_secs_f64(),
+                within_s,
+            });
         }
         Ok(())
     }
@@ -223,11 +233,15 @@ impl<'a> Examiner<'a> {
         settings.retain(|setting| {
             setting.tool == GATEWAY || setting.layer.as_ref().is_some_and(is_changed)
         });
+        let slowest = proposal.range.map(|[slowest, _]| slowest);
+        let mut all_runs = [Some(best.outcomes), best.selection, slowest].into_iter().flatten();
         self.found.cure = (is_cure && !best.changes.is_empty()).then(|| Cure {
             changes: best.changes,
             adds_gateway,
             recovered: best.outcomes.recovered,
             repeats: best.outcomes.repeats,
+            recovered_if_slowest: slowest.map(|runs| runs.recovered),
+            never_failed: all_runs.all(|runs| runs.recovered == runs.repeats),
             timely_after_pct: percent(best.outcomes.timely_after),
             timely_after_without_pct: percent(proposal.original.timely_after),
             delivered_pct: percent(best.outcomes.delivered),
@@ -250,7 +264,8 @@ fn limit_of(
     let [slowest, fastest] = by_fit.unwrap_or([edge.all_recover, None]);
     let low = edge.all_recover.unwrap_or(least).min(slowest.unwrap_or(least));
     let high = edge.none_recover.map(|none| none.max(fastest.unwrap_or(0.0)));
-    let has_failures = point.is_some() || low < most * NEARLY_THE_MOST;
+    let high = high.filter(|_| fastest.is_none_or(|height| height < most * NEARLY_THE_MOST));
+    let has_failures = edge.all_recover != Some(most) || low < most * NEARLY_THE_MOST;
     let range = has_failures.then(|| (low / scale, high.map(|high| high / scale)));
     let fails_at_least = edge.half_recover.is_none();
     (
@@ -279,6 +294,8 @@ mod tests {
         assert_eq!(limit(edge, None), (Some(5.0), Some((4.0, Some(6.0)))));
         assert_eq!(limit(edge, Some([Some(1.5), Some(2.75)])).1, Some((3.0, Some(6.0))));
         assert_eq!(limit(edge, Some([None, Some(4.0)])).1, Some((2.0, Some(8.0))));
+        // The fastest server came back from all that was tried.
+        assert_eq!(limit(edge, Some([Some(2.0), Some(9.6)])).1, Some((4.0, None)));
     }
 
     #[test]
@@ -287,6 +304,7 @@ mod tests {
         assert_eq!(limit([Some(10.0), Some(10.0), None], None), (None, None));
         // Most runs recover from everything, but not all, or not on the slowest server.
         assert_eq!(limit([Some(3.0), Some(10.0), None], None), (None, Some((6.0, None))));
+        assert_eq!(limit([Some(9.5), Some(10.0), None], None), (None, Some((19.0, None))));
         let slowest = Some([Some(4.0), Some(9.6)]);
         assert_eq!(limit([Some(10.0), Some(10.0), None], slowest), (None, Some((8.0, None))));
     }

@@ -6,17 +6,23 @@ use super::{Checkup, Limit, RealStorm};
 use crate::analysis::sentence;
 use crate::error::{Error, Exit};
 use crate::find::Standing;
-use crate::units::{about, lasting, time_ms, times};
+use crate::units::{exactly, lasting, time_ms, times};
 
 impl Checkup {
     pub(super) fn add_check(&mut self, storm: RealStorm) {
         self.checks.push(storm);
         let arms = 1 + usize::from(self.cure.is_some());
         self.standing = match Standing::after(self.checks.iter().map(|storm| &storm.check)) {
-            // One arm of two that went as predicted does not confirm the answer.
-            Standing::Confirmed if self.checks.len() < arms => Standing::Predicted,
+            // Neither one arm of two nor a quick test confirms the answer.
+            Standing::Confirmed if self.checks.len() < arms || self.has_quick_check() => {
+                Standing::Predicted
+            }
             standing => standing,
         };
+    }
+
+    fn has_quick_check(&self) -> bool {
+        self.checks.iter().any(|storm| storm.quick)
     }
 
     pub(super) fn conclude(&mut self, error: Option<&Error>, elapsed: Duration) {
@@ -35,7 +41,10 @@ impl Checkup {
                 format!("the server did not do as was predicted: {}", self.outcome(storm)),
                 "So do not rely on the predictions below".to_owned(),
             ],
-            _ => vec![self.danger(), self.remedy(), self.trust()],
+            _ => match self.missed_alone() {
+                Some(words) => vec![words],
+                None => vec![self.danger(), self.remedy(), self.trust()],
+            },
         };
         let late_stop = stop.filter(|_| self.complete);
         sentences.extend(late_stop.map(|why| format!("The checkup ended early, because {why}")));
@@ -44,7 +53,8 @@ impl Checkup {
 
     /// Returns the exit code of a checkup that has an answer.
     pub fn exit(&self) -> Exit {
-        let is_hopeless = self.clients_recover == Some(false) && self.cure.is_none();
+        let has_no_cure = self.clients_recover == Some(false) && self.cure.is_none();
+        let is_hopeless = has_no_cure || self.missed_alone().is_some();
         self.standing.exit(if is_hopeless { Exit::No } else { Exit::Done })
     }
 
@@ -67,23 +77,27 @@ impl Checkup {
         format!("with {whose}, {outcome} after {}{form}", self.trigger())
     }
 
+    /// Says so if the deadline cannot be met at any load, which makes the storms beside the point.
+    fn missed_alone(&self) -> Option<String> {
+        let (point, alone_ms) = (&self.tipping_point, self.speed.as_ref()?.warm.e2e_ms);
+        let deadline_ms = point.shorter_deadline_s.or(point.deadline_s)? * 1e3;
+        let [alone, deadline] = [alone_ms, deadline_ms].map(time_ms);
+        (deadline_ms < alone_ms).then(|| {
+            format!(
+                "even a call alone takes {alone}, and so misses the deadline of {deadline}. Allow a \
+                 longer deadline, ask for shorter answers, or use a faster server"
+            )
+        })
+    }
+
     fn danger(&self) -> String {
         let point = &self.tipping_point;
-        let alone_ms = self.speed.as_ref().map_or(0.0, |speed| speed.warm.e2e_ms);
-        if let Some(deadline_ms) =
-            point.deadline_s.map(|seconds| seconds * 1e3).filter(|&ms| ms < alone_ms)
-        {
-            let [alone, deadline] = [alone_ms, deadline_ms].map(time_ms);
-            return format!(
-                "even a call alone takes {alone}, and so misses the deadline of {deadline}"
-            );
-        }
         let over = |search: Option<Limit>| match search.is_some_and(|limit| limit.fails_at_least) {
             true => "even the mildest that was tried,",
             false => "over",
         };
         let surge = point.height.zip(point.surge_s).map(|(height, length_s)| {
-            let length = about(Duration::from_secs_f64(length_s));
+            let length = exactly(length_s);
             format!(
                 "a surge of {} {} times its capacity for {length}",
                 over(point.height_search),
@@ -93,13 +107,24 @@ impl Checkup {
         let stall = point.outage_s.map(|length_s| {
             format!("a stall of {} {}", over(point.outage_search), lasting(length_s))
         });
+        let judged = point.shorter_deadline_s.and(point.deadline_s).map(|deadline_s| {
+            format!(" and a deadline of {}, which is longer than yours", exactly(deadline_s))
+        });
+        let clients = format!("with these clients{}", judged.unwrap_or_default());
         let triggers: Vec<_> = surge.into_iter().chain(stall).collect();
         let searches = [point.height_search, point.outage_search];
         let some_failed = searches.into_iter().flatten().any(|limit| limit.range.is_some());
         match (triggers.is_empty(), some_failed) {
-            (true, false) => "with these clients, the server comes back from each surge and stall that was tried".to_owned(),
-            (true, true) => "with these clients, the server comes back from each surge and stall that was tried in most runs, but not in all".to_owned(),
-            (false, _) => format!("with these clients, the server does not come back after {}", triggers.join(", or after ")),
+            (true, false) => {
+                format!("{clients}, the server comes back from each surge and stall that was tried")
+            }
+            (true, true) => format!(
+                "{clients}, the server comes back from each surge and stall that was tried in most runs, but not in all"
+            ),
+            (false, _) => format!(
+                "{clients}, the server usually does not come back after {}",
+                triggers.join(", or after ")
+            ),
         }
     }
 
@@ -110,10 +135,20 @@ impl Checkup {
                     true => ". That needs the proxy `stormgauge gateway` in front of the server",
                     false => "",
                 };
+                let fails_if_slow =
+                    cure.recovered_if_slowest.is_some_and(|runs| runs * 2 <= cure.repeats);
+                let (often, unless) = match (cure.never_failed, fails_if_slow) {
+                    (true, _) => ("", ""),
+                    (false, false) => (" usually", ""),
+                    (false, true) => (
+                        " usually",
+                        ". That change is not enough if the server is as slow as it was at its worst",
+                    ),
+                };
                 format!(
-                    "If you change to {}, it comes back from {}{gateway}",
-                    cure.changes.join(" and "),
-                    self.trigger()
+                    "It{often} comes back from {} with this change: {}{gateway}{unless}",
+                    self.trigger(),
+                    cure.changes.join(" and ")
                 )
             }
             (None, Some(false)) => {
@@ -143,8 +178,9 @@ impl Checkup {
             (_, [_]) => " with your clients",
             _ => " with and without the change",
         };
+        let form = if self.has_quick_check() { "In a quick test, the" } else { "The" };
         format!(
-            "The server itself did as predicted after {}{tried}, and the rest is predicted",
+            "{form} server itself did as predicted after {}{tried}, and the rest is predicted",
             self.trigger()
         )
     }
@@ -153,7 +189,7 @@ impl Checkup {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::checkup::Cure;
+    use crate::checkup::{Alone, Cure, Speed};
     use crate::find::Check;
 
     fn with_a_cure() -> Checkup {
@@ -162,7 +198,11 @@ mod tests {
         (found.storm_height, found.clients_recover) = (Some(3.2), Some(false));
         let point = &mut found.tipping_point;
         (point.height, point.surge_s, point.outage_s) = (Some(2.29), Some(120.0), Some(169.6));
-        found.cure = Some(Cure { changes: vec!["no retries".to_owned()], ..Cure::default() });
+        found.cure = Some(Cure {
+            changes: vec!["no retries".to_owned()],
+            never_failed: true,
+            ..Cure::default()
+        });
         found
     }
 
@@ -193,7 +233,7 @@ mod tests {
             ),
             (
                 &[],
-                "If you change to no retries, it comes back from a surge of 3.2 times capacity. This is a prediction",
+                "It comes back from a surge of 3.2 times capacity with this change: no retries. This is a prediction",
                 Exit::Done,
             ),
             (
@@ -219,6 +259,51 @@ mod tests {
             ),
         ] {
             let (verdict, code) = after(with_a_cure(), measured, None);
+            assert!(verdict.contains(words) && code == exit, "{verdict}");
+        }
+    }
+
+    #[test]
+    fn a_quick_test_confirms_nothing() {
+        let mut found = with_a_cure();
+        for with_cure in [true, false] {
+            let (predicted, measured) = (Some(with_cure), Some(with_cure));
+            let check = Check { name: String::new(), predicted, measured, agrees: Some(true) };
+            found.add_check(RealStorm { with_cure, quick: true, check });
+        }
+        let (verdict, _) = after(found, &[], None);
+        assert!(verdict.contains("In a quick test, the server itself did"), "{verdict}");
+    }
+
+    #[test]
+    fn a_cure_that_has_failed_is_not_promised() {
+        for (if_slowest, is_doubted) in [(9, false), (5, true)] {
+            let mut found = with_a_cure();
+            let cure = found.cure.as_mut().unwrap();
+            (cure.never_failed, cure.repeats, cure.recovered_if_slowest) =
+                (false, 11, Some(if_slowest));
+            let (verdict, _) = after(found, &[], None);
+            assert!(verdict.contains("It usually comes back"), "{verdict}");
+            assert_eq!(verdict.contains("is not enough if the server is as slow"), is_doubted);
+        }
+    }
+
+    #[test]
+    fn a_deadline_that_was_lengthened_is_named_and_the_users_own_still_counts() {
+        for (e2e_ms, words, exit) in [
+            (1500.0, "and a deadline of 57 seconds, which is longer than yours", Exit::Done),
+            (
+                2500.0,
+                "Even a call alone takes 2.50 s, and so misses the deadline of 2.00 s",
+                Exit::No,
+            ),
+        ] {
+            let mut found = with_a_cure();
+            let warm = Alone { calls: 9, ttft_ms: None, e2e_ms, output_tokens_per_s: None };
+            found.speed = Some(Speed { warm, cold_ms: None, cold_method: None });
+            let point = &mut found.tipping_point;
+            (point.shorter_deadline_s, point.deadline_s) = (Some(2.0), Some(57.0));
+            let (verdict, code) = after(found, &[], None);
             assert!(verdict.contains(words) && code == exit, "{verdict}");
         }
     }

@@ -96,8 +96,9 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
         &format!(
             "This checkup takes at most {}. It empties the server's prompt cache or unloads its \
              model once, and then loads it fully, with short overloads of up to 4 times its \
-             capacity. If there is time, it ends with a real retry storm, which may be heavier. Anyone who uses the server \
-             meanwhile will have to wait. Ctrl-C stops the checkup, and keeps what it has found.",
+             capacity. If there is time, it ends with a real retry storm, which may be heavier. \
+             Anyone who uses the server meanwhile will have to wait. Ctrl-C stops the checkup, and \
+             keeps what it has found.",
             about(request.budget)
         ),
         "",
@@ -114,16 +115,14 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
 
     starter.pin.save(&request.out.join(PIN_FILE))?;
     request.tables = starter.tables(&request.out, "builtin = true");
-    Ok(Checkup::new(
-        starter.title(),
-        request.clients.name.clone(),
-        starter.calls(),
-        request.load_pct,
-    ))
+    request.prompts = starter.job.prompts.clone();
+    let clients = request.clients.name.clone();
+    let found = Checkup::new(starter.title(), clients, starter.calls(), request.load_pct);
+    Ok(Checkup { unsaved: starter.unsaved(), ..found })
 }
 
 impl Args {
-    /// Checks the flags. The request's tables are filled in once the server's model is known.
+    /// Checks the flags. The request's tables and prompts are filled in once the server is pinned.
     fn request(&self, tree: &Node, out: PathBuf) -> Result<Request> {
         let node = |flag: &str, text: &Option<String>| {
             time(text).map(|value| Node::from_json(&flag[2..], &value, &Origin::flag(flag)))
@@ -133,6 +132,7 @@ impl Args {
         Ok(Request {
             server: tree.section("server"),
             tables: String::new(),
+            prompts: Default::default(),
             clients: Policy::stack(&self.client)?,
             deadline: duration("--deadline", &self.deadline)?,
             load_pct: Node::from_flag("--load", &self.load).percent(5.0..=90.0)?,

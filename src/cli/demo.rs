@@ -16,7 +16,8 @@ const INTRODUCTION: &str = "\
 A simulated llama.cpp at 60% of its capacity gets 270% for 107 s, then 60% again for 18 minutes.
 No server is contacted, and no figure below is a measurement.";
 const NEXT: &str = "\
-To ask the same of your own server, in at most 10 minutes: stormgauge checkup URL";
+To ask the same of your own server, in at most 10 minutes, put its address into this command.
+Next: stormgauge checkup http://127.0.0.1:8080";
 
 #[derive(clap::Args)]
 #[command(after_help = AFTER_HELP)]

@@ -242,6 +242,7 @@ impl Common {
                 name,
                 tree,
                 workload_path: self.workload.clone(),
+                prompts: None,
                 policy,
                 profile,
                 confirms: self.confirm,

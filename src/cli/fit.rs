@@ -62,7 +62,7 @@ pub fn execute(args: &Args) -> Result<()> {
     })?;
     console::progress("");
     fit.warnings.iter().for_each(|warning| console::progress(warning.for_terminal()));
-    let path = console::shell_word(&args.out.to_string_lossy());
+    let path = console::path_word(&args.out);
     console::progress(format_args!(
         "Wrote {path}\nNext: stormgauge find tipping-point storm --policy stacked --simulate {path}"
     ));

@@ -121,10 +121,6 @@ pub fn exit_of(gate: &Gate) -> Exit {
     }
 }
 
-pub fn flagged_limits(flags: &[String]) -> Vec<(String, Origin)> {
-    flags.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect()
-}
-
 /// Reads the limits from `--limit`, or else from the workload. With a baseline it uses the baseline's
 /// workload, because the candidate could loosen its own limits.
 pub fn limits(
@@ -132,7 +128,7 @@ pub fn limits(
     own: &Workload,
     baseline: Option<&[(String, Origin)]>,
 ) -> Result<Vec<Limit>> {
-    let flagged = flagged_limits(flags);
+    let flagged = Limit::flagged(flags);
     let written = if flagged.is_empty() { baseline.unwrap_or(&own.limits) } else { &flagged };
     let limits = Limit::read_all(written, own)?;
     if limits.is_empty() {

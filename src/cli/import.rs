@@ -44,7 +44,7 @@ pub fn execute(args: &Args) -> Result<()> {
     report::conclude_and_print(&args.out)?;
     console::progress(format_args!(
         "Next: stormgauge fit {} --out server.toml",
-        args.out.display()
+        console::path_word(&args.out)
     ));
     Ok(())
 }

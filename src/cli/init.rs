@@ -66,6 +66,7 @@ pub fn execute(args: &Args) -> Result<()> {
     let folder = files::folder_of(&workload_path);
     fs::create_dir_all(folder).map_err(|cause| Error::unwritable(folder, &cause))?;
     let tables = starter.tables(folder, PROMPTS_KEY);
+    starter.unsaved().iter().for_each(console::warning);
     let prompts_path = root.join(PROMPTS);
     if tables.contains(PROMPTS_KEY) && !prompts_path.exists() {
         files::replace(&prompts_path, prompts::BUILTIN)?;
@@ -83,7 +84,7 @@ pub fn execute(args: &Args) -> Result<()> {
         workload_path.display(),
         pin_path.display(),
         about(storm.length(surge)),
-        console::shell_word(&workload_path.to_string_lossy()),
+        console::path_word(&workload_path),
         POLICIES.join(" --policy ")
     ));
     Ok(())
@@ -91,7 +92,8 @@ pub fn execute(args: &Args) -> Result<()> {
 
 /// A server that fails its calls still gets a workload, which is sized for one call a second.
 async fn rough_capacity(starter: &Starter, interrupt: &Interrupt) -> Result<Capacity> {
-    let mut job = Job::load(starter.job.name.clone(), starter.job.workload.clone())?;
+    let Job { name, prompts, workload, .. } = &starter.job;
+    let mut job = Job::of(name.clone(), prompts.clone(), workload.clone())?;
     (job.workload.calibration, job.preparation.time_limit) = (CALIBRATION, Some(CALIBRATION_LIMIT));
     let interrupt = interrupt.or_at(Some(std::time::Instant::now() + CALIBRATION_LIMIT * 3));
     match interrupt.or(trial::capacity(job, None, false, &interrupt)).await {

@@ -79,9 +79,10 @@ pub fn execute(args: &Args) -> Result<Exit> {
         }
     })?;
     saved?;
-    let out = args.out.display();
+    let out = console::path_word(&args.out);
     console::progress(format_args!(
-        "\nSaved in {out}. Next: stormgauge checkup URL --client {out}"
+        "\nSaved in {out}. To see what these retries do to your server, put its address into this command.\n\
+         Next: stormgauge checkup http://127.0.0.1:8080 --client {out}"
     ));
     Ok(if learned.attempts_are_exact { Exit::Done } else { Exit::Inconclusive })
 }

@@ -67,7 +67,7 @@ Examples:
   stormgauge run storm --url http://127.0.0.1:8080 --policy stacked --policy one-owner
   stormgauge run old.toml new.toml --until-decided --limit 'ttft.p95 < +10%' --budget 5m
   stormgauge run --url http://127.0.0.1:8000 --prompts prompts.jsonl --rate 5 --calls 300
-  mpirun -n 4 stormgauge run w.toml --shard auto --start-at 2027-01-05T09:00:00Z --out 'p/{shard}'";
+  mpirun -n 2 stormgauge run load.toml --shard auto --start-at $(($(date +%s)+20)) --out 'p/{shard}'";
 
 pub fn execute(args: &Args) -> Result<Exit> {
     let (began, sharding) = (Instant::now(), args.shard.read()?);
@@ -110,7 +110,7 @@ pub fn execute(args: &Args) -> Result<Exit> {
             console::progress(format_args!("Plan: {}", check::outline(job, policies.len())));
         }
     }
-    let folders: Vec<_> = arms.iter().map(|arm| arm.folder.display().to_string()).collect();
+    let folders: Vec<_> = arms.iter().map(|arm| console::path_word(&arm.folder)).collect();
     let plan = Plan {
         jobs,
         arms,

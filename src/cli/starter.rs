@@ -86,6 +86,19 @@ impl Starter {
         )
     }
 
+    /// Says how to supply each secret that `tables` leaves out.
+    pub fn unsaved(&self) -> Vec<String> {
+        let server = &self.job.workload.server;
+        let in_url =
+            "the URL's credentials and query are not saved: give them with --url on each run";
+        let headers = server.headers.keys().map(|header| {
+            let variable = variable_for(header);
+            format!("the value of {header} is not saved: export it as {variable} before each run")
+        });
+        let has_secret_url = !secrets::in_url(&server.url).is_empty();
+        has_secret_url.then(|| in_url.to_owned()).into_iter().chain(headers).collect()
+    }
+
     /// Writes the tables of a workload in `folder`. `usual_prompts` stands if the flags name none.
     pub fn tables(&self, folder: &Path, usual_prompts: &str) -> String {
         let Workload { server, classes, .. } = &self.job.workload;
@@ -115,14 +128,10 @@ fn seen_from(folder: &Path, path: &Path) -> String {
     path.to_string_lossy().into_owned()
 }
 
-/// Returns the keys of `[server]` as TOML. Secrets are left out, with a warning that says how to
-/// supply them.
+/// Returns the keys of `[server]` as TOML. Secrets are left out.
 fn server_keys(settings: &ServerSettings, model: Option<&String>, folder: &Path) -> String {
     let mut url = settings.url.clone();
     if !secrets::in_url(&url).is_empty() {
-        console::warning(
-            "the URL's credentials and query are not saved: give them with --url on each run",
-        );
         url.set_query(None);
         let _ = (url.set_password(None), url.set_username(""));
     }
@@ -141,14 +150,14 @@ fn server_keys(settings: &ServerSettings, model: Option<&String>, folder: &Path)
         .filter_map(|(key, value)| Some(format!("{key} = {}\n", quoted(value.as_ref()?))))
         .collect();
     for header in settings.headers.keys() {
-        let variable =
-            header.to_uppercase().replace(|symbol: char| !symbol.is_ascii_alphanumeric(), "_");
-        console::warning(format_args!(
-            "the value of {header} is not saved: export it as {variable} before each run"
-        ));
+        let variable = variable_for(header);
         text.push_str(&format!("header_env.{} = {}\n", quoted(header), quoted(&variable)));
     }
     text
+}
+
+fn variable_for(header: &str) -> String {
+    header.to_uppercase().replace(|symbol: char| !symbol.is_ascii_alphanumeric(), "_")
 }
 
 pub fn quoted(text: &str) -> toml::Value {

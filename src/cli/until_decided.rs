@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use super::flags::time;
 use super::{gate, report, sending_load};
 use crate::error::{Error, Exit, Result};
-use crate::gate::Gate;
+use crate::gate::{Gate, Limit};
 use crate::input::{Node, Origin};
 use crate::plan::{Arm, Job, Plan, UntilDecided};
 use crate::record::Run;
@@ -78,7 +78,7 @@ impl Flags {
         let limits = gate::limits(&self.limit, after, Some(&before.limits))?;
         if !self.limit.is_empty() {
             for job in jobs.iter_mut() {
-                job.workload.limits = gate::flagged_limits(&self.limit);
+                job.workload.limits = Limit::flagged(&self.limit);
                 job.limits.clone_from(&limits);
             }
         }

@@ -107,10 +107,14 @@ impl Policy {
                 if whole.layers.iter().any(|inner| inner.name == layer.name) {
                     layer.name = format!("{}-{}", layer.name, whole.layers.len() + 1);
                 }
+                // A layer that retries in spite of the gateway's ownership is one that is not controlled.
+                layer.controlled &= !(whole.is_owned_by_gateway() && layer.attempts > 1);
                 whole.layers.insert(0, layer);
             }
             whole.name = format!("{}, {}", outer.name, whole.name);
-            (whole.reason, whole.owner) = (None, None);
+            // Only the gateway acts on its ownership. That of a client is a check of its own file.
+            whole.owner = whole.is_owned_by_gateway().then(|| GATEWAY.to_owned());
+            whole.reason = None;
         }
         Self::read(whole.name.clone(), &Node::from_json("", &whole.resolved(), &origin))
     }
@@ -276,5 +280,20 @@ impl Policy {
             "retry": self.layers,
             "gateway": self.gateway,
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_gateway_that_owns_the_retries_still_does_behind_further_clients() {
+        let alone = Policy::builtin("one-owner").unwrap();
+        let stack = Policy::stack(&["litellm".into(), "one-owner".into()]).unwrap();
+        assert!(alone.is_owned_by_gateway() && stack.is_owned_by_gateway());
+        let (outer, inner) = stack.layers.split_first().unwrap();
+        assert!(outer.attempts > 1 && !outer.controlled);
+        assert_eq!((inner, &stack.gateway), (&alone.layers[..], &alone.gateway));
     }
 }

@@ -140,7 +140,9 @@ impl Change {
             }
             Self::Timeout(timeout) => format!("a timeout of {}", written(timeout)),
             Self::Budget(_) => format!("a retry budget of {}%", BUDGET * 100.0),
-            Self::Queue { wait, .. } => format!("at most {} in the gateway's queue", written(wait)),
+            Self::Queue { wait, .. } => {
+                format!("a wait of at most {} in the gateway's queue", written(wait))
+            }
             Self::CancelOnDisconnect => "calls cancelled when their client leaves".to_owned(),
             Self::EndlessQueue => "no limit on the gateway's queue".to_owned(),
             Self::Coalesce(_) => "coalescing".to_owned(),

@@ -15,7 +15,7 @@ use crate::plan::Job;
 use crate::runner::trial;
 use crate::sim::ServerProfile;
 use crate::terms::WarningCode;
-use crate::units::{counted, figure, time};
+use crate::units::{counted, figure, significant, time};
 
 /// The first step offers this share of the saturation rate. At the full rate, the queue would grow
 /// without end.
@@ -352,7 +352,7 @@ impl<'a> Search<'a> {
 impl Level {
     /// Rounds the rate to three digits, so that the rate that is run is the one that is printed.
     fn rate(calls_per_s: f64) -> Self {
-        Self::Rate(format!("{calls_per_s:.2e}").parse().unwrap_or(calls_per_s).max(0.0001))
+        Self::Rate(significant(calls_per_s, 3).max(0.0001))
     }
 }
 

@@ -1,6 +1,7 @@
 //! The settings that all searches share, and the full runs that they make.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use super::{Answer, Found, Standing};
 use crate::analysis::{Summary, sentence};
@@ -9,6 +10,7 @@ use crate::error::{Exit, Result};
 use crate::input::Node;
 use crate::os::Interrupt;
 use crate::plan::{Arm, Job, Plan};
+use crate::prompts::PromptSet;
 use crate::record::{self, Run};
 use crate::runner;
 use crate::sim::ServerProfile;
@@ -23,6 +25,8 @@ pub struct SearchContext<'a> {
     pub tree: Node,
     /// The file or the built-in name that `tree` comes from.
     pub workload_path: Option<PathBuf>,
+    /// If these are set, every run shares them, and the workload's prompts are not read again.
+    pub prompts: Option<Arc<PromptSet>>,
     /// This policy replaces the workload's own.
     pub policy: Option<Policy>,
     /// The search runs on this simulated server, or on the real one if this is `None`.
@@ -50,7 +54,10 @@ impl SearchContext<'_> {
     pub fn job(&self, change: impl FnOnce(&mut Workload)) -> Result<Job> {
         let mut workload = self.workload()?;
         change(&mut workload);
-        let job = Job::load(self.name.clone(), workload)?;
+        let job = match &self.prompts {
+            Some(prompts) => Job::of(self.name.clone(), prompts.clone(), workload)?,
+            None => Job::load(self.name.clone(), workload)?,
+        };
         if self.profile.is_none() || self.confirms {
             job.require_pin()?;
         }

@@ -6,7 +6,7 @@ use serde::Serialize;
 
 use crate::analysis::{Distribution, Finding, Summary};
 use crate::error::Result;
-use crate::gate::{Gate, Limit};
+use crate::gate::{Gate, Limit, Ruling};
 use crate::record::Run;
 use crate::units::{figure, share};
 
@@ -54,8 +54,7 @@ impl Step {
             None => None,
         };
         let missed = rulings.iter().filter(|ruling| ruling.result != Finding::Pass);
-        let reasons =
-            missed.map(|ruling| format!("{}: {}", ruling.limit, ruling.reasons.join("; ")));
+        let reasons = missed.map(Ruling::why_unmet);
         let results = rulings.iter().map(|ruling| ruling.result);
         let completed_per_s = warm.completed_per_hour.map(|calls| calls / 3600.0);
         // This is Little's law. A short step can complete calls faster than it was offered them.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::sim::ServerProfile;
+use crate::units::significant;
 
 /// A simulated server's file may not give a shorter step than this.
 pub const SHORTEST_STEP_S: f64 = 0.001;
@@ -42,7 +43,7 @@ impl Unknown {
 
     /// Rounds the value as the file will have it, so that the reported error holds for the file.
     pub fn set(self, server: &mut ServerProfile, value: f64) {
-        let value: f64 = format!("{value:.3e}").parse().unwrap_or(value);
+        let value = significant(value, 4);
         let at_least_one = value.clamp(1.0, ServerProfile::LARGEST as f64);
         let time =
             |least_s| Duration::from_micros((value.clamp(least_s, 3600.0) * 1e6).round() as u64);

@@ -109,7 +109,7 @@ pub fn prompts(bytes: &[u8]) {
     {
         let [loaded, surveyed] = [Job::load, Job::survey].map(|read| {
             let job = read(String::new(), workload(settings, folder.path()).unwrap());
-            job.map(|job| (job.prompts.count(), job.prompts.sha256))
+            job.map(|job| (job.prompts.count(), job.prompts.sha256.clone()))
                 .map_err(|error| error.to_string())
         });
         assert_eq!(loaded, surveyed);

@@ -48,6 +48,11 @@ fn fault<T>(words: impl Into<String>, cure: impl Into<String>) -> Result<T, Faul
 }
 
 impl Limit {
+    /// Returns the values of `--limit` in the form that a workload holds its limits in.
+    pub fn flagged(flags: &[String]) -> Vec<(String, Origin)> {
+        flags.iter().map(|text| (text.clone(), Origin::flag("--limit"))).collect()
+    }
+
     /// Parses the user's limits, and appends the limits on `failed` that they imply.
     pub fn read_all(written: &[(String, Origin)], workload: &Workload) -> Result<Vec<Self>> {
         let refuse = |(text, origin): &(String, Origin), (words, cure): Fault| {

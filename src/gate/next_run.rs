@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::ruling::{Ruling, more_repeats};
 use crate::analysis::{Finding, Measured};
 use crate::compare;
-use crate::console::shell_word;
+use crate::console::{path_word, shell_word};
 use crate::units::{count, counted};
 
 /// The estimate comes from a few noisy pairs, so a budget is this many times as long.
@@ -44,8 +44,7 @@ impl NextRun {
         let minutes =
             more.map(|more| ((repeats + more) as f64 * pair_s / 60.0).ceil().max(1.0) as u64);
 
-        let [before, after] =
-            [baseline, candidate].map(|run| shell_word(&run.folder.display().to_string()));
+        let [before, after] = [baseline, candidate].map(|run| path_word(&run.folder));
         let own = rulings.iter().filter(|one| !one.implied);
         let limits: String =
             own.map(|one| format!(" --limit {}", shell_word(&one.limit))).collect();

@@ -35,6 +35,19 @@ pub struct Side {
 }
 
 impl Ruling {
+    /// Says why the limit did not pass, with the values that missed it.
+    pub fn why_unmet(&self) -> String {
+        let is_missed = self.result == Finding::Fail;
+        let has = |name, side: &Option<Side>| {
+            let side = side.as_ref().filter(|_| is_missed && self.unit != Unit::Boolean)?;
+            Some(format!("the {name} has {}", self.unit.show(side.typical.0)))
+        };
+        let measured = [has("run", &self.candidate), has("baseline", &self.baseline)];
+        let reasons: Vec<_> = measured.into_iter().flatten().chain(self.reasons.clone()).collect();
+        let result = if is_missed { "is missed" } else { "is undecided" };
+        format!("the limit `{}` {result}: {}", self.limit, reasons.join("; "))
+    }
+
     pub fn undecided(
         limit: &Limit,
         baseline: Option<&[Point]>,
@@ -182,7 +195,9 @@ impl Ruling {
             {
                 self.reasons.push("the server did not recover".to_owned());
             }
-            (Finding::Fail, figure) if figure.is_per_repeat() => self.reasons.push(words),
+            (Finding::Fail, figure) if figure.is_per_repeat() && all > 1 => {
+                self.reasons.push(words)
+            }
             (Finding::Inconclusive, _) => {
                 self.reasons
                     .push(format!("{words}, which is too many to pass and too few to fail"));

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use super::Attempt;
 use crate::config::{Backoff, Jitter};
+use crate::units::significant;
 
 /// A client spends about this long on an error and its next request, whatever its backoff.
 const NOISE_S: f64 = 0.03;
@@ -205,8 +206,7 @@ fn misfit(backoff: &Backoff, waits: &[Wait]) -> f64 {
 
 /// Rounds to two digits, because no time here is measured better.
 pub fn rounded(seconds: f64) -> Duration {
-    let two_digits: f64 = format!("{seconds:.1e}").parse().unwrap_or(seconds);
-    Duration::from_millis((two_digits * 1e3).round().max(1.0) as u64)
+    Duration::from_millis((significant(seconds, 2) * 1e3).round().max(1.0) as u64)
 }
 
 #[cfg(test)]

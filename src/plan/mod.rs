@@ -67,7 +67,7 @@ impl Plan {
 pub struct Job {
     pub name: String,
     pub workload: Workload,
-    pub prompts: PromptSet,
+    pub prompts: Arc<PromptSet>,
     pub pinned: Option<Pin>,
     /// This is the run that `pinned` is from, if it is not from the workload's pin file.
     pub pinned_by: Option<PathBuf>,
@@ -84,11 +84,11 @@ pub struct Job {
 /// Shortens what comes before a job's load, for a command that makes several runs within a budget.
 #[derive(Clone, Copy, Default)]
 pub struct Preparation {
-    /// The server has just done other work, and needs no warm-up.
+    /// An earlier run of the same command has warmed the server up, and has printed the warnings.
     pub is_warm: bool,
     /// This has been measured already.
     pub capacity: Option<Capacity>,
-    /// The measurement of capacity and the probe may each take this long.
+    /// The measurement of capacity and the probe may each take this long, and leave out what does not fit.
     pub time_limit: Option<Duration>,
     /// Capacity is measured on at least this many calls, if the limit allows.
     pub capacity_calls: u64,
@@ -116,16 +116,17 @@ pub struct Like {
 
 impl Job {
     pub fn load(name: String, workload: Workload) -> Result<Self> {
-        Self::of(name, PromptSet::load(&workload)?, workload)
+        Self::of(name, PromptSet::load(&workload)?.into(), workload)
     }
 
     /// Loads a job that can be described but not run. It takes little memory however large its
     /// files.
     pub fn survey(name: String, workload: Workload) -> Result<Self> {
-        Self::of(name, PromptSet::survey(&workload)?, workload)
+        Self::of(name, PromptSet::survey(&workload)?.into(), workload)
     }
 
-    fn of(name: String, prompts: PromptSet, mut workload: Workload) -> Result<Self> {
+    /// Makes a job with the prompts that the workload names, which have been read already.
+    pub fn of(name: String, prompts: Arc<PromptSet>, mut workload: Workload) -> Result<Self> {
         prompts.settle(&mut workload);
         let pinned =
             workload.pin.as_deref().filter(|path| path.exists()).map(Pin::load).transpose()?;

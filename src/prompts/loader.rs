@@ -162,7 +162,7 @@ impl<'a> Loader<'a> {
                 .help("remove it; it is for traces, and for synthetic prompts sized in `tokens`"));
             }
             self.set.sizer =
-                Some(TokenSizer::of_tokenizer(path).map_err(|error| error.at(origin))?);
+                TokenSizer::of_tokenizer(path).map_err(|error| error.at(origin))?.into();
             // A tokenizer's counts leave the chat template out, so the prompts are longer.
             self.hasher.update("tokenizer");
         }

@@ -20,6 +20,7 @@ use std::collections::HashMap;
 use std::io::Cursor;
 use std::iter::successors;
 use std::path::Path;
+use std::sync::OnceLock;
 
 pub use entry::Entry;
 pub use images::made_up as made_up_images;
@@ -58,8 +59,8 @@ pub struct PromptSet {
     pub notes: Vec<String>,
     /// This is true if any text is made up to a count of tokens, and so needs `sizer`.
     pub needs_sizer: bool,
-    /// The sizer is `None` until a tokenizer or the server has counted.
-    pub sizer: Option<TokenSizer>,
+    /// The sizer is empty until a tokenizer or the server has counted.
+    pub sizer: OnceLock<TokenSizer>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -133,7 +134,7 @@ impl PromptSet {
     /// Builds the turn that follows `answers`, in the conversation that opens with prompt
     /// `opening`.
     pub fn text(&self, opening: usize, answers: &[String], is_tagged: bool) -> Cow<'_, Prompt> {
-        let sizer = self.sizer.unwrap_or_default();
+        let sizer = self.sizer.get().copied().unwrap_or_default();
         let write = |place: usize| match &self.prompts[place].content().text {
             Text::Written(prompt) => Cow::Borrowed(prompt),
             Text::MadeUp(synthetic_text) if place == opening => {

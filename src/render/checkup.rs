@@ -8,7 +8,7 @@ use crate::analysis::sentence;
 use crate::checkup::{Checkup, Cure, Limit, OverloadTest, RealStorm, Speed, TippingPoint, Users};
 use crate::find::Standing;
 use crate::record::ColdMethod;
-use crate::units::{about, count, counted, figure, lasting, time_ms, times};
+use crate::units::{about, count, counted, exactly, figure, lasting, time_ms, times};
 
 pub fn blocks(found: &Checkup) -> Vec<Block> {
     [Block::Verdict(found.verdict.clone())].into_iter().chain(details(found)).collect()
@@ -53,11 +53,13 @@ fn next_step(found: &Checkup) -> Option<Block> {
         .map(|length_s| format!(", in about {}", seconds(length_s)))
         .unwrap_or_default();
     let words = match found.standing {
-        Standing::Confirmed if found.checks.iter().all(|storm| !storm.quick) => {
+        Standing::Confirmed => {
             format!("After a change to the server, run that storm again{length}.")
         }
         _ => format!("Try the answer in a full storm on the server itself{length}."),
     };
+    let unsaved = found.unsaved.iter().map(|words| sentence(words, false));
+    let words = [words].into_iter().chain(unsaved).collect::<Vec<_>>().join(" ");
     Some(Block::Next(NextStep::new(words, Some(command))))
 }
 
@@ -89,7 +91,7 @@ fn users(users: &Users) -> String {
         Some((people, rate)) => format!(
             "It holds about {} who pause {} between calls ({} calls a second), and answers 95% of their calls within {within}.",
             counted(two_digits(people), "user"),
-            seconds(users.think_time_s),
+            exactly(users.think_time_s),
             figure(rate)
         ),
         None => {
@@ -104,17 +106,17 @@ fn two_digits(number: u64) -> u64 {
     number / unit * unit
 }
 
-/// Says where some runs, and where all, did not come back.
+/// Gives the range that chance and the error of the fit leave for the tipping point.
 fn failures(limit: Limit, show: impl Fn(f64) -> String) -> Option<String> {
     Some(match limit.range? {
         (_, Some(high)) if high <= limit.least_tried => {
             format!("it stays down even from {}", show(high))
         }
         (low, Some(high)) => {
-            format!("it may stay down from {}, and always does from {}", show(low), show(high))
+            format!("it tips over somewhere between {} and {}", show(low), show(high))
         }
         (low, None) => format!(
-            "it may stay down from {}, though some runs came back from {}",
+            "it may tip over from {}, though some runs came back from {}",
             show(low),
             show(limit.most_tried)
         ),
@@ -127,7 +129,7 @@ fn search(subject: &str, limit: Limit, show: impl Fn(f64) -> String) -> String {
 }
 
 fn surge(point: &TippingPoint) -> Option<String> {
-    let subject = format!("A surge of {}", seconds(point.surge_s?));
+    let subject = format!("A surge of {}", exactly(point.surge_s?));
     Some(search(&subject, point.height_search?, |height| {
         format!("{} times capacity", times(height))
     }))
@@ -146,7 +148,7 @@ fn meaning(point: &TippingPoint) -> Option<String> {
     Some(format!(
         "To come back means that within {}, 95% of the calls again meet a deadline of {}.{source}{}",
         seconds(after_s * 0.75),
-        seconds(deadline_s),
+        exactly(deadline_s),
         scale.unwrap_or_default()
     ))
 }
@@ -155,8 +157,11 @@ fn cure(cure: &Cure, trigger: &str) -> String {
     let [with, without, delivered] =
         [cure.timely_after_pct, cure.timely_after_without_pct, cure.delivered_pct]
             .map(|share| share.map_or("none".to_owned(), |pct| format!("{}%", pct.floor())));
+    let slowest = cure.recovered_if_slowest.filter(|&runs| runs < cure.repeats);
+    let slowest =
+        slowest.map(|runs| format!(", and in {runs} at the server's slowest")).unwrap_or_default();
     format!(
-        "With the change below it came back from {trigger} in {} of {} runs. Afterwards {with} of \
+        "With the change below it came back from {trigger} in {} of {} runs{slowest}. Afterwards {with} of \
          the calls were on time, against {without} without it. It answered {delivered} of all calls.",
         count(cure.recovered),
         count(cure.repeats)

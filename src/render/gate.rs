@@ -6,7 +6,7 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 use super::advice::{compare_command, report_command};
 use super::page::{Block, Facts, Grid, NextStep, cell, under};
-use crate::analysis::{Change, Finding, Unit, Value, sentence};
+use crate::analysis::{Change, Finding, Value, sentence};
 use crate::console::inert;
 use crate::error::{Error, Result};
 use crate::gate::{Gate, Ruling, Side};
@@ -47,17 +47,8 @@ pub fn blocks(gate: &Gate) -> Vec<Block> {
 /// Says for each limit that did not pass what was measured, and why that is no pass.
 fn causes(gate: &Gate) -> Facts {
     let cause = |ruling: &Ruling| {
-        let is_missed = ruling.result == Finding::Fail;
-        let has = |name, side: &Option<Side>| {
-            let side = side.as_ref().filter(|_| is_missed && ruling.unit != Unit::Boolean)?;
-            Some(format!("the {name} has {}", ruling.unit.show(side.typical.0)))
-        };
-        let measured = [has("run", &ruling.candidate), has("baseline", &ruling.baseline)];
-        let reasons: Vec<_> =
-            measured.into_iter().flatten().chain(ruling.reasons.clone()).collect();
-        let result = if is_missed { "is missed" } else { "is undecided" };
         let label = if ruling.result == gate.result { "Cause" } else { "Also" };
-        (label, format!("The limit `{}` {result}: {}.", ruling.limit, reasons.join("; ")))
+        (label, sentence(&ruling.why_unmet(), false))
     };
     let unmet = gate.limits.iter().filter(|ruling| ruling.result != Finding::Pass).map(cause);
     let latency = gate.causes.iter().map(|causes| ("Cause", sentence(&causes.words, false)));

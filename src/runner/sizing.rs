@@ -32,7 +32,7 @@ pub fn fit_context(job: &mut Job, pin: &Pin) -> Result<Vec<Warning>> {
             warnings.push(Warning::new(WarningCode::TraceTooLong, words));
         }
         if has_changed {
-            job.prompts = PromptSet::load(&job.workload)?;
+            job.prompts = PromptSet::load(&job.workload)?.into();
             job.prompts.settle(&mut job.workload);
         }
     }
@@ -43,11 +43,11 @@ pub fn fit_context(job: &mut Job, pin: &Pin) -> Result<Vec<Warning>> {
 
 /// Sizes prompts by the server's token counts for a few probes, unless a tokenizer has done so.
 /// Returns a warning if that fails.
-pub async fn find_sizer(job: &mut Job, server: &Server, api: Api) -> Option<Warning> {
-    if !job.prompts.needs_sizer || job.prompts.sizer.is_some() {
+pub async fn find_sizer(job: &Job, server: &Server, api: Api) -> Option<Warning> {
+    if !job.prompts.needs_sizer || job.prompts.sizer.get().is_some() {
         return None;
     }
-    let why = measure(job, server, api).await.map(|sizer| job.prompts.sizer = Some(sizer)).err()?;
+    let why = measure(job, server, api).await.map(|sizer| job.prompts.sizer.set(sizer)).err()?;
     let words = format!(
         "prompts are sized at a token a word, as the server did not count them ({why}); name the \
          model's tokenizer.json in prompts.tokenizer"

@@ -161,7 +161,7 @@ impl Target {
             console::progress_once(format!("Found {kind} at {address}, serving {model}"));
         }
         warnings.extend(sizing::fit_context(&mut job, &pin)?);
-        warnings.extend(sizing::find_sizer(&mut job, server, settings.prompts.endpoint).await);
+        warnings.extend(sizing::find_sizer(&job, server, settings.prompts.endpoint).await);
         let owns_process = fault_method::prepare(host, &all, &job.workload).await?;
         Ok(Self { owns_process, ..Self::new(job, Site::Real(all), pin, warnings) })
     }

@@ -34,7 +34,8 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     ran.complains(&["takes at most 3 minutes", "Ctrl-C"]);
     ran.prints(&[
         "Simulated: with these clients",
-        "it comes back from a surge of",
+        "comes back from a surge of",
+        "export it as KEY before each run",
         "users who pause",
     ]);
     let found = sandbox.json("c/checkup.json");
@@ -67,10 +68,12 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     let expected = match checks.len() {
         // A busy machine may fail to send a storm on time.
         _ if checks.iter().any(|check| check["agrees"].is_null()) => ("undecided", 3),
-        2 => ("confirmed", 0),
+        2 if checks.iter().all(|check| check["quick"] == false) => ("confirmed", 0),
         _ => ("predicted", 0),
     };
     assert_eq!((found["standing"].as_str().unwrap(), ran.code.unwrap()), expected);
+    let users = &found["users"];
+    assert!(number(&users["calls_per_s"]) <= number(&found["capacity_per_s"]), "{users}");
     let gateway =
         ran.stdout.lines().find_map(|line| line.trim().strip_prefix("stormgauge gateway "));
     assert!(gateway.unwrap().contains(&server.url));

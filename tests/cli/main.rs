@@ -26,6 +26,7 @@ mod gateway;
 mod generator;
 mod gpu;
 mod harness;
+mod hints;
 mod history;
 mod import;
 mod layers;

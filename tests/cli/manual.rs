@@ -1,4 +1,4 @@
-//! Runs the commands in the README and the manual, and parses the examples in `--help`.
+//! Runs the commands in the README and the manual, and the examples in `--help`.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -11,6 +11,10 @@ use crate::harness::{Mock, REPOSITORY, Sandbox};
 /// A checkup takes minutes, so its flags are only parsed, and its folder is copied from `$CHECKUP`.
 const SHIM: &str = r#"
 binary=$0
+mpirun() {
+  PATH="${binary%/*}:$PATH" OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 command mpirun \
+    --oversubscribe --mca oob_tcp_if_include lo --mca plm isolated "$@"
+}
 has() { case " $arguments " in *" $1 "*) ;; *) return 1 ;; esac; }
 stormgauge() {
   arguments=$*
@@ -54,7 +58,7 @@ echo "ci $(cat .ssh/id_ed25519.pub)" >allowed_signers
 cp small.toml server.toml
 SIGNING_KEY=$(cat .ssh/id_ed25519) && export SIGNING_KEY
 for name in w old new; do printf 'extend = "chat"\nserver.url = "%s"\nrepeats.cold = 0\n' "$SERVER" >$name.toml; done
-printf 'server.url = "%s"\nprompts.synthetic.words = 9\nphase = [{ name = "all", burst = 4 }]\n' "$SERVER" >load.toml
+printf 'server.url = "%s"\nprompts.synthetic.words = 9\nrepeats = { cold = 0, warm = 1 }\nphase = [{ name = "all", burst = 4 }]\n' "$SERVER" >load.toml
 stormgauge print policy one-owner >my-fix.toml
 for name in result rate-2 rate-8; do cp "$REPOSITORY/tests/imported/vllm-bench.json" $name.json; done
 printf 'input_tokens,output_tokens,sent_s,first_token_s,end_s\n9,4,0,0.1,0.5\n' >requests.csv
@@ -70,6 +74,22 @@ const RUNS: [(&str, &str); 5] = [
     ("reports/after", "w.toml"),
     ("reports/calm", "calm --url $SERVER"),
     ("reports/baseline", "latency-gate --url $SERVER"),
+];
+
+/// These make the other folders that an example uses, and each is named by the words that need it.
+const FOLDERS: [(&str, &str); 2] = [
+    (
+        "merge parts/0",
+        "for n in 0 1; do stormgauge run load.toml --shard $n/2 --out parts/$n; done",
+    ),
+    (
+        "--from reports/monday",
+        r#"echo "fault = [{ kind = 'errors', at = '0s', duration = '1h' }]" >errors.toml
+"$binary" serve --faults errors.toml --record reports/monday --listen 0 >serve.log 2>&1 &
+until grep -qs Listening serve.log || ! kill -0 $!; do sleep 0.05; done
+curl -s --retry 2 -A OpenAI/Python -d '{"prompt":"a"}' "$(grep -o 'http://[0-9.:]*' serve.log | head -1)/v1/completions"
+kill -TERM $! && wait $!"#,
+    ),
 ];
 
 /// Returns a page's `sh` blocks, each wrapped in a subshell. Lines that call `cargo` or a `ci/`
@@ -113,7 +133,9 @@ fn follow(title: &str, script: &str, has_files: bool, checkup: &Path) {
             "stormgauge run {workload} --out {run}\nstormgauge sign {run} --key .ssh/id_ed25519\n"
         )
     };
-    let runs: String = RUNS.iter().filter(is_needed).map(make).collect();
+    let mut runs: String = RUNS.iter().filter(is_needed).map(make).collect();
+    let is_lacking = |words| has_files && script.contains(words) && script.lines().count() == 1;
+    runs.extend(FOLDERS.iter().filter(|(words, _)| is_lacking(*words)).map(|(_, make)| *make));
     let sandbox = Sandbox::new()
         .env("REPOSITORY", REPOSITORY)
         .env("SERVER", &server.url)
@@ -174,17 +196,7 @@ fn every_command_has_examples_that_run_and_is_completed_by_the_shells() {
         }
         let examples = section("Examples:");
         for example in examples.iter().filter(|&&example| followed.insert(example.to_owned())) {
-            // These need several machines or a day of recorded traffic, which other tests stand in for.
-            match ["mpirun", "stormgauge merge", "--from reports/"]
-                .iter()
-                .any(|one| example.contains(one))
-            {
-                true => drop(sandbox.expect(
-                    0,
-                    &format!("{} --help", example.split_once("stormgauge ").unwrap().1),
-                )),
-                false => follow(&command, example, true, "".as_ref()),
-            }
+            follow(&command, example, true, "".as_ref());
         }
         if !examples.iter().any(|example| example.contains(&format!("stormgauge{command}"))) {
             without_examples.push(command);

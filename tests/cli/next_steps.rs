@@ -161,4 +161,7 @@ fn a_failed_gate_says_what_it_measured_and_leads_to_the_comparison() {
     let gate = sandbox.expect(1, "gate run --baseline base").stdout;
     assert_says(&gate, &["Cause The limit `e2e.p95 < +10%` is missed: the run has"]);
     assert_says(&follow(&sandbox, &commands(&gate)), &["run is worse", "Next Keep base"]);
+
+    let alone = sandbox.expect(1, "gate run --limit 'e2e.p95 < 1ms'").stdout;
+    assert_says(&follow(&sandbox, &commands(&alone)), &["Where the time"]);
 }

@@ -17,7 +17,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::config::{Policy, Preset, RetryRule, Workload, toml_text};
-use crate::console::shell_word;
+use crate::console::{path_word, shell_word};
 use crate::record::Capacity;
 use crate::secrets::masked_url;
 use crate::sim::ServerProfile;
@@ -147,14 +147,17 @@ impl Stack<'_> {
 
     fn gateway(&self) -> Option<Setting> {
         let gateway = self.policy.gateway.as_ref()?;
-        let word = |path: &Path| shell_word(&path.to_string_lossy());
+
         let upstream =
             self.server_url().map_or("URL".to_owned(), |url| shell_word(&masked_url(url)));
         let (policy, workload) = self.files;
         let workload =
-            workload.map(|path| format!(" --workload {}", word(path))).unwrap_or_default();
+            workload.map(|path| format!(" --workload {}", path_word(path))).unwrap_or_default();
         let mut lines = vec![
-            format!("stormgauge gateway --upstream {upstream} --policy {}{workload}", word(policy)),
+            format!(
+                "stormgauge gateway --upstream {upstream} --policy {}{workload}",
+                path_word(policy)
+            ),
             comment(
                 "#",
                 "Run it directly in front of the model server, and point whatever calls the server now at its port, 8100.",

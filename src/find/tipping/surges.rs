@@ -6,6 +6,7 @@
 use serde::Serialize;
 
 use crate::find::{Chance, StormOutcomes};
+use crate::units::significant;
 
 /// The map covers these multiples of the length of the workload's surge.
 const MAP_LENGTHS: [f64; 5] = [0.25, 0.5, 1.0, 2.0, 4.0];
@@ -237,7 +238,7 @@ fn order(a: &Surge, b: &Surge) -> std::cmp::Ordering {
 
 /// Rounds to three digits, so that the value that is tried is the one that is printed.
 pub fn rounded(value: f64) -> f64 {
-    format!("{value:.2e}").parse().unwrap_or(value)
+    significant(value, 3)
 }
 
 #[cfg(test)]

@@ -3,9 +3,10 @@
 use std::path::Path;
 
 use crate::analysis::Summary;
-use crate::console::{inert, shell_word};
+use crate::console::{inert, path_word, shell_word};
 use crate::record::Run;
 use crate::secrets::MASK;
+use crate::terms::Api;
 
 /// How a command names the run's folder.
 #[derive(Clone, Copy, PartialEq)]
@@ -22,8 +23,7 @@ fn word(text: &str) -> Option<String> {
 }
 
 fn path(folder: &Path) -> Option<String> {
-    let text = folder.to_str()?;
-    word(&format!("{}{text}", if text.starts_with('-') { "./" } else { "" }))
+    word(folder.to_str()?).map(|_| path_word(folder))
 }
 
 pub fn report_command(folder: &Path) -> Option<String> {
@@ -83,10 +83,11 @@ pub fn run_in_turns(baseline: &Run, candidate: &Run, repeats: u64) -> Option<Str
     is_possible.then(|| format!("stormgauge run {before} {after} --warm {repeats}"))
 }
 
-/// `checkup` takes only an address and a model, and needs a server that is running and writes text.
+/// `checkup` takes only an address and a model, and needs a server that is running and answers chats.
 pub fn checkup(run: &Run, summary: &Summary) -> Option<String> {
     let server = &run.workload.server;
     let needs_more = server.is_started_by_us()
+        || run.workload.classes.iter().any(|class| class.api == Api::Completions)
         || server.api_key_env.is_some()
         || server.ca_file.is_some()
         || !server.headers.is_empty()

@@ -1,10 +1,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 
+use rustix::process::Signal;
 use serde_json::json;
 
 use super::{PINNED, captured, pinned, write_old_pin};
-use crate::harness::{Mock, Sandbox, Setup, captured_routes};
+use crate::harness::{Mock, Sandbox, Setup, captured_routes, number, pause, wait_until};
+
+const LOAD_MS: u64 = 700;
 
 /// Starts llama.cpp as a router that does not load a model unasked.
 fn router(context: Arc<AtomicU64>) -> Mock {
@@ -19,7 +22,8 @@ fn router(context: Arc<AtomicU64>) -> Mock {
                 reply.json(json!({ "data": [entry] }));
             }
             route @ ("/models/load" | "/models/unload") => {
-                is_loaded.store(route == "/models/load", SeqCst);
+                pause(if route == "/models/load" { LOAD_MS } else { 0 });
+is_loaded.store(route == "/models/load", SeqCst);
                 reply.json(json!({ "success": true }));
             }
             "/props" if names_model => {
@@ -59,4 +63,14 @@ fn a_router_is_pinned_scraped_and_made_cold_by_its_model() {
     sandbox.expect(0, "pin w.toml");
     context.store(1024, SeqCst);
     sandbox.expect(4, "run w.toml").complains(&["runtime.context_length pinned 4096 found 1024"]);
+}
+
+#[test]
+fn the_cold_time_of_a_checkup_includes_the_loading_of_the_model() {
+    let (sandbox, server) = (Sandbox::new(), router(Arc::new(AtomicU64::new(4096))));
+    let running = sandbox.spawn(&format!("checkup {} --budget 1m --out c", server.url));
+    wait_until("speed is known", || running.stderr_so_far().contains("measuring the capacity"));
+    running.signal(Signal::INT);
+    running.expect(130).prints(&["With the model unloaded"]);
+    assert!(number(&sandbox.json("c/checkup.json")["speed"]["cold_ms"]) >= LOAD_MS as f64);
 }

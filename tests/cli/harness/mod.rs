@@ -20,7 +20,7 @@ use socket2::{Domain, Socket, Type};
 pub use captures::{capture, captured_routes};
 pub use http::{Reply, Request};
 pub use mock::{Mock, Setup};
-pub use sandbox::{Running, Sandbox};
+pub use sandbox::{Ran, Running, Sandbox};
 
 /// These flags run a single warm repeat and save it in `run`.
 pub const ONCE: &str = "--cold 0 --warm 1 --out run";
