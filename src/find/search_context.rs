@@ -87,7 +87,7 @@ impl SearchContext<'_> {
         let runs = runs.into_iter().collect::<Result<Vec<_>>>()?;
         for (run, summary) in &runs {
             for Warning { code, message } in summary.misleading_warnings() {
-                self.warn(code.clone(), format!("in {}, {message}", run.name()));
+                self.warn(code.clone(), format!("in the run \"{}\", {message}", run.name()));
             }
         }
         Ok(runs)

@@ -50,7 +50,7 @@ fn next_step(found: &Checkup) -> Option<Block> {
     let command = found.confirm_command.clone()?;
     let length = found
         .confirm_s
-        .map(|length_s| format!(", in about {}", seconds(length_s)))
+        .map(|length_s| format!(", which takes about {}", seconds(length_s)))
         .unwrap_or_default();
     let words = match found.standing {
         Standing::Confirmed => {

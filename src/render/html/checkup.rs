@@ -26,7 +26,11 @@ const PARTS: [(&str, &str); 10] = [
 
 pub fn checkup(found: &Checkup, folder: &Path) -> String {
     let cautions: Vec<_> = found.warnings.iter().map(|warning| warning.message.clone()).collect();
+    let scale = found.tipping_point.time_scale.filter(|&scale| scale < 1.0);
     let links = html! {
+        @if let Some(scale) = scale {
+            p { "The pages of the storms show shortened times, which are " (scale) " times those above." }
+        }
         ul {
             @for (name, title) in PARTS.iter().filter(|(name, _)| folder.join(name).join(REPORT).exists()) {
                 li { a href={ (name) "/" (REPORT) } { (title) } }
