@@ -200,8 +200,8 @@ fn runs_of_two_servers_on_one_address_are_not_run_again_against_each_other() {
     let gate = sandbox.expect(3, &format!("gate new --baseline old {limits}"));
     gate.prints(&["stormgauge run old --warm 3", "Then on the candidate's"]);
     let commands = gate.stdout.lines().filter_map(|line| line.trim().strip_prefix("stormgauge "));
-    let last = commands.map(|command| sandbox.expect(0, command)).last().unwrap();
-    last.prints(&["Pass"]);
+    let ran: Vec<_> = commands.map(|command| sandbox.expect(0, command)).collect();
+    ran[2].prints(&["Pass"]);
     sandbox.write(
         "old/run.json",
         sandbox.read("old/run.json").replace("\"value\": \"tiny\"", "\"value\": \"earlier\""),
