@@ -1,7 +1,6 @@
 //! Tries a checkup's answer on the real server, as far as the rest of the budget allows.
 
 use std::fs;
-use std::time::Duration;
 
 use super::{CAPACITY_CALLS, CLIENTS_FILE, Examiner, RealStorm, WORKLOAD_FILE};
 use crate::analysis::Summary;
@@ -14,7 +13,6 @@ use crate::record::Capacity;
 use crate::runner::trial;
 use crate::sim::ServerProfile;
 use crate::terms::{AbandonedQueued, Warning, WarningCode};
-use crate::units::about;
 
 /// A storm is started only if this many times its predicted length is left.
 const TIME_MARGIN: f64 = 1.25;
@@ -49,17 +47,18 @@ impl Examiner<'_> {
             .into_iter()
             .chain([Arm { name: "clients", file: CLIENTS_FILE, recovers }])
             .collect();
-        let word = |file: &str| path_word(&self.request.out.join(file));
+        let out = &self.request.out;
+        let word = |file: &str| path_word(&out.join(file));
         let policies = arms.iter().rev().map(|arm| format!(" --policy {}", word(arm.file)));
         self.found.confirm_command =
             Some(format!("stormgauge run {}{}", word(WORKLOAD_FILE), policies.collect::<String>()));
         self.found.complete = true;
 
-        self.begin("trying the answer on the real server");
+        self.begin("trying the answer on the real server, if there is time");
         let full = self.storm_text(storm, trigger);
         let full_s = self.lengths_s(&full, &arms, profile, capacity).await?;
-        self.found.confirm_s =
-            Some(full_s.iter().sum::<f64>() + self.calibration_s(CAPACITY_CALLS) * CALIBRATIONS);
+        let calibration_s = self.calibration_s(CAPACITY_CALLS) * CALIBRATIONS;
+        self.found.confirm_s = Some(full_s.iter().sum::<f64>() + calibration_s);
         let (mut text, mut lengths_s, mut is_quick) = (full, full_s, false);
         if !self.has_time_for(&lengths_s) && matches!(trigger, Trigger::Surge(_)) {
             text.insert_str(0, "quick = true\n");
@@ -69,12 +68,19 @@ impl Examiner<'_> {
         for (arm, length_s) in arms.iter().zip(lengths_s) {
             if self.has_time_for(&[length_s]) {
                 self.check(arm, &text, is_quick).await?;
-            } else {
-                console::progress(format_args!(
-                    "A real storm with the {} would take {}, which is more than the budget has left",
-                    arm.name,
-                    about(Duration::from_secs_f64(length_s))
-                ));
+                continue;
+            }
+            console::progress(format_args!(
+                "The real storm with the {} is skipped: it may take {:.0} s, and {} s of the budget are left",
+                arm.name,
+                length_s * TIME_MARGIN,
+                self.left().as_secs()
+            ));
+            if is_quick && arm.file == POLICY_FILE {
+                let [workload, cure] = [WORKLOAD_FILE, POLICY_FILE].map(word);
+                self.found.quick_command =
+                    Some(format!("stormgauge run {workload} --policy {cure} --quick"));
+                self.found.quick_s = Some(length_s + calibration_s);
             }
         }
         Ok(())
@@ -146,7 +152,7 @@ impl Examiner<'_> {
 }
 
 /// Says whether the server recovered. As in a search, a run with too many late calls did not.
-fn verdict_of(summary: &Summary) -> Option<bool> {
+pub(super) fn verdict_of(summary: &Summary) -> Option<bool> {
     // A storm that this machine could not send as planned says nothing of the server.
     let lags = [WarningCode::GeneratorLag, WarningCode::GeneratorBound];
     let is_sound = lags.into_iter().all(|code| summary.warning(code).is_none());

@@ -43,6 +43,9 @@ pub struct Checkup {
     /// This command tries the answer on the real server in full, and takes about so long.
     pub confirm_command: Option<String>,
     pub confirm_s: Option<f64>,
+    /// This command tries only the cure, in a quick test, if the budget had no time for that.
+    pub quick_command: Option<String>,
+    pub quick_s: Option<f64>,
     /// These say how to give that command the secrets that were not saved.
     pub unsaved: Vec<String>,
     pub elapsed_s: f64,
@@ -146,7 +149,17 @@ pub struct Cure {
     pub timely_after_without_pct: Option<f64>,
     /// This share of all calls was answered in the end, so the cure refuses the rest.
     pub delivered_pct: Option<f64>,
+    pub delivered_without_pct: Option<f64>,
+    pub other_trigger: Option<OtherTrigger>,
     pub settings: Vec<Setting>,
+}
+
+/// The cure is sought for a surge or for a stall, and is then simulated under the other too.
+#[derive(Clone, Copy, Serialize)]
+pub struct OtherTrigger {
+    pub height: Option<f64>,
+    pub outage_s: Option<f64>,
+    pub recovered: Option<bool>,
 }
 
 impl Checkup {
@@ -174,6 +187,8 @@ impl Checkup {
             clients_recover: None,
             confirm_command: None,
             confirm_s: None,
+            quick_command: None,
+            quick_s: None,
             unsaved: Vec::new(),
             elapsed_s: 0.0,
             warnings: Vec::new(),

@@ -164,9 +164,11 @@ impl Examiner<'_> {
         let test = OverloadTest { calls: real.warm.calls, predicted_ms, measured_ms };
         self.found.overload_test = Some(test);
         if test.slowness().ln().abs() > TOLERATED_SLOWNESS.ln() {
+            let (speed, bias) =
+                if test.slowness() > 1.0 { ("slower", "hopeful") } else { ("faster", "cautious") };
             let words = format!(
-                "in an overload the server took {} times as long as the simulation had it, so confirm \
-                 the predictions before you act on them",
+                "in an overload the server was {speed} than its simulation, and took {} times as long; \
+                 the predictions may be too {bias}, so confirm them before you act on them",
                 figure(test.slowness())
             );
             self.found.warnings.retain(|warning| warning.code != WarningCode::PoorFit);

@@ -14,11 +14,11 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use findings::{
-    Alone, Checkup, Cure, Limit, OverloadTest, RealStorm, Speed, TippingPoint, Users,
+    Alone, Checkup, Cure, Limit, OtherTrigger, OverloadTest, RealStorm, Speed, TippingPoint, Users,
 };
 
 use crate::analysis::Summary;
-use crate::config::{Policy, Workload, toml_text};
+use crate::config::{Policy, RetryRule, Workload, toml_text};
 use crate::error::{Error, Exit, Result};
 use crate::find::{Entry, Found, POLICY_FILE, SearchContext};
 use crate::input::Node;
@@ -111,6 +111,11 @@ pub async fn examine(request: &Request, found: &mut Checkup, interrupt: &Interru
 }
 
 impl Request {
+    /// Returns the shortest time after which one of the clients gives up on a silent server.
+    pub fn timeout(&self) -> Option<Duration> {
+        self.clients.layers.iter().filter_map(RetryRule::patience).min()
+    }
+
     pub fn end(&self) -> Instant {
         self.began + self.budget.mul_f64(1.0 - RESERVED_SHARE)
     }

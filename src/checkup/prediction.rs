@@ -3,17 +3,18 @@
 use std::fs;
 use std::time::Duration;
 
+use super::confirmation::verdict_of;
 use super::{
-    CAPACITY_CALLS, CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, PIN_FILE, Users,
-    WORKLOAD_FILE,
+    CAPACITY_CALLS, CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, OtherTrigger, PIN_FILE,
+    Users, WORKLOAD_FILE,
 };
 use crate::config::Policy;
-use crate::error::{Error, Result};
+use crate::error::{Error, Exit, Result};
 use crate::files;
 use crate::find::policy::{self, Aim};
 use crate::find::tipping::{self, Edge};
 use crate::find::{
-    Answer, Found, GATEWAY, POLICY_FILE, SearchContext, Standing, capacity, percent,
+    Answer, Entry, Found, GATEWAY, POLICY_FILE, SearchContext, Standing, capacity, percent,
 };
 use crate::input::{Node, Origin};
 use crate::plan::{STORM_HEIGHT, SizedStorm, Trigger};
@@ -27,6 +28,7 @@ const ACCEPTED_SLOWDOWN: f64 = 3.0;
 /// Each load that is tried for the number of users has at least this many calls.
 const STEP_CALLS: f64 = 600.0;
 const SIMULATED_CAPACITY_CALLS: u64 = 3000;
+const OTHER_TRIGGER_REPEATS: u64 = 3;
 const LEAST_CALIBRATION_S: f64 = 20.0;
 /// The cure is sought for a trigger this many times the one that nearly always tips the server over.
 const BEYOND_TIPPING: f64 = 1.25;
@@ -43,7 +45,7 @@ impl<'a> Examiner<'a> {
         capacity: Capacity,
     ) -> Result<(SizedStorm, Trigger)> {
         let request = self.request;
-        let timeout = request.clients.layers.iter().filter_map(|layer| layer.patience()).min();
+        let timeout = request.timeout();
         let storm =
             SizedStorm::for_own_clients(capacity, timeout, request.deadline, request.load_pct);
         let shorter = request.deadline.filter(|&own| own < storm.deadline);
@@ -82,18 +84,30 @@ impl<'a> Examiner<'a> {
         let beyond = |value: f64, limit: Option<Limit>| {
             round_up(limit.and_then(|limit| limit.range?.1).unwrap_or(value) * BEYOND_TIPPING)
         };
-        let trigger = match (point.height, point.outage_s) {
-            (Some(height), outage_s) if height <= LIKELY_HEIGHT || outage_s.is_none() => {
-                Trigger::Surge(beyond(height, point.height_search).max(STORM_HEIGHT))
-            }
-            (_, Some(length_s)) => Trigger::Stall(Duration::from_secs(
-                beyond(length_s, point.outage_search).ceil() as u64,
-            )),
-            _ => return Ok((storm, Trigger::Surge(STORM_HEIGHT))),
+        let surge =
+            point.height.map(|height| beyond(height, point.height_search).max(STORM_HEIGHT));
+        let stall = point.outage_s.map(|length_s| beyond(length_s, point.outage_search).ceil());
+        let mut triggers = [
+            surge.map(Trigger::Surge),
+            stall.map(|length_s| Trigger::Stall(Duration::from_secs_f64(length_s))),
+        ];
+        if point.height.is_some_and(|height| height > LIKELY_HEIGHT) {
+            triggers.reverse();
+        }
+        let mut triggers = triggers.into_iter().flatten();
+        let Some(trigger) = triggers.next() else {
+            return Ok((storm, Trigger::Surge(STORM_HEIGHT)));
         };
         self.save_workload(storm, trigger)?;
         self.begin("searching the simulation for a cure");
         self.find_cure(profile, storm, trigger, seeds).await?;
+        if let Some(other) = triggers.next().filter(|_| self.found.cure.is_some()) {
+            // The answer stands without this, so the end of the budget must not take the answer away.
+            let tried = self.try_cure(profile, storm, other).await;
+            tried.or_else(
+                |error| if error.exit == Exit::Inconclusive { Ok(()) } else { Err(error) },
+            )?;
+        }
         Ok((storm, trigger))
     }
 
@@ -106,10 +120,7 @@ impl<'a> Examiner<'a> {
     }
 
     fn save_workload(&mut self, storm: SizedStorm, trigger: Trigger) -> Result<()> {
-        (self.found.storm_height, self.found.storm_outage_s) = match trigger {
-            Trigger::Surge(height) => (Some(height), None),
-            Trigger::Stall(length) => (None, Some(length.as_secs_f64())),
-        };
+        (self.found.storm_height, self.found.storm_outage_s) = height_or_length(trigger);
         files::replace(&self.request.out.join(WORKLOAD_FILE), &self.storm_text(storm, trigger))
     }
 
@@ -245,9 +256,39 @@ impl<'a> Examiner<'a> {
             timely_after_pct: percent(best.outcomes.timely_after),
             timely_after_without_pct: percent(proposal.original.timely_after),
             delivered_pct: percent(best.outcomes.delivered),
+            delivered_without_pct: percent(proposal.original.delivered),
+            other_trigger: None,
             settings,
         });
         Ok(())
+    }
+
+    /// Simulates the cure under the trigger that it was not sought for.
+    async fn try_cure(
+        &mut self,
+        profile: &ServerProfile,
+        storm: SizedStorm,
+        trigger: Trigger,
+    ) -> Result<()> {
+        let name = "cure-other";
+        let mut context = self.search_context(name, &self.storm_text(storm, trigger), profile)?;
+        (context.out, context.repeats) = (self.request.out.clone(), OTHER_TRIGGER_REPEATS);
+        let (job, cure) = (context.job(|_| {})?, Policy::load(&context.out.join(POLICY_FILE))?);
+        let entry = Entry { name: name.to_owned(), policy: job.policy_under(Some(&cure))?, job };
+        let (_, summary) = context.run(vec![entry], Some(profile.slowed(1.0))).await?.remove(0);
+        let (height, outage_s) = height_or_length(trigger);
+        if let Some(cure) = &mut self.found.cure {
+            cure.other_trigger =
+                Some(OtherTrigger { height, outage_s, recovered: verdict_of(&summary) });
+        }
+        Ok(())
+    }
+}
+
+fn height_or_length(trigger: Trigger) -> (Option<f64>, Option<f64>) {
+    match trigger {
+        Trigger::Surge(height) => (Some(height), None),
+        Trigger::Stall(length) => (None, Some(length.as_secs_f64())),
     }
 }
 
@@ -264,13 +305,19 @@ fn limit_of(
     let [slowest, fastest] = by_fit.unwrap_or([edge.all_recover, None]);
     let low = edge.all_recover.unwrap_or(least).min(slowest.unwrap_or(least));
     let high = edge.none_recover.map(|none| none.max(fastest.unwrap_or(0.0)));
-    let high = high.filter(|_| fastest.is_none_or(|height| height < most * NEARLY_THE_MOST));
+    let high =
+        high.filter(|_| fastest.is_none_or(|height| height < tipping::HIGHEST * NEARLY_THE_MOST));
     let has_failures = edge.all_recover != Some(most) || low < most * NEARLY_THE_MOST;
     let range = has_failures.then(|| (low / scale, high.map(|high| high / scale)));
     let fails_at_least = edge.half_recover.is_none();
     (
         point.map(|point| point / scale),
-        Limit { range, fails_at_least, least_tried: least / scale, most_tried: most / scale },
+        Limit {
+            range,
+            fails_at_least,
+            least_tried: least / scale,
+            most_tried: most.max(fastest.unwrap_or(0.0)) / scale,
+        },
     )
 }
 
@@ -294,6 +341,13 @@ mod tests {
         assert_eq!(limit(edge, None), (Some(5.0), Some((4.0, Some(6.0)))));
         assert_eq!(limit(edge, Some([Some(1.5), Some(2.75)])).1, Some((3.0, Some(6.0))));
         assert_eq!(limit(edge, Some([None, Some(4.0)])).1, Some((2.0, Some(8.0))));
+        // The search itself may stop far below the heights that the fastest server is tried at.
+        let [all_recover, half_recover, none_recover] = edge;
+        let tried = Edge { all_recover, half_recover, none_recover };
+        assert_eq!(
+            limit_of(tried, [1.0, 3.0], Some([Some(2.0), Some(3.5)]), 1.0).1.range,
+            Some((2.0, Some(3.5)))
+        );
         // The fastest server came back from all that was tried.
         assert_eq!(limit(edge, Some([Some(2.0), Some(9.6)])).1, Some((4.0, None)));
     }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Checkup, Limit, RealStorm};
+use super::{Checkup, Limit, OtherTrigger, RealStorm};
 use crate::analysis::sentence;
 use crate::error::{Error, Exit};
 use crate::find::Standing;
@@ -43,7 +43,15 @@ impl Checkup {
             ],
             _ => match self.missed_alone() {
                 Some(words) => vec![words],
-                None => vec![self.danger(), self.remedy(), self.trust()],
+                None => {
+                    let parts = [
+                        Some(self.danger()),
+                        Some(self.remedy()),
+                        self.assumption(),
+                        Some(self.trust()),
+                    ];
+                    parts.into_iter().flatten().collect()
+                }
             },
         };
         let late_stop = stop.filter(|_| self.complete);
@@ -60,10 +68,7 @@ impl Checkup {
 
     /// Names the trigger in `workload.toml`.
     pub fn trigger(&self) -> String {
-        match self.storm_height {
-            Some(height) => format!("a surge of {height} times capacity"),
-            None => format!("a stall of {}", lasting(self.storm_outage_s.unwrap_or_default())),
-        }
+        trigger_words(self.storm_height, self.storm_outage_s)
     }
 
     pub fn outcome(&self, storm: &RealStorm) -> String {
@@ -132,7 +137,9 @@ impl Checkup {
         match (&self.cure, self.clients_recover) {
             (Some(cure), _) => {
                 let gateway = match cure.adds_gateway {
-                    true => ". That needs the proxy `stormgauge gateway` in front of the server",
+                    true => {
+                        ". The gateway is `stormgauge gateway`, a proxy that you put in front of the server"
+                    }
                     false => "",
                 };
                 let fails_if_slow =
@@ -145,8 +152,10 @@ impl Checkup {
                         ". That change is not enough if the server is as slow as it was at its worst",
                     ),
                 };
+                let failed = cure.other_trigger.filter(|other| other.recovered != Some(true));
+                let other = failed.map(|other| format!(". {}", other.words())).unwrap_or_default();
                 format!(
-                    "It{often} comes back from {} with this change: {}{gateway}{unless}",
+                    "It{often} comes back from {} with this change: {}{gateway}{unless}{other}",
                     self.trigger(),
                     cure.changes.join(" and ")
                 )
@@ -167,6 +176,17 @@ impl Checkup {
         }
     }
 
+    /// A cure is sized to the deadline, so one that the user did not choose can make it useless.
+    fn assumption(&self) -> Option<String> {
+        let point = &self.tipping_point;
+        let deadline_s =
+            point.deadline_s.filter(|_| point.is_default_deadline && self.cure.is_some())?;
+        Some(format!(
+            "That is for users who will wait {}; if yours will not, give --deadline",
+            exactly(deadline_s)
+        ))
+    }
+
     fn trust(&self) -> String {
         let tried = match (self.standing, &self.checks[..]) {
             (_, []) => return "This is a prediction, and is not yet confirmed".to_owned(),
@@ -183,6 +203,24 @@ impl Checkup {
             "{form} server itself did as predicted after {}{tried}, and the rest is predicted",
             self.trigger()
         )
+    }
+}
+
+impl OtherTrigger {
+    pub fn words(self) -> String {
+        let outcome = match self.recovered {
+            Some(true) => "it also comes back",
+            Some(false) => "it still does not come back",
+            None => "it is not clear whether it comes back",
+        };
+        format!("With that change, {outcome} from {}", trigger_words(self.height, self.outage_s))
+    }
+}
+
+fn trigger_words(height: Option<f64>, outage_s: Option<f64>) -> String {
+    match height {
+        Some(height) => format!("a surge of {height} times capacity"),
+        None => format!("a stall of {}", lasting(outage_s.unwrap_or_default())),
     }
 }
 
@@ -286,6 +324,21 @@ mod tests {
             assert!(verdict.contains("It usually comes back"), "{verdict}");
             assert_eq!(verdict.contains("is not enough if the server is as slow"), is_doubted);
         }
+    }
+
+    #[test]
+    fn the_verdict_names_an_assumed_deadline_and_a_trigger_that_the_cure_fails_under() {
+        let mut found = with_a_cure();
+        let point = &mut found.tipping_point;
+        (point.is_default_deadline, point.deadline_s) = (true, Some(600.0));
+        let other = OtherTrigger { height: None, outage_s: Some(300.0), recovered: Some(false) };
+        found.cure.as_mut().unwrap().other_trigger = Some(other);
+        let (verdict, _) = after(found, &[], None);
+        assert!(
+            verdict.contains("still does not come back from a stall of 300 seconds"),
+            "{verdict}"
+        );
+        assert!(verdict.contains("for users who will wait 10 minutes"), "{verdict}");
     }
 
     #[test]

@@ -15,7 +15,7 @@ use crate::error::{Error, Exit, Result};
 use crate::input::{Node, Origin};
 use crate::os::Interrupt;
 use crate::record::REPORT;
-use crate::units::about;
+use crate::units::{about, exactly};
 use crate::{console, files, render};
 
 const RESULT: &str = "checkup.json";
@@ -28,7 +28,7 @@ pub struct Args {
     /// Repeat it for several, the outermost first
     #[arg(long, value_name = "NAME|FILE", default_value = "openai-python")]
     client: Vec<PathBuf>,
-    /// The time within which a call must be answered [default: the clients' timeout]
+    /// The time within which a call must be answered [default: the clients' shortest timeout, or 2m]
     #[arg(long, value_name = "TIME")]
     deadline: Option<String>,
     /// The server's usual load, as a share of its capacity
@@ -104,6 +104,14 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
         "",
         "",
     ));
+    if let Some(timeout) = request.timeout().filter(|_| request.deadline.is_none()) {
+        let words = format!(
+            "A call will count as on time if it is answered within {}, which is your clients' \
+             timeout. If your users will not wait that long, stop now and give --deadline.",
+            exactly(timeout.as_secs_f64())
+        );
+        console::progress(format_args!("\n{}", console::wrapped(&words, "", "")));
+    }
     let starter = interrupt.or_at(Some(request.end())).or(Starter::connect(tree)).await;
     let starter = starter.map_err(|error| match error.exit {
         Exit::Inconclusive => {

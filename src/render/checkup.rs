@@ -43,7 +43,19 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         under("Predicted", predicted.into_iter().flatten()),
     ];
     let settings = found.cure.iter().flat_map(|cure| settings(&cure.settings));
-    [Block::Facts(facts.concat())].into_iter().chain(settings).chain(next_step(found)).collect()
+    [Block::Facts(facts.concat())]
+        .into_iter()
+        .chain(settings)
+        .chain(quick_test(found))
+        .chain(next_step(found))
+        .collect()
+}
+
+fn quick_test(found: &Checkup) -> Option<Block> {
+    let length = seconds(found.quick_s?);
+    let words =
+        format!("Try the change in a quick test on the server itself, which takes about {length}.");
+    Some(Block::Next(NextStep::new(words, found.quick_command.clone())))
 }
 
 fn next_step(found: &Checkup) -> Option<Block> {
@@ -55,6 +67,9 @@ fn next_step(found: &Checkup) -> Option<Block> {
     let words = match found.standing {
         Standing::Confirmed => {
             format!("After a change to the server, run that storm again{length}.")
+        }
+        _ if found.quick_s.is_some() => {
+            format!("Then confirm the whole answer in a full storm{length}.")
         }
         _ => format!("Try the answer in a full storm on the server itself{length}."),
     };
@@ -76,7 +91,10 @@ fn speed(Speed { warm, cold_ms, cold_method }: &Speed) -> String {
         _ => "With no cached prompt",
     };
     let subject = if first.is_some() { "the first token" } else { "a call" };
-    let cold = cold_ms.map(|ms| format!(" {state}, {subject} took up to {}.", time_ms(ms)));
+    let cold = cold_ms.map(|ms| match ms > warm.ttft_ms.unwrap_or(warm.e2e_ms) {
+        true => format!(" {state}, {subject} took up to {}.", time_ms(ms)),
+        false => format!(" {state}, it was no slower."),
+    });
     let [first, rate, cold] = [first, rate, cold].map(Option::unwrap_or_default);
     format!(
         "A call alone takes {}{rate} (median of {}).{first}{cold}",
@@ -142,11 +160,12 @@ fn stall(point: &TippingPoint) -> Option<String> {
 fn meaning(point: &TippingPoint) -> Option<String> {
     let ((deadline_s, after_s), _) =
         point.deadline_s.zip(point.after_s).zip(point.height_search)?;
-    let source = if point.is_default_deadline { " Give --deadline to set your own." } else { "" };
+    let source = if point.is_default_deadline { ", which --deadline changes" } else { "" };
     let scale = point.time_scale.filter(|&scale| scale < 1.0);
-    let scale = scale.map(|scale| format!(" The storms ran with all times multiplied by {scale}."));
+    let scale =
+        scale.map(|scale| format!(" These are real times; the storms ran {scale} times as long."));
     Some(format!(
-        "To come back means that within {}, 95% of the calls again meet a deadline of {}.{source}{}",
+        "To come back means that within {}, 95% of the calls again meet a deadline of {}{source}.{}",
         seconds(after_s * 0.75),
         exactly(deadline_s),
         scale.unwrap_or_default()
@@ -154,15 +173,22 @@ fn meaning(point: &TippingPoint) -> Option<String> {
 }
 
 fn cure(cure: &Cure, trigger: &str) -> String {
-    let [with, without, delivered] =
-        [cure.timely_after_pct, cure.timely_after_without_pct, cure.delivered_pct]
-            .map(|share| share.map_or("none".to_owned(), |pct| format!("{}%", pct.floor())));
+    let other = cure.other_trigger.filter(|other| other.recovered == Some(true));
+    let other = other.map(|other| format!(" {}.", other.words())).unwrap_or_default();
+    let [with, without, delivered, delivered_without] = [
+        cure.timely_after_pct,
+        cure.timely_after_without_pct,
+        cure.delivered_pct,
+        cure.delivered_without_pct,
+    ]
+    .map(|share| share.map_or("none".to_owned(), |pct| format!("{}%", pct.floor())));
     let slowest = cure.recovered_if_slowest.filter(|&runs| runs < cure.repeats);
     let slowest =
         slowest.map(|runs| format!(", and in {runs} at the server's slowest")).unwrap_or_default();
     format!(
-        "With the change below it came back from {trigger} in {} of {} runs{slowest}. Afterwards {with} of \
-         the calls were on time, against {without} without it. It answered {delivered} of all calls.",
+        "With the change below it came back from {trigger} in {} of {} simulated runs{slowest}. \
+         Afterwards {with} of the calls were on time, against {without} without it. It answered \
+         {delivered} of all calls, against {delivered_without}.{other}",
         count(cure.recovered),
         count(cure.repeats)
     )
@@ -170,7 +196,7 @@ fn cure(cure: &Cure, trigger: &str) -> String {
 
 fn overload_test(test: OverloadTest) -> String {
     format!(
-        "The simulation behind these put p95 at {} for an overload of {}, and {} was measured.",
+        "As a check, the simulation predicted a p95 of {} for an overload of {}. The server took {}.",
         time_ms(test.predicted_ms),
         counted(test.calls, "call"),
         time_ms(test.measured_ms)

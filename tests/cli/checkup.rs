@@ -31,12 +31,13 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     let (server, running) =
         start(&sandbox, SERVER, "--client stacked --budget 150s -H 'Key: s3cret'");
     let ran = running.wait();
-    ran.complains(&["takes at most 3 minutes", "Ctrl-C"]);
+    ran.complains(&["takes at most 3 minutes", "Ctrl-C", "answered within 2 minutes"]);
     ran.prints(&[
         "Simulated: with these clients",
         "comes back from a surge of",
         "export it as KEY before each run",
         "users who pause",
+        "it also comes back from a stall of",
     ]);
     let found = sandbox.json("c/checkup.json");
     assert!(found["complete"] == true && number(&found["elapsed_s"]) < 150.0, "{found:#}");
@@ -62,6 +63,12 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
         sandbox.json(&format!("both/{arm}/summary.json"))["recovery"]["recovered"].take()
     };
     assert_eq!([recovered("clients"), recovered("policy")], [false, true]);
+
+    if let Some(quick) = found["quick_command"].as_str() {
+        let quick = quick.strip_prefix("stormgauge ").unwrap();
+        let summary = sandbox.summary_of(&format!("{quick} --simulate server.toml --out run"));
+        assert_eq!(summary["recovery"]["recovered"], true);
+    }
 
     // A standing of "confirmed" needs both arms on the server itself.
     let checks = found["checks"].as_array().unwrap();

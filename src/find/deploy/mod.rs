@@ -163,6 +163,10 @@ impl Stack<'_> {
                 "Run it directly in front of the model server, and point whatever calls the server now at its port, 8100.",
             ),
         ];
+        lines.extend(gateway.max_in_flight.map(|most| {
+            let words = format!("It lets at most {most} through at once and queues the rest. A call that it refuses gets a 503.");
+            comment("#", &words)
+        }));
         lines.extend(gateway.coalesce.then(|| {
             comment("#", "To coalesce, it needs the same X-Request-Id on every attempt of a call.")
         }));

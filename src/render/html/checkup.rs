@@ -11,7 +11,7 @@ use crate::render::checkup::details;
 use crate::render::mark;
 
 /// These are the folders that a checkup may have, in the order in which it makes them.
-const PARTS: [(&str, &str); 10] = [
+const PARTS: [(&str, &str); 11] = [
     ("speed", "One call at a time, cold and warm"),
     ("calm", "The run that the simulation was fitted to"),
     ("overload", "The overload that tested the fit"),
@@ -20,6 +20,7 @@ const PARTS: [(&str, &str); 10] = [
     ("surge", "The chance of recovery from each surge, simulated"),
     ("stall", "The chance of recovery from each stall, simulated"),
     ("cure", "The policies that were tried, simulated"),
+    ("cure-other", "The change under the other trigger, a stall or a surge, simulated"),
     ("real-cure", "A storm on the server itself, with the change"),
     ("real-clients", "A storm on the server itself, with your clients"),
 ];
