@@ -195,12 +195,22 @@ impl<'a> Evidence<'a> {
     }
 
     pub fn take_series(&mut self) -> Series {
-        std::mem::replace(&mut self.series, Series::new(0, &[]))
-            .finished(self.tallies.repeats.len())
+        let warm = self.timelines.iter().filter(|(repeat, _)| repeat.state == CacheState::Warm);
+        let lengths_us: Vec<_> = warm.map(|(_, spans)| self.length_us(spans)).collect();
+        std::mem::replace(&mut self.series, Series::new(0, &[])).finished(&lengths_us)
     }
 
-    /// Returns a series as long as the first warm repeat's phases. If the last phase is a burst,
-    /// the series runs to that repeat's last record.
+    /// A repeat lasts as long as its phases. If the last phase is a burst, it lasts to its last record.
+    fn length_us(&self, spans: &RepeatSpans) -> u64 {
+        let plans = &self.run.schedule.phases;
+        let ends_in_burst =
+            plans.last().and_then(|last| last.length()).is_some_and(|length| length.is_zero());
+        let end_us =
+            if ends_in_burst { spans.latest_us } else { spans.bounds_us(plans.len() - 1).1 };
+        end_us.saturating_sub(spans.start_us)
+    }
+
+    /// Returns a series as long as the first warm repeat.
     fn empty_series(&self) -> Series {
         let first = self.timelines.iter().find(|(repeat, _)| repeat.state == CacheState::Warm);
         let Some((_, first)) = first else { return Series::new(0, &[]) };
@@ -208,10 +218,7 @@ impl<'a> Evidence<'a> {
         let end = |phase| first.bounds_us(phase).1.saturating_sub(first.start_us);
         let names = plans.iter().map(|plan| plan.name.as_str());
         let ends: Vec<_> = names.zip((0..plans.len()).map(end)).collect();
-        let ends_in_burst =
-            plans.last().and_then(|last| last.length()).is_some_and(|length| length.is_zero());
-        let whole = first.latest_us.saturating_sub(first.start_us);
-        Series::new(if ends_in_burst { whole } else { end(plans.len() - 1) }, &ends)
+        Series::new(self.length_us(first), &ends)
     }
 
     /// Returns the step at a time and extends the series to it, or `None` in a cold repeat.

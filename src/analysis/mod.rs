@@ -57,7 +57,7 @@ pub use parts::Part;
 pub use quality::{Answers, Grade, Rulings};
 pub use recovery::{Aftermath, Milestones, Recovery};
 pub use samples::GpuFigures;
-pub use series::Step;
+pub use series::{Series, Step};
 pub use stats::Stats;
 pub use storm_size::doubts as recovery_doubts;
 pub use stretches::Stretch;
@@ -78,7 +78,6 @@ use drift::Pace;
 use evidence::Evidence;
 use parts::{Tasks, Turn};
 use samples::GpuSummary;
-use series::Series;
 
 #[derive(Debug, Serialize, JsonSchema)]
 pub struct Summary {

@@ -44,6 +44,9 @@ pub struct Step {
     /// Of the streamed calls that arrived in the step; unanswered ones rank last.
     pub ttft_p95_ms: Option<Latency>,
     pub peak_gpu_memory_mib: Option<f64>,
+    /// So many repeats reached this step. One that was interrupted, or a quick storm, ends early.
+    #[serde(skip)]
+    pub repeats: usize,
     #[serde(skip)]
     pub e2e_sum_us: f64,
     #[serde(skip)]
@@ -103,9 +106,12 @@ impl Series {
         self.steps.iter_mut().filter(meets).for_each(|step| step.fault = Some(fault.kind));
     }
 
-    pub fn finished(mut self, repeats: usize) -> Self {
+    /// `lengths_us` holds the length of each repeat.
+    pub fn finished(mut self, lengths_us: &[u64]) -> Self {
         for step in &mut self.steps {
-            let waiting = step.waiting_calls.unwrap_or(0.0) / repeats.max(1) as f64;
+            let reached = lengths_us.iter().filter(|&&length_us| seconds(length_us) > step.at_s);
+            step.repeats = reached.count().max(1);
+            let waiting = step.waiting_calls.unwrap_or(0.0) / step.repeats as f64;
             step.waiting_calls = step.phase.is_some().then_some((waiting * 1e3).round() / 1e3);
             step.ttft_p95_ms =
                 step.ttft.with_unanswered(step.unanswered_streams).map(|all| all.p95);

@@ -18,12 +18,12 @@ pub struct Stretch<'a> {
 
 impl Series {
     /// Returns a stretch for each step.
-    pub fn each_step(&self, repeats: usize) -> Vec<Stretch<'_>> {
-        self.during_phases().chunks(1).map(|steps| self.stretch(steps, repeats)).collect()
+    pub fn each_step(&self) -> Vec<Stretch<'_>> {
+        self.during_phases().chunks(1).map(|steps| self.stretch(steps)).collect()
     }
 
     /// Divides each phase into stretches of nearly equal length that have enough calls for a share.
-    pub fn pooled(&self, repeats: usize) -> Vec<Stretch<'_>> {
+    pub fn pooled(&self) -> Vec<Stretch<'_>> {
         let calls = |steps: &[Step]| steps.iter().map(|step| step.calls).sum::<u64>();
         let [fewest, most] = CALLS_IN_A_STRETCH;
         let wanted = (calls(self.during_phases()) / FEWEST_STRETCHES).clamp(fewest, most);
@@ -33,11 +33,12 @@ impl Series {
             let start = move |part: usize| part * steps.len() / parts;
             (0..parts).map(move |part| &steps[start(part)..start(part + 1)])
         });
-        divided.map(|steps| self.stretch(steps, repeats)).collect()
+        divided.map(|steps| self.stretch(steps)).collect()
     }
 
-    fn stretch<'a>(&self, steps: &'a [Step], repeats: usize) -> Stretch<'a> {
-        Stretch { steps, seconds: (steps.len() * repeats.max(1)) as f64 * self.step_s }
+    pub fn stretch<'a>(&self, steps: &'a [Step]) -> Stretch<'a> {
+        let repeats: usize = steps.iter().map(|step| step.repeats).sum();
+        Stretch { steps, seconds: repeats as f64 * self.step_s }
     }
 }
 
@@ -96,13 +97,27 @@ mod tests {
             (step.calls, step.completed) = (step.calls + 1, step.completed + 1);
             step.e2e.add(Some(if at_us < 60 * SECOND { SECOND } else { 9 * SECOND }));
         }
-        series
+        series.finished(&[300 * SECOND])
+    }
+
+    #[test]
+    fn a_repeat_that_ended_early_does_not_lower_the_rates_after_its_end() {
+        let (mut series, lengths_us) =
+            (Series::new(60 * SECOND, &[("a", 60 * SECOND)]), [60 * SECOND, 20 * SECOND]);
+        for length_us in lengths_us {
+            (0..length_us).step_by(SECOND as usize).for_each(|at_us| series.at(at_us).calls += 1);
+            series.add_wait(0, length_us);
+        }
+        for stretch in series.finished(&lengths_us).each_step() {
+            assert_eq!(stretch.per_second(|step| Some(step.calls)), Some(1.0));
+            assert_eq!(stretch.steps[0].waiting_calls, Some(1.0));
+        }
     }
 
     #[test]
     fn few_calls_are_pooled_within_their_phase_and_none_is_lost() {
         let series = series(10 * SECOND);
-        let pooled = series.pooled(1);
+        let pooled = series.pooled();
         let p95s: Vec<_> = pooled.iter().map(|one| one.e2e_p95().unwrap().to_string()).collect();
         assert_eq!(p95s, [&["1.00 s"][..], &["9.00 s"; 6]].concat());
         for stretch in pooled {
@@ -113,7 +128,7 @@ mod tests {
     #[test]
     fn many_calls_keep_every_step_and_its_percentile() {
         let series = series(1000);
-        let pooled = series.pooled(1);
+        let pooled = series.pooled();
         assert_eq!(pooled.len(), 60);
         assert_eq!(pooled[59].e2e_p95(), Some(Latency::Ms(9000.0)));
     }

@@ -152,7 +152,7 @@ impl Examiner<'_> {
 }
 
 /// Says whether the server recovered. As in a search, a run with too many late calls did not.
-pub(super) fn verdict_of(summary: &Summary) -> Option<bool> {
+fn verdict_of(summary: &Summary) -> Option<bool> {
     // A storm that this machine could not send as planned says nothing of the server.
     let lags = [WarningCode::GeneratorLag, WarningCode::GeneratorBound];
     let is_sound = lags.into_iter().all(|code| summary.warning(code).is_none());

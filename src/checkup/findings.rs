@@ -19,6 +19,8 @@ pub struct Checkup {
     pub simulated: bool,
     pub server: String,
     pub clients: String,
+    /// These layers retry, but count as not the user's to change, so no cure touches them.
+    pub fixed_layers: Vec<String>,
     /// This describes the prompts and the answers.
     pub calls: String,
     /// The usual load, in percent of the capacity.
@@ -172,6 +174,7 @@ impl Checkup {
             simulated: false,
             server,
             clients,
+            fixed_layers: Vec::new(),
             calls,
             load_pct,
             speed: None,

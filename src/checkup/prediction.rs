@@ -3,7 +3,6 @@
 use std::fs;
 use std::time::Duration;
 
-use super::confirmation::verdict_of;
 use super::{
     CAPACITY_CALLS, CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, OtherTrigger, PIN_FILE,
     Users, WORKLOAD_FILE,
@@ -278,8 +277,11 @@ impl<'a> Examiner<'a> {
         let (_, summary) = context.run(vec![entry], Some(profile.slowed(1.0))).await?.remove(0);
         let (height, outage_s) = height_or_length(trigger);
         if let Some(cure) = &mut self.found.cure {
-            cure.other_trigger =
-                Some(OtherTrigger { height, outage_s, recovered: verdict_of(&summary) });
+            cure.other_trigger = Some(OtherTrigger {
+                height,
+                outage_s,
+                recovered: summary.recovery.and_then(|recovery| recovery.recovered),
+            });
         }
         Ok(())
     }
@@ -305,19 +307,12 @@ fn limit_of(
     let [slowest, fastest] = by_fit.unwrap_or([edge.all_recover, None]);
     let low = edge.all_recover.unwrap_or(least).min(slowest.unwrap_or(least));
     let high = edge.none_recover.map(|none| none.max(fastest.unwrap_or(0.0)));
-    let high =
-        high.filter(|_| fastest.is_none_or(|height| height < tipping::HIGHEST * NEARLY_THE_MOST));
     let has_failures = edge.all_recover != Some(most) || low < most * NEARLY_THE_MOST;
     let range = has_failures.then(|| (low / scale, high.map(|high| high / scale)));
     let fails_at_least = edge.half_recover.is_none();
     (
         point.map(|point| point / scale),
-        Limit {
-            range,
-            fails_at_least,
-            least_tried: least / scale,
-            most_tried: most.max(fastest.unwrap_or(0.0)) / scale,
-        },
+        Limit { range, fails_at_least, least_tried: least / scale, most_tried: most / scale },
     )
 }
 
@@ -341,15 +336,6 @@ mod tests {
         assert_eq!(limit(edge, None), (Some(5.0), Some((4.0, Some(6.0)))));
         assert_eq!(limit(edge, Some([Some(1.5), Some(2.75)])).1, Some((3.0, Some(6.0))));
         assert_eq!(limit(edge, Some([None, Some(4.0)])).1, Some((2.0, Some(8.0))));
-        // The search itself may stop far below the heights that the fastest server is tried at.
-        let [all_recover, half_recover, none_recover] = edge;
-        let tried = Edge { all_recover, half_recover, none_recover };
-        assert_eq!(
-            limit_of(tried, [1.0, 3.0], Some([Some(2.0), Some(3.5)]), 1.0).1.range,
-            Some((2.0, Some(3.5)))
-        );
-        // The fastest server came back from all that was tried.
-        assert_eq!(limit(edge, Some([Some(2.0), Some(9.6)])).1, Some((4.0, None)));
     }
 
     #[test]

@@ -160,6 +160,11 @@ impl Checkup {
                     cure.changes.join(" and ")
                 )
             }
+            (None, Some(false)) if !self.fixed_layers.is_empty() => format!(
+                "No retry policy that was tried brings it back, but the retries of {} were left as they \
+                 are. Turn those off, lower the load or add capacity",
+                self.fixed_layers.join(" and ")
+            ),
             (None, Some(false)) => {
                 "No retry policy that was tried brings it back, so lower the load, add \
                                     capacity or allow a longer deadline"
@@ -378,5 +383,8 @@ mod tests {
                 Checkup { cure: None, clients_recover: Some(clients_recover), ..with_a_cure() };
             assert_eq!(after(found, &[], None).1, exit);
         }
+        let fixed_layers = vec!["litellm".to_owned()];
+        let (verdict, _) = after(Checkup { cure: None, fixed_layers, ..with_a_cure() }, &[], None);
+        assert!(verdict.contains("the retries of litellm were left as they are"), "{verdict}");
     }
 }

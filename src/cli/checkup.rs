@@ -126,7 +126,9 @@ async fn start(request: &mut Request, tree: Node, interrupt: &Interrupt) -> Resu
     request.prompts = starter.job.prompts.clone();
     let clients = request.clients.name.clone();
     let found = Checkup::new(starter.title(), clients, starter.calls(), request.load_pct);
-    Ok(Checkup { unsaved: starter.unsaved(), ..found })
+    let fixed = request.clients.layers.iter().filter(|rule| !rule.controlled && rule.attempts > 1);
+    let fixed_layers = fixed.map(|rule| rule.name.clone()).collect();
+    Ok(Checkup { unsaved: starter.unsaved(), fixed_layers, ..found })
 }
 
 impl Args {

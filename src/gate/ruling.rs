@@ -195,9 +195,7 @@ impl Ruling {
             {
                 self.reasons.push("the server did not recover".to_owned());
             }
-            (Finding::Fail, figure) if figure.is_per_repeat() && all > 1 => {
-                self.reasons.push(words)
-            }
+            (Finding::Fail, figure) if figure.is_per_repeat() => self.reasons.push(words),
             (Finding::Inconclusive, _) => {
                 self.reasons
                     .push(format!("{words}, which is too many to pass and too few to fail"));

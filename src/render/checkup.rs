@@ -41,6 +41,7 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         vec![("Server", set_up), ("Calls", found.calls.clone())],
         under(if found.simulated { "Simulated" } else { "Measured" }, measured),
         under("Predicted", predicted.into_iter().flatten()),
+        under("Secrets", found.unsaved.iter().map(|words| sentence(words, false))),
     ];
     let settings = found.cure.iter().flat_map(|cure| settings(&cure.settings));
     [Block::Facts(facts.concat())]
@@ -73,8 +74,7 @@ fn next_step(found: &Checkup) -> Option<Block> {
         }
         _ => format!("Try the answer in a full storm on the server itself{length}."),
     };
-    let unsaved = found.unsaved.iter().map(|words| sentence(words, false));
-    let words = [words].into_iter().chain(unsaved).collect::<Vec<_>>().join(" ");
+
     Some(Block::Next(NextStep::new(words, Some(command))))
 }
 

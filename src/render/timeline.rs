@@ -20,8 +20,8 @@ pub fn draw(summary: &Summary) -> String {
     {
         return String::new();
     }
-    let repeats = summary.repeats.len();
-    let (pooled, each_step) = (series.pooled(repeats), series.each_step(repeats));
+
+    let (pooled, each_step) = (series.pooled(), series.each_step());
     let peak = |pick: Pick| pooled.iter().copied().filter_map(pick).reduce(f64::max);
     let rates: [(&str, Pick); 4] = [
         ("calls", |part| part.per_second(|step| Some(step.calls))),

@@ -41,8 +41,7 @@ fn init_leads_to_a_storm() {
     sandbox.write("server.toml", "kind = 'llamacpp'\nslots = 2\nstep = '1ms'");
     let server = Gateway::start_as(&sandbox, "serve", "--simulate server.toml");
     let command = hint(&sandbox.expect(0, &format!("init {} --dir=-storms", server.url)));
-    let ran = begins(&sandbox, &command, "stacked warm 1");
-    assert!(!ran.stderr.contains("storm_too_small"), "{}", ran.stderr);
+    begins(&sandbox, &command, "stacked warm 1").complains(&["Plan: 0 cold and 1 warm"]);
 }
 
 #[test]

@@ -23,7 +23,7 @@ use surges::{Surges, rounded};
 
 /// The lowest surge is at least this many times the load that follows it.
 const ABOVE_CALM: f64 = 1.03;
-pub const HIGHEST: f64 = 10.0;
+const HIGHEST: f64 = 10.0;
 /// The ends of a fit's range are narrowed to this ratio.
 const NEAR_IN_RANGE: f64 = 1.05;
 /// `--confirm` tries these multiples of the predicted tipping point.

@@ -37,12 +37,12 @@ impl FinalLoad {
         }
         let calm = steps.chunk_by(|a, b| a.phase == b.phase && a.fault == b.fault).next_back()?;
         let later = &calm[calm.len() / 2..];
-        let seconds = later.len() as f64 * summary.timeline.step_s * summary.repeats.len() as f64;
-        let calls: u64 = later.iter().map(|step| step.calls).sum();
-        let requests = later.iter().map(|step| step.storm.executions).sum::<Option<u64>>()?;
-        (calls > 0 && later[0].fault.is_none()).then(|| Self {
-            calls_per_s: calls as f64 / seconds,
-            requests_per_s: requests as f64 / seconds,
+        let stretch = summary.timeline.stretch(later);
+        let calls_per_s = stretch.per_second(|step| Some(step.calls))?;
+        let requests_per_s = stretch.per_second(|step| step.storm.executions)?;
+        (calls_per_s > 0.0 && later[0].fault.is_none()).then(|| Self {
+            calls_per_s,
+            requests_per_s,
             has_retries: later.iter().any(|step| !step.storm.retries.is_empty()),
         })
     }

@@ -15,6 +15,8 @@ const NARROWEST_FAULT: f64 = 0.005;
 /// About this many letters fit across a chart on a phone, and across one that the style calls wide.
 const LETTERS_ACROSS: [f64; 2] = [44.0, 70.0];
 
+const LONGEST_GAP_S: f64 = 5.0;
+
 type Pick = fn(Stretch) -> Option<f64>;
 
 struct Panel {
@@ -91,6 +93,15 @@ const PANELS: [Panel; 5] = [
     },
 ];
 
+/// A level holds from one sample to the next, so a step with none is no gap in its line. A long time
+/// with none is one, because the server may have been down.
+fn without_short_gaps<'a>(each_step: &[Stretch<'a>], pick: Pick, step_s: f64) -> Vec<Stretch<'a>> {
+    let runs = each_step.chunk_by(|&a, &b| pick(a).is_some() == pick(b).is_some());
+    let is_drawn =
+        |run: &&[Stretch]| pick(run[0]).is_some() || run.len() as f64 * step_s > LONGEST_GAP_S;
+    runs.filter(is_drawn).flatten().copied().collect()
+}
+
 fn endless_if_unanswered(latency: Latency) -> f64 {
     latency.ms().unwrap_or(f64::INFINITY)
 }
@@ -114,8 +125,8 @@ pub fn draw(arms: &[Arm]) -> Markup {
 
 impl Panel {
     fn stretches<'a>(&self, summary: &'a Summary) -> Vec<Stretch<'a>> {
-        let (series, repeats) = (&summary.timeline, summary.repeats.len());
-        if self.is_of_calls { series.pooled(repeats) } else { series.each_step(repeats) }
+        let series = &summary.timeline;
+        if self.is_of_calls { series.pooled() } else { series.each_step() }
     }
 
     fn draw(&self, arms: &[Arm], length_s: f64) -> Markup {
@@ -150,15 +161,15 @@ impl Panel {
                         Some(level) if self.is_of_calls && level.is_finite() => {
                             vec![(from, height), (to, height)]
                         }
-                        // A level holds from one sample to the next, so a step with none is no gap.
-                        None if !self.is_of_calls => Vec::new(),
+
                         _ => vec![(from.midpoint(to), height)],
                     }
                 };
-                Line {
-                    class: class.to_owned(),
-                    points: stretches.iter().flat_map(points).collect(),
-                }
+                let drawn = match self.is_of_calls {
+                    true => stretches.clone(),
+                    false => without_short_gaps(&stretches, pick, summary.timeline.step_s),
+                };
+                Line { class: class.to_owned(), points: drawn.iter().flat_map(points).collect() }
             };
             let reading = |&part: &Stretch| {
                 let value = |&&(name, _, pick): &&(&str, &str, Pick)| {
@@ -264,4 +275,22 @@ fn time_ticks(length_s: f64) -> Vec<(f64, String)> {
     };
     let times = (0..=(length_s / gap) as u32).map(|index| f64::from(index) * gap);
     times.map(|at_s| (at_s / length_s, label(at_s))).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::analysis::Series;
+
+    #[test]
+    fn a_line_of_samples_breaks_only_where_they_are_missing_for_long() {
+        let mut series = Series::new(60_000_000, &[("a", 60_000_000)]);
+        for second in (0..60).filter(|second| second % 2 == 1 && !(20..30).contains(second)) {
+            series.at(second * 1_000_000).peak_server_queue = Some(3.0);
+        }
+        let pick: Pick = |part| part.peak(|step| step.peak_server_queue);
+        let drawn = without_short_gaps(&series.each_step(), pick, series.step_s);
+        let breaks = drawn.iter().filter(|&&part| pick(part).is_none());
+        assert!(breaks.map(|part| part.steps[0].at_s as u64).eq(20..=30));
+    }
 }
