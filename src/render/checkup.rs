@@ -54,8 +54,9 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
 
 fn quick_test(found: &Checkup) -> Option<Block> {
     let length = seconds(found.quick_s?);
-    let words =
-        format!("Try the change in a quick test on the server itself, which takes about {length}.");
+    let words = format!(
+        "Try the change in a quick test on the server itself. It stops once its verdict is clear, probably after about {length}."
+    );
     Some(Block::Next(NextStep::new(words, found.quick_command.clone())))
 }
 
@@ -162,8 +163,9 @@ fn meaning(point: &TippingPoint) -> Option<String> {
         point.deadline_s.zip(point.after_s).zip(point.height_search)?;
     let source = if point.is_default_deadline { ", which --deadline changes" } else { "" };
     let scale = point.time_scale.filter(|&scale| scale < 1.0);
-    let scale =
-        scale.map(|scale| format!(" These are real times; the storms ran {scale} times as long."));
+    let scale = scale.map(|scale| {
+        format!(" To save time, each storm runs with these times multiplied by {scale}.")
+    });
     Some(format!(
         "To come back means that within {}, 95% of the calls again meet a deadline of {}{source}.{}",
         seconds(after_s * 0.75),
