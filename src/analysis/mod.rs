@@ -153,6 +153,9 @@ pub struct ColdStart {
     pub method: ColdMethod,
     /// The server's start-up, plus the first request's wait for a model that loads on demand.
     pub load_ms: Option<f64>,
+    /// This is the start-up alone, which no call waited for.
+    #[serde(skip)]
+    pub startup_ms: Option<f64>,
     /// Why nothing colder was done.
     pub why: Option<String>,
 }
@@ -290,7 +293,12 @@ fn cold_start(evidence: &Evidence) -> Option<ColdStart> {
         }
         ColdMethod::CacheEmptied | ColdMethod::CacheBypassed => None,
     };
-    Some(ColdStart { method, load_ms: load_us.map(millis), why })
+    Some(ColdStart {
+        method,
+        load_ms: load_us.map(millis),
+        startup_ms: startup_us.map(millis),
+        why,
+    })
 }
 
 fn in_order<S: Serializer>(phases: &[(String, Stats)], serializer: S) -> Result<S::Ok, S::Error> {

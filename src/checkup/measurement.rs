@@ -8,11 +8,11 @@ use crate::error::{Error, Exit, Result};
 use crate::fit::{FEWEST_REQUESTS, Fit, Sizes};
 use crate::input::written;
 use crate::plan::STORM_HEIGHT;
-use crate::record::{Capacity, RunEvent};
+use crate::record::Capacity;
 use crate::runner::trial;
 use crate::sim::ServerProfile;
 use crate::terms::{Warning, WarningCode};
-use crate::units::{about, figure, millis};
+use crate::units::{about, figure};
 
 /// These are shares of the whole budget. The last two are limits, which a quick server stays far below.
 const SPEED_SHARE: f64 = 0.008;
@@ -43,17 +43,12 @@ impl Examiner<'_> {
             "repeats = {{ cold = 1, warm = 1 }}\n\
              phase = [{{ name = 'alone', concurrency = 1, duration = '{duration}' }}]"
         ));
-        let (run, summary) = self.run("speed", &text, None, None).await?;
+        let (_, summary) = self.run("speed", &text, None, None).await?;
         let warm = Alone::of(&summary.warm).ok_or_else(|| no_answers(&summary.warm))?;
         let cold = summary.cold.as_ref().and_then(|cold| cold.ttft_ms.or(cold.e2e_ms)?.max.ms());
         // A router's model is loaded before the cold calls, but a user would have waited for it.
-        let mut loading_ms = 0.0;
-        run.events(|event| {
-            if let RunEvent::MadeCold { startup_us: Some(us), .. } = event {
-                loading_ms = millis(us);
-            }
-            Ok(())
-        })?;
+        let loading_ms =
+            summary.cold_start.as_ref().and_then(|cold| cold.startup_ms).unwrap_or(0.0);
         let cold_method = summary.cold_start.map(|cold| cold.method);
         self.found.speed =
             Some(Speed { warm, cold_ms: cold.map(|ms| ms + loading_ms), cold_method });

@@ -41,18 +41,12 @@ impl Checkup {
                 format!("the server did not do as was predicted: {}", self.outcome(storm)),
                 "So do not rely on the predictions below".to_owned(),
             ],
-            _ => match self.missed_alone() {
-                Some(words) => vec![words],
-                None => {
-                    let parts = [
-                        Some(self.danger()),
-                        Some(self.remedy()),
-                        self.assumption(),
-                        Some(self.trust()),
-                    ];
-                    parts.into_iter().flatten().collect()
-                }
-            },
+            _ if let Some(words) = self.missed_alone() => vec![words],
+            _ => [self.danger(), self.remedy()]
+                .into_iter()
+                .chain(self.assumption())
+                .chain([self.trust()])
+                .collect(),
         };
         let late_stop = stop.filter(|_| self.complete);
         sentences.extend(late_stop.map(|why| format!("The checkup ended early, because {why}")));

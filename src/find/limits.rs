@@ -17,7 +17,6 @@ pub fn steady(
     is_sweep: bool,
 ) -> Result<(Vec<(String, Origin)>, u64)> {
     let is_flagged = !flagged.is_empty();
-
     let written = if is_flagged { Limit::flagged(flagged) } else { workload.limits.clone() };
     let (mut kept, mut fewest_calls) = (Vec::new(), 1);
     for (limit, (text, origin)) in Limit::read_all(&written, workload)?.iter().zip(written) {

@@ -75,7 +75,6 @@ fn next_step(found: &Checkup) -> Option<Block> {
         }
         _ => format!("Try the answer in a full storm on the server itself{length}."),
     };
-
     Some(Block::Next(NextStep::new(words, Some(command))))
 }
 

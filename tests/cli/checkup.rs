@@ -34,13 +34,14 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
     ran.complains(&["takes at most 3 minutes", "Ctrl-C", "answered within 2 minutes"]);
     ran.prints(&[
         "Simulated: with these clients",
-        "comes back from a surge of",
         "export it as KEY before each run",
         "users who pause",
         "it also comes back from a stall of",
     ]);
     let found = sandbox.json("c/checkup.json");
     assert!(found["complete"] == true && number(&found["elapsed_s"]) < 150.0, "{found:#}");
+    let often = if found["cure"]["never_failed"] == true { "" } else { " usually" };
+    ran.prints(&[&format!("It{often} comes back from a surge of")]);
     assert!(!(sandbox.everything_in("c") + &ran.stdout + &ran.stderr).contains("s3cret"));
 
     // The true server, and not the fitted one, must bear the answer out.

@@ -147,7 +147,6 @@ impl Stack<'_> {
 
     fn gateway(&self) -> Option<Setting> {
         let gateway = self.policy.gateway.as_ref()?;
-
         let upstream =
             self.server_url().map_or("URL".to_owned(), |url| shell_word(&masked_url(url)));
         let (policy, workload) = self.files;

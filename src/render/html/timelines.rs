@@ -161,7 +161,6 @@ impl Panel {
                         Some(level) if self.is_of_calls && level.is_finite() => {
                             vec![(from, height), (to, height)]
                         }
-
                         _ => vec![(from.midpoint(to), height)],
                     }
                 };

@@ -23,7 +23,7 @@ fn router(context: Arc<AtomicU64>) -> Mock {
             }
             route @ ("/models/load" | "/models/unload") => {
                 pause(if route == "/models/load" { LOAD_MS } else { 0 });
-is_loaded.store(route == "/models/load", SeqCst);
+                is_loaded.store(route == "/models/load", SeqCst);
                 reply.json(json!({ "success": true }));
             }
             "/props" if names_model => {
