@@ -8,7 +8,7 @@ mod harness;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use harness::{Mock, ONCE, Sandbox, shipped, wait_until};
+use harness::{Mock, ONCE, Sandbox, shipped};
 
 /// Starts a server that handles one request at a time in 10 ms, and never notices a disconnect.
 fn one_slot() -> Mock {
@@ -37,9 +37,9 @@ fn a_policy_gives_the_same_verdict_inside_a_run_and_deployed() {
             sandbox.spawn(&format!("run w.toml --policy {policy} --cold 0 --warm 1 --out inside"));
 
         let flags = format!("--policy {policy} --workload w.toml --time-scale 0.02");
-        let _gateway = sandbox
+        let gateway = sandbox
             .spawn(&format!("gateway --listen 0 --upstream {} {flags} >address", servers[1].url));
-        wait_until("the gateway listens", || sandbox.read("address").ends_with('\n'));
+        gateway.wait_until("the gateway listens", || sandbox.read("address").ends_with('\n'));
         let via = sandbox.read("address").trim().replace("Listening on ", "");
         // The run keeps only the policy's client layers. The stand-alone gateway applies the rest.
         sandbox.shell(&format!("sed -e '/^owner/d' -e '/^.gateway.$/,$d' {policy} >clients.toml"));

@@ -130,7 +130,7 @@ fn a_connect_timeout_ends_and_retries_an_attempt_that_a_full_accept_queue_holds_
     wait_until("the port is free", || full.bind(&server.address.into()).is_ok());
     full.listen(0).unwrap();
     let _filler = TcpStream::connect_timeout(&server.address, Duration::from_secs(1));
-    wait_until("the call has ended", || sandbox.read("run/calls.jsonl").ends_with('\n'));
+    run.wait_until("the call has ended", || sandbox.read("run/calls.jsonl").ends_with('\n'));
     drop((full, run));
 
     let attempts = sandbox.lines("run/calls.jsonl")[0]["attempts"].take();

@@ -7,7 +7,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use crate::harness::{Mock, ONCE, Sandbox, Setup};
-use crate::harness::{assert_says, free_port, number, pause, wait_until, warning};
+use crate::harness::{assert_says, free_port, number, pause, warning};
 
 #[test]
 fn stray_refusals_are_counted_and_do_not_shrink_the_capacity() {
@@ -42,11 +42,11 @@ fn a_frozen_server_ends_the_run_as_a_death_and_the_wait_is_announced() {
     let (sandbox, behind, port) = (Sandbox::new(), Mock::answering(), free_port());
     let server =
         sandbox.spawn(&format!("gateway --upstream {} --listen 127.0.0.1:{port}", behind.url));
-    wait_until("the gateway serves", || server.stderr_so_far().contains("is serving"));
+    server.wait_until("the gateway serves", || server.stderr_so_far().contains("is serving"));
     let load = "drain = '1s'\nphase = [{ rate = 10, duration = '3s' }]";
     sandbox.workload(&format!("http://127.0.0.1:{port}"), load);
     let running = sandbox.spawn("run w.toml --cold 0 --warm 2 --out run");
-    wait_until("the load has begun", || !behind.attempts().is_empty());
+    running.wait_until("the load has begun", || !behind.attempts().is_empty());
     server.signal(Signal::STOP);
 
     let ran = running.expect(0);

@@ -4,7 +4,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 
 use crate::gateway::Gateway;
-use crate::harness::{Running, Sandbox, Setup, assert_says, dead_address, number, wait_until};
+use crate::harness::{Running, Sandbox, Setup, assert_says, dead_address, number};
 
 /// It finishes about 25 calls of 8 tokens a second, and works off the requests of clients that left.
 const SERVER: &str = "kind = 'llamacpp'\nslots = 2\nstep = '10ms'\nabandoned_queued = 'kept'";
@@ -94,7 +94,9 @@ fn ctrl_c_and_a_server_that_dies_keep_what_was_measured() {
     for is_killed in [false, true] {
         let sandbox = Sandbox::new();
         let (server, running) = start(&sandbox, SERVER, "--budget 100s");
-        wait_until("the fit's run begins", || sandbox.read("c/calm/calls.jsonl").contains('\n'));
+        running.wait_until("the fit's run begins", || {
+            sandbox.read("c/calm/calls.jsonl").contains('\n')
+        });
         let (code, why) = if is_killed { (5, "the server died") } else { (130, "interrupted") };
         if is_killed {
             server.running.signal(Signal::KILL)

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::gateway::Gateway;
 use crate::harness::{
-    Mock, ONCE, Sandbox, Setup, captured_routes, dead_address, number, pause, shipped, wait_until,
+    Mock, ONCE, Sandbox, Setup, captured_routes, dead_address, number, pause, shipped,
 };
 
 fn with_replicas(sandbox: &Sandbox, servers: &[&Mock], settings: &str) {
@@ -85,7 +85,9 @@ fn the_gateway_keeps_a_conversation_on_one_replica_and_reports_each() {
     let (servers, sandbox) = ([(); 2].map(|()| Mock::answering()), Sandbox::new());
     let flags = format!("--upstream {} --record recorded", servers[1].url);
     let gateway = Gateway::with(&sandbox, &servers[0], "route = 'prefix'", &flags);
-    wait_until("both serve", || gateway.running.stderr_so_far().matches("is serving").count() == 2);
+    gateway.running.wait_until("both serve", || {
+        gateway.running.stderr_so_far().matches("is serving").count() == 2
+    });
     let settings = "prompts.synthetic = { tokens = 20, count = 16 }\nconversation.turns = 3\nphase = [{ burst = 16 }]";
     sandbox.workload(&servers[0].url, settings);
     sandbox.expect(0, &format!("run w.toml --via {} {ONCE}", gateway.url));

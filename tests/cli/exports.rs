@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde_json::Value;
 
 use crate::gateway::Latch;
-use crate::harness::{Mock, ONCE, Sandbox, assert_says, free_port, wait_until};
+use crate::harness::{Mock, ONCE, Sandbox, assert_says, free_port};
 
 #[test]
 fn live_metrics_count_the_calls_so_far_and_the_report_gives_them_all() {
@@ -19,7 +19,7 @@ fn live_metrics_count_the_calls_so_far_and_the_report_gives_them_all() {
     });
     let running =
         sandbox.spawn(&format!("run -u {} --calls 5 --metrics {port} {ONCE}", server.url));
-    wait_until("the fourth call is open", || server.attempts().len() == 4);
+    running.wait_until("the fourth call is open", || server.attempts().len() == 4);
     let live = sandbox.shell(&format!("curl -sf --noproxy '*' http://127.0.0.1:{port}/metrics"));
     assert_says(
         &live,

@@ -265,7 +265,8 @@ fn a_stall_stops_the_process_and_no_ending_of_the_run_leaves_it_stopped() {
         let sandbox = Sandbox::new();
         with_own_server(&sandbox, "kind = 'stall', duration = '2s'");
         let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
-        wait_until("the stall begins", || running.stderr_so_far().contains("steady, stall"));
+        running
+            .wait_until("the stall begins", || running.stderr_so_far().contains("steady, stall"));
         assert_eq!(server_state(&sandbox), Some('T'));
         signal.into_iter().for_each(|signal| running.signal(signal));
         let ran = running.wait();
@@ -286,7 +287,7 @@ fn a_command_that_is_not_the_server_itself_gets_its_stall_on_the_connections() {
         sandbox.read("w.toml") + "server.command = ['sh', '-c', 'touch asked; sleep 300']",
     );
     let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
-    wait_until("the command has asked", || sandbox.path("asked").exists());
+    running.wait_until("the command has asked", || sandbox.path("asked").exists());
     let _server = Setup::at(&format!("127.0.0.1:{port}")).answering();
     running.expect(0);
     assert_eq!(sandbox.report("run")["faults"][0]["method"], "connections");

@@ -1,7 +1,7 @@
 //! What a newcomer meets in an empty folder: built-in files, `init`, and a storm that is too small.
 
 use crate::gateway::Gateway;
-use crate::harness::{Mock, Sandbox, assert_says, number, shipped, wait_until, warning};
+use crate::harness::{Mock, Sandbox, assert_says, number, shipped, warning};
 
 fn serve(sandbox: &Sandbox, speed: &str) -> Gateway {
     sandbox.write("server.toml", format!("kind = 'llamacpp'\nslots = 2\n{speed}"));
@@ -114,7 +114,8 @@ fn a_storm_that_is_too_small_gets_one_warning_with_a_command_that_is_large_enoug
     let said_before_the_load = |url: &str, out: &str| {
         let flags = "--policy stacked --policy one-owner --time-scale=0.01 --cold 0 --warm 1";
         let running = sandbox.spawn(&format!("run w.toml --url '{url}' {flags} --out {out}"));
-        wait_until("the load begins", || running.stderr_so_far().contains("stacked warm 1"));
+        running
+            .wait_until("the load begins", || running.stderr_so_far().contains("stacked warm 1"));
         running.stderr_so_far()
     };
     let said = said_before_the_load(&server.url, "small");

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Mock, ONCE, Sandbox, number, pause, wait_until};
+use crate::harness::{Mock, ONCE, Sandbox, number, pause};
 
 #[test]
 fn a_shorter_timeout_that_saves_no_call_does_not_raise_timely_per_hour() {
@@ -52,7 +52,7 @@ fn young_calls_that_are_open_at_an_interruption_leave_the_p95_known() {
     let sandbox = Sandbox::new();
     sandbox.workload(&server.url, "phase = [{ concurrency = 4, calls = 100 }]");
     let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
-    wait_until("the second four calls are open", || server.attempts().len() == 8);
+    running.wait_until("the second four calls are open", || server.attempts().len() == 8);
     pause(300);
     running.signal(Signal::INT);
     running.expect(130);

@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 use serde_json::json;
 
-use crate::harness::{Mock, ONCE, REPOSITORY, Sandbox, number, pause, shipped, wait_until};
+use crate::harness::{Mock, ONCE, REPOSITORY, Sandbox, number, pause, shipped};
 use crate::pins::upgradable;
 
 #[test]
@@ -88,7 +88,9 @@ fn no_limit_or_a_bad_one_exits_2_and_a_missing_figure_cannot_pass() {
 fn an_interrupted_run_cannot_pass() {
     let (sandbox, server) = (Sandbox::new(), Mock::answering());
     let running = sandbox.spawn(&format!("run --url {} --rate 50 --calls 5000 {ONCE}", server.url));
-    wait_until("20 calls have ended", || sandbox.read("run/calls.jsonl").lines().count() >= 20);
+    running.wait_until("20 calls have ended", || {
+        sandbox.read("run/calls.jsonl").lines().count() >= 20
+    });
     running.signal(Signal::INT);
     running.expect(130);
     sandbox.expect(3, "gate run --limit 'failed < 99%'").prints(&["the run is incomplete"]);
@@ -99,7 +101,7 @@ fn an_interrupted_run_cannot_pass() {
 fn a_generator_that_fell_behind_cannot_pass_but_can_fail() {
     let (sandbox, server) = (Sandbox::new(), Mock::answering());
     let running = sandbox.spawn(&format!("run --url {} --rate 50 --calls 100 {ONCE}", server.url));
-    wait_until("the load has begun", || server.attempts().len() > 5);
+    running.wait_until("the load has begun", || server.attempts().len() > 5);
     running.signal(Signal::STOP);
     pause(1000);
     running.signal(Signal::CONT);
@@ -123,7 +125,7 @@ fn a_run_that_drifted_from_its_pin_cannot_pass() {
 fn a_server_that_died_fails_whatever_the_limits() {
     let (sandbox, server) = (Sandbox::new(), Mock::answering());
     let running = sandbox.spawn(&format!("run --url {} --rate 20 --calls 60 {ONCE}", server.url));
-    wait_until("the load has begun", || server.attempts().len() > 5);
+    running.wait_until("the load has begun", || server.attempts().len() > 5);
     server.die();
     running.expect(0);
     sandbox.expect(1, "gate run --limit 'failed <= 100%'").prints(&["the server stays up"]);

@@ -8,7 +8,7 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::gateway::Latch;
-use crate::harness::{Mock, ONCE, Sandbox, assert_says, number, pause, wait_until, warning};
+use crate::harness::{Mock, ONCE, Sandbox, assert_says, number, pause, warning};
 
 #[test]
 #[cfg_attr(not(target_os = "linux"), ignore = "only Linux tells when a packet arrived")]
@@ -19,7 +19,7 @@ fn an_answer_is_timed_as_it_arrived_though_it_is_read_late_and_the_stall_is_told
     });
     let sandbox = Sandbox::new();
     let running = sandbox.spawn(&format!("run --url {} --burst 1 {ONCE}", server.url));
-    wait_until("the call is open", || server.attempts().len() == 1);
+    running.wait_until("the call is open", || server.attempts().len() == 1);
     running.signal(Signal::STOP);
     pause(4000);
     running.signal(Signal::CONT);
@@ -48,7 +48,7 @@ fn a_first_token_that_piled_up_with_the_next_during_a_stall_is_counted_and_no_ot
     });
     let sandbox = Sandbox::new();
     let running = sandbox.spawn(&format!("run --url {} --burst 2 {ONCE}", server.url));
-    wait_until("both calls are open", || server.attempts().len() == 2);
+    running.wait_until("both calls are open", || server.attempts().len() == 2);
     running.signal(Signal::STOP);
     pause(100);
     is_stopped.open();

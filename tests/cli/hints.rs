@@ -3,7 +3,7 @@
 use rustix::process::Signal;
 
 use crate::gateway::Gateway;
-use crate::harness::{Mock, REPOSITORY, Ran, Sandbox, wait_until};
+use crate::harness::{Mock, REPOSITORY, Ran, Sandbox};
 
 /// A hint holds this address where stormgauge cannot know the user's.
 const EXAMPLE_ADDRESS: &str = "http://127.0.0.1:8080";
@@ -19,7 +19,7 @@ fn hint(ran: &Ran) -> String {
 #[track_caller]
 fn begins(sandbox: &Sandbox, command: &str, words: &str) -> Ran {
     let running = sandbox.spawn(command);
-    wait_until(words, || running.stderr_so_far().contains(words));
+    running.wait_until(words, || running.stderr_so_far().contains(words));
     running.signal(Signal::INT);
     running.expect(130)
 }

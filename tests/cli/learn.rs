@@ -176,7 +176,7 @@ fn a_command_that_hangs_fails_or_makes_no_single_call_is_named_and_nothing_is_wr
 fn ctrl_c_ends_the_command_too() {
     let sandbox = Sandbox::new();
     let running = sandbox.spawn("learn --out app.toml -- sh -c 'echo $$ >pid; exec sleep 300'");
-    wait_until("the command runs", || sandbox.read("pid").ends_with('\n'));
+    running.wait_until("the command runs", || sandbox.read("pid").ends_with('\n'));
     running.signal(Signal::INT);
     running.expect(130);
     let stat = format!("/proc/{}/stat", sandbox.read("pid").trim());

@@ -7,9 +7,7 @@ use std::sync::Barrier;
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
-use crate::harness::{
-    Mock, ONCE, Request, Sandbox, assert_says, number, pause, wait_until, warning,
-};
+use crate::harness::{Mock, ONCE, Request, Sandbox, assert_says, number, pause, warning};
 
 /// Starts a server that answers only once `calls` calls are open at the same time.
 fn holding(calls: usize) -> Mock {
@@ -82,7 +80,7 @@ fn a_generator_that_falls_behind_says_so_and_its_delay_counts() {
     let (sandbox, server) = (Sandbox::new(), Mock::answering());
     let flags = "--rate 50 --duration 2s --arrivals even";
     let running = sandbox.spawn(&format!("run --url {} {flags} {ONCE}", server.url));
-    wait_until("the load has begun", || server.attempts().len() > 5);
+    running.wait_until("the load has begun", || server.attempts().len() > 5);
     running.signal(Signal::STOP);
     pause(2200);
     running.signal(Signal::CONT);

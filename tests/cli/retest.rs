@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 
 use rustix::process::Signal;
 
-use crate::harness::{Mock, ONCE, Sandbox, Setup, capture, captured_routes, wait_until};
+use crate::harness::{Mock, ONCE, Sandbox, Setup, capture, captured_routes};
 use crate::pins::upgradable;
 
 /// Runs `retest`, and returns the names of the first run's triggers that are in `state`.
@@ -150,7 +150,7 @@ fn what_was_planned_but_never_served_does_not_count_as_tested() {
         format!("server.url = '{}'\nprompts.file = 'p.jsonl'\n{phases}", server.url),
     );
     let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
-    wait_until("the second phase has begun", || server.attempts().len() > 4);
+    running.wait_until("the second phase has begun", || server.attempts().len() > 4);
     running.signal(Signal::INT);
     running.expect(130);
 

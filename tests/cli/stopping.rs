@@ -16,7 +16,7 @@ fn stuck_after_20() -> (Sandbox, Mock, Running) {
     );
     let sandbox = Sandbox::new();
     let running = sandbox.spawn(&format!("run --url {} --calls 100 {ONCE}", server.url));
-    wait_until("the 21st call is open", || server.attempts().len() == 21);
+    running.wait_until("the 21st call is open", || server.attempts().len() == 21);
     (sandbox, server, running)
 }
 
@@ -42,7 +42,7 @@ fn ctrl_c_or_sigterm_keeps_every_finished_call_in_a_report_marked_incomplete() {
 #[test]
 fn kill_9_keeps_the_finished_calls_and_a_torn_line_does_no_harm() {
     let (sandbox, _server, running) = stuck_after_20();
-    wait_until("20 calls are on disk", || {
+    running.wait_until("20 calls are on disk", || {
         sandbox.read("run/calls.jsonl").matches('\n').count() == 20
     });
     running.signal(Signal::KILL);
@@ -74,7 +74,7 @@ fn a_server_that_dies_under_the_load_is_reported_as_just_that() {
     let phases = "phase = [{ name = 'calm', burst = 3, duration = '1s' }, { name = 'surge', rate = 20, duration = '2s' }]";
     sandbox.workload(&server.url, phases);
     let running = sandbox.spawn("run w.toml --cold 0 --out run");
-    wait_until("the surge has begun", || server.attempts().len() > 5);
+    running.wait_until("the surge has begun", || server.attempts().len() > 5);
     server.die();
     let ran = running.expect(0);
     assert!(ran.stdout.starts_with("The server died under the load"), "{}", ran.stdout);
@@ -98,7 +98,7 @@ fn a_started_server_and_its_workers_end_with_the_run_even_if_they_ignore_sigterm
         let url = format!("http://{}", dead_address());
         sandbox.workload(&url, "server.command = ['sh', 'serve.sh']\nphase = [{ burst = 1 }]");
         let running = sandbox.spawn("run w.toml");
-        wait_until("the server has started", || sandbox.read("pids").ends_with('\n'));
+        running.wait_until("the server has started", || sandbox.read("pids").ends_with('\n'));
         let pids = sandbox.read("pids");
         for &signal in signals {
             pause(200);

@@ -5,7 +5,7 @@ use rustix::process::Signal;
 use serde_json::json;
 
 use super::{PINNED, captured, pinned, write_old_pin};
-use crate::harness::{Mock, Sandbox, Setup, captured_routes, number, pause, wait_until};
+use crate::harness::{Mock, Sandbox, Setup, captured_routes, number, pause};
 
 const LOAD_MS: u64 = 700;
 
@@ -69,7 +69,9 @@ fn a_router_is_pinned_scraped_and_made_cold_by_its_model() {
 fn the_cold_time_of_a_checkup_includes_the_loading_of_the_model() {
     let (sandbox, server) = (Sandbox::new(), router(Arc::new(AtomicU64::new(4096))));
     let running = sandbox.spawn(&format!("checkup {} --budget 1m --out c", server.url));
-    wait_until("speed is known", || running.stderr_so_far().contains("measuring the capacity"));
+    running.wait_until("speed is known", || {
+        running.stderr_so_far().contains("measuring the capacity")
+    });
     running.signal(Signal::INT);
     running.expect(130).prints(&["With the model unloaded"]);
     assert!(number(&sandbox.json("c/checkup.json")["speed"]["cold_ms"]) >= LOAD_MS as f64);

@@ -10,7 +10,7 @@ mod recording;
 pub mod via;
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 
 use rustix::process::Signal;
 use serde_json::json;
@@ -37,9 +37,10 @@ impl Gateway {
 
     /// `command` is `gateway` or `serve`.
     pub fn start_as(sandbox: &Sandbox, command: &str, flags: &str) -> Self {
-        let out = format!("gateway-{}", crate::harness::free_port());
+        static STARTED: AtomicUsize = AtomicUsize::new(0);
+        let out = format!("gateway-{}", STARTED.fetch_add(1, Ordering::Relaxed));
         let running = sandbox.spawn(&format!("{command} --listen 0 {flags} >{out}"));
-        wait_until("the gateway listens", || sandbox.read(&out).ends_with('\n'));
+        running.wait_until("the gateway listens", || sandbox.read(&out).ends_with('\n'));
         Self { url: sandbox.read(&out).trim().replace("Listening on ", ""), running }
     }
 
@@ -68,7 +69,9 @@ impl Gateway {
 
     #[track_caller]
     pub fn wait_for(&self, metric: &str, value: u32) {
-        wait_until(&format!("{metric} is {value}"), || self.metric(metric) == f64::from(value));
+        self.running.wait_until(&format!("{metric} is {value}"), || {
+            self.metric(metric) == f64::from(value)
+        });
     }
 
     #[track_caller]

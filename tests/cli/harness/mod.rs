@@ -10,7 +10,10 @@ mod nvml_stand_in;
 mod sandbox;
 
 use std::net::{SocketAddr, TcpListener};
+use std::ops::Range;
+use std::process;
 use std::sync::LazyLock;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
@@ -56,9 +59,16 @@ pub fn dead_address() -> SocketAddr {
     SOCKET.local_addr().unwrap().as_socket().unwrap()
 }
 
-/// Returns a port that is free now. It is not reserved, so another process may take it first.
+/// Returns a free port for a server that is yet to start. No other test gets the same one, and
+/// neither does a server that asks the kernel for any port.
 pub fn free_port() -> u16 {
-    TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port()
+    // Linux gives out ports from 32768 by default, and macOS from 49152.
+    const PORTS: Range<u32> = 20_000..32_000;
+    // The process id keeps two test runs on one machine apart.
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| (process::id() * 500).into());
+    let next = |_| PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len() as u32;
+    let mut ports = PORTS.map(next).map(|port| port as u16);
+    ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()
 }
 
 #[track_caller]

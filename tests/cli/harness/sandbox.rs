@@ -6,7 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -137,6 +137,23 @@ impl Running {
         let mut bytes = vec![0; self.output[1].metadata().unwrap().len() as usize];
         self.output[1].read_exact_at(&mut bytes, 0).unwrap();
         String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Waits for something that this process must do. If it ends first, the test fails at once and
+    /// shows why.
+    #[track_caller]
+    pub fn wait_until(&self, what: &str, mut is_so: impl FnMut() -> bool) {
+        // NOWAIT leaves the exit status for `wait`.
+        let options = WaitIdOptions::EXITED | WaitIdOptions::NOHANG | WaitIdOptions::NOWAIT;
+        wait_until(what, || {
+            let end = waitid(WaitId::Pid(Pid::from_child(&self.child)), options).unwrap();
+            let is_done = is_so();
+            if let Some(end) = end.filter(|_| !is_done) {
+                let stderr = self.stderr_so_far();
+                panic!("waited until {what}, but the process ended: {end:?}\n{stderr}");
+            }
+            is_done
+        });
     }
 
     pub fn wait(mut self) -> Ran {

@@ -165,11 +165,11 @@ fn nginx_set_to_retry_posts_is_exposed_with_the_right_count() {
         }}",
         folders.join(" ")
     ));
-    let _nginx = sandbox.start(&format!(
+    let nginx = sandbox.start(&format!(
         "exec '{}' -p . -c nginx.conf -e stderr",
         installed("nginx/usr/sbin/nginx")
     ));
-    wait_until("nginx listens", || is_ready(port).unwrap_or(false));
+    nginx.wait_until("nginx listens", || is_ready(port).unwrap_or(false));
 
     for path in ["", "anonymous"] {
         let settings =
@@ -210,12 +210,16 @@ fn a_second_llamacpp_gets_no_call_before_it_is_warm_and_then_a_growing_share() {
         .into_iter()
         .chain(second.get_args())
         .map(|word| format!("'{}'", word.display()));
-    let _second = sandbox.start(&format!("exec {}", words.collect::<Vec<_>>().join(" ")));
+    let second = sandbox.start(&format!("exec {}", words.collect::<Vec<_>>().join(" ")));
     let mut before_warm = 0;
-    while of_second("upstream_serving") == 0.0 {
-        before_warm += 1;
-        assert!(!call() || of_second("upstream_serving") == 1.0);
-    }
+    second.wait_until("the second server is warm", || {
+        let is_warm = || of_second("upstream_serving") == 1.0;
+        if !is_warm() {
+            before_warm += 1;
+            assert!(!call() || is_warm());
+        }
+        is_warm()
+    });
     let joined = Instant::now();
     let shares = [5, 10, 15, 20].map(|until_s| {
         let calls: Vec<_> =

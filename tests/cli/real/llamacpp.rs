@@ -153,7 +153,7 @@ fn its_death_under_the_load_is_reported_with_the_cause() {
     let (_turn, sandbox) = (take_turn(), Sandbox::new());
     started_by_the_run(&sandbox, Q8, "", "phase = [{ concurrency = 4, calls = 20 }]");
     let running = sandbox.spawn(&format!("run w.toml {ONCE}"));
-    wait_until("a call has ended", || !sandbox.read("run/calls.jsonl").is_empty());
+    running.wait_until("a call has ended", || !sandbox.read("run/calls.jsonl").is_empty());
     let server = Pid::from_raw(sandbox.read("pids").trim().parse().unwrap()).unwrap();
     kill_process(server, Signal::KILL).unwrap();
     running.expect(0).prints(&["The server died under the load", "SIGKILL"]);

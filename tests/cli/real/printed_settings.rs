@@ -90,7 +90,7 @@ fn nginx(sandbox: &Sandbox, upstream: &Upstream, text: &str) -> (Running, String
     let program = format!("'{}' -p . -c nginx.conf -e stderr", installed("nginx/usr/sbin/nginx"));
     sandbox.shell(&format!("{program} -t"));
     let running = sandbox.start(&format!("exec {program}"));
-    wait_until("nginx listens", || is_ready(port).unwrap_or(false));
+    running.wait_until("nginx listens", || is_ready(port).unwrap_or(false));
     (running, format!("http://127.0.0.1:{port}"))
 }
 

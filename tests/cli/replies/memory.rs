@@ -36,7 +36,7 @@ fn a_run_gives_up_the_replies_that_pass_the_total_and_says_why() {
     let (sandbox, ending) = (Sandbox::new(), Latch::default());
     let (server, sent) = server_of_huge_lines(&ending);
     let running = sandbox.spawn(&format!("run --url {} --burst {STREAMS} {ONCE}", server.url));
-    wait_until("every line is sent", || sent.load(Ordering::SeqCst) == STREAMS);
+    running.wait_until("every line is sent", || sent.load(Ordering::SeqCst) == STREAMS);
     ending.open();
     running.expect(0).prints(&["over 128 MiB of memory"]);
     let outcomes = &sandbox.json("run/summary.json")["warm"]["outcomes"];
