@@ -54,6 +54,16 @@ pub fn about(duration: Duration) -> String {
     }
 }
 
+/// Does the same for an upper bound, which is rounded up so that it still holds.
+pub fn at_most(seconds: f64) -> String {
+    let unit = match seconds {
+        ..=99.0 => 1.0,
+        ..=5940.0 => 60.0,
+        _ => 360.0,
+    };
+    about(Duration::from_secs_f64((seconds / unit).ceil() * unit))
+}
+
 /// Gives a setting in words and without rounding, because a result holds only for that very value.
 pub fn exactly(seconds: f64) -> String {
     match seconds {
@@ -137,6 +147,12 @@ mod tests {
             [0.00123, 0.3, 0.991, 1080.0, 1100.0].map(round_up),
             [0.0013, 0.3, 1.0, 1100.0, 1100.0]
         );
+    }
+
+    #[test]
+    fn an_upper_bound_is_never_rounded_down() {
+        let shown = [0.2, 98.1, 99.2, 121.0, 5941.0].map(at_most);
+        assert_eq!(shown, ["1 second", "99 seconds", "2 minutes", "3 minutes", "1.7 hours"]);
     }
 
     #[test]

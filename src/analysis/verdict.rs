@@ -106,6 +106,11 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     if stats.calls == 0 {
         return "no call was recorded".to_owned();
     }
+    // A quick storm's calls are mostly its backlog, so their shares would make any cure look failed.
+    if evidence.run.workload.quick {
+        let result = if summary.complete { "tests only whether" } else { "does not show whether" };
+        return format!("this is a quick storm, which {result} the server recovers");
+    }
     let noun = if evidence.run.header.has_own_load() {
         format!("{state} call")
     } else {

@@ -28,6 +28,13 @@ struct Arm {
     recovers: bool,
 }
 
+impl Arm {
+    /// A death is no recovery, but neither is it the collapse that was predicted.
+    fn agrees_with(&self, recovered: Option<bool>, has_died: bool) -> Option<bool> {
+        recovered.map(|did| did == self.recovers).filter(|&agrees| !(agrees && has_died))
+    }
+}
+
 impl Examiner<'_> {
     pub(super) async fn confirm(
         &mut self,
@@ -127,10 +134,7 @@ impl Examiner<'_> {
                 return ran.map(drop);
             }
         };
-        // A death is no recovery, but neither is it the collapse that was predicted.
-        let agrees = measured
-            .map(|recovered| recovered == arm.recovers)
-            .filter(|&agrees| !(agrees && self.has_died));
+        let agrees = arm.agrees_with(measured, self.has_died);
         let check = Check { name: name.clone(), predicted: Some(arm.recovers), measured, agrees };
         self.found.add_check(RealStorm { with_cure: arm.file == POLICY_FILE, quick, check });
         ran?;
@@ -158,4 +162,18 @@ fn verdict_of(summary: &Summary) -> Option<bool> {
     let is_sound = lags.into_iter().all(|code| summary.warning(code).is_none());
     let recovery = summary.recovery.as_ref().filter(|_| is_sound)?;
     recovery.recovered.or(recovery.fell_short.then_some(false))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_server_that_dies_refutes_a_recovery_and_confirms_no_collapse() {
+        let agrees = |recovers, has_died| {
+            Arm { name: "clients", file: CLIENTS_FILE, recovers }.agrees_with(Some(false), has_died)
+        };
+        assert_eq!([agrees(true, true), agrees(false, true)], [Some(false), None]);
+        assert_eq!([agrees(true, false), agrees(false, false)], [Some(false), Some(true)]);
+    }
 }

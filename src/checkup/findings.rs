@@ -40,6 +40,8 @@ pub struct Checkup {
     pub cure: Option<Cure>,
     /// Most simulated runs of that storm recover with the clients as they are.
     pub clients_recover: Option<bool>,
+    /// If nothing tips the server over, this says how soon it recovers from that storm.
+    pub without_cure: Option<SimulatedStorm>,
     /// These are the runs of that storm on the real server.
     pub checks: Vec<RealStorm>,
     /// This command tries the answer on the real server in full, and takes about so long.
@@ -142,6 +144,8 @@ pub struct Cure {
     /// With the cure, the server recovered in so many of so many simulated runs.
     pub recovered: u64,
     pub repeats: u64,
+    /// The slowest of those runs recovered this long after the trigger, at full length.
+    pub recovered_after_s: Option<f64>,
     /// It recovered in so many of as many runs on the slowest server that the fit allows.
     pub recovered_if_slowest: Option<u64>,
     /// No run with the cure failed, whether here or earlier in the search.
@@ -152,16 +156,19 @@ pub struct Cure {
     /// This share of all calls was answered in the end, so the cure refuses the rest.
     pub delivered_pct: Option<f64>,
     pub delivered_without_pct: Option<f64>,
-    pub other_trigger: Option<OtherTrigger>,
+    /// The cure is sought for a surge or for a stall, and is then simulated under the other too.
+    pub other_trigger: Option<SimulatedStorm>,
     pub settings: Vec<Setting>,
 }
 
-/// The cure is sought for a surge or for a stall, and is then simulated under the other too.
+/// These are a few simulated runs of a surge of this height, or else of a stall of this length.
 #[derive(Clone, Copy, Serialize)]
-pub struct OtherTrigger {
+pub struct SimulatedStorm {
     pub height: Option<f64>,
     pub outage_s: Option<f64>,
     pub recovered: Option<bool>,
+    /// The slowest run recovered this long after the trigger, at full length.
+    pub recovered_after_s: Option<f64>,
 }
 
 impl Checkup {
@@ -188,6 +195,7 @@ impl Checkup {
             cure: None,
             checks: Vec::new(),
             clients_recover: None,
+            without_cure: None,
             confirm_command: None,
             confirm_s: None,
             quick_command: None,

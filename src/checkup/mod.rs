@@ -7,6 +7,8 @@ mod confirmation;
 mod findings;
 mod measurement;
 mod prediction;
+#[cfg(test)]
+mod tests;
 mod verdict;
 
 use std::path::{Path, PathBuf};
@@ -14,7 +16,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use findings::{
-    Alone, Checkup, Cure, Limit, OtherTrigger, OverloadTest, RealStorm, Speed, TippingPoint, Users,
+    Alone, Checkup, Cure, Limit, OverloadTest, RealStorm, SimulatedStorm, Speed, TippingPoint,
+    Users,
 };
 
 use crate::analysis::Summary;

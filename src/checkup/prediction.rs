@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use super::{
-    CAPACITY_CALLS, CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, OtherTrigger, PIN_FILE,
+    CAPACITY_CALLS, CLIENTS_FILE, Cure, Examiner, Limit, ONE_WARM_REPEAT, PIN_FILE, SimulatedStorm,
     Users, WORKLOAD_FILE,
 };
 use crate::config::Policy;
@@ -27,7 +27,7 @@ const ACCEPTED_SLOWDOWN: f64 = 3.0;
 /// Each load that is tried for the number of users has at least this many calls.
 const STEP_CALLS: f64 = 600.0;
 const SIMULATED_CAPACITY_CALLS: u64 = 3000;
-const OTHER_TRIGGER_REPEATS: u64 = 3;
+const SIMULATED_STORM_REPEATS: u64 = 3;
 const LEAST_CALIBRATION_S: f64 = 20.0;
 /// The cure is sought for a trigger this many times the one that nearly always tips the server over.
 const BEYOND_TIPPING: f64 = 1.25;
@@ -95,17 +95,17 @@ impl<'a> Examiner<'a> {
         }
         let mut triggers = triggers.into_iter().flatten();
         let Some(trigger) = triggers.next() else {
-            return Ok((storm, Trigger::Surge(STORM_HEIGHT)));
+            let usual = Trigger::Surge(STORM_HEIGHT);
+            self.found.without_cure =
+                self.simulate("usual-surge", CLIENTS_FILE, profile, storm, usual).await?;
+            return Ok((storm, usual));
         };
         self.save_workload(storm, trigger)?;
         self.begin("searching the simulation for a cure");
         self.find_cure(profile, storm, trigger, seeds).await?;
         if let Some(other) = triggers.next().filter(|_| self.found.cure.is_some()) {
-            // The answer stands without this, so the end of the budget must not take the answer away.
-            let tried = self.try_cure(profile, storm, other).await;
-            tried.or_else(
-                |error| if error.exit == Exit::Inconclusive { Ok(()) } else { Err(error) },
-            )?;
+            let tried = self.simulate("cure-other", POLICY_FILE, profile, storm, other).await?;
+            self.found.cure.iter_mut().for_each(|cure| cure.other_trigger = tried);
         }
         Ok((storm, trigger))
     }
@@ -234,15 +234,11 @@ impl<'a> Examiner<'a> {
             [CLIENTS_FILE, POLICY_FILE].map(|name| Policy::load(&self.request.out.join(name)));
         let (before, after) = (before?, after?);
         let adds_gateway = before.gateway.is_none() && after.gateway.is_some();
-        let (before, after) = (before.layers, after.layers);
+
         self.found.clients_recover = proposal.original.recovers();
-        let is_changed = |name: &String| {
-            before.iter().zip(&after).any(|(old, new)| old.name == *name && old != new)
-        };
+
         let mut settings = proposal.settings;
-        settings.retain(|setting| {
-            setting.tool == GATEWAY || setting.layer.as_ref().is_some_and(is_changed)
-        });
+        settings.retain(|setting| setting.tool == GATEWAY || setting.is_changed);
         let slowest = proposal.range.map(|[slowest, _]| slowest);
         let mut all_runs = [Some(best.outcomes), best.selection, slowest].into_iter().flatten();
         self.found.cure = (is_cure && !best.changes.is_empty()).then(|| Cure {
@@ -250,6 +246,10 @@ impl<'a> Examiner<'a> {
             adds_gateway,
             recovered: best.outcomes.recovered,
             repeats: best.outcomes.repeats,
+            recovered_after_s: best
+                .outcomes
+                .recovered_after_s
+                .map(|after_s| after_s / storm.time_scale),
             recovered_if_slowest: slowest.map(|runs| runs.recovered),
             never_failed: all_runs.all(|runs| runs.recovered == runs.repeats),
             timely_after_pct: percent(best.outcomes.timely_after),
@@ -262,28 +262,32 @@ impl<'a> Examiner<'a> {
         Ok(())
     }
 
-    /// Simulates the cure under the trigger that it was not sought for.
-    async fn try_cure(
-        &mut self,
+    /// Simulates a few runs of a storm with the policy in `file`. The answer stands without them, so
+    /// the end of the budget gives `None` and no error.
+    async fn simulate(
+        &self,
+        name: &str,
+        file: &str,
         profile: &ServerProfile,
         storm: SizedStorm,
         trigger: Trigger,
-    ) -> Result<()> {
-        let name = "cure-other";
+    ) -> Result<Option<SimulatedStorm>> {
         let mut context = self.search_context(name, &self.storm_text(storm, trigger), profile)?;
-        (context.out, context.repeats) = (self.request.out.clone(), OTHER_TRIGGER_REPEATS);
-        let (job, cure) = (context.job(|_| {})?, Policy::load(&context.out.join(POLICY_FILE))?);
-        let entry = Entry { name: name.to_owned(), policy: job.policy_under(Some(&cure))?, job };
-        let (_, summary) = context.run(vec![entry], Some(profile.slowed(1.0))).await?.remove(0);
+        (context.out, context.repeats) = (self.request.out.clone(), SIMULATED_STORM_REPEATS);
+        let (job, policy) = (context.job(|_| {})?, Policy::load(&context.out.join(file))?);
+        let entry = Entry { name: name.to_owned(), policy: job.policy_under(Some(&policy))?, job };
+        let recovery = match context.run(vec![entry], Some(profile.slowed(1.0))).await {
+            Err(error) if error.exit == Exit::Inconclusive => return Ok(None),
+            ran => ran?.remove(0).1.recovery.unwrap_or_default(),
+        };
         let (height, outage_s) = height_or_length(trigger);
-        if let Some(cure) = &mut self.found.cure {
-            cure.other_trigger = Some(OtherTrigger {
-                height,
-                outage_s,
-                recovered: summary.recovery.and_then(|recovery| recovery.recovered),
-            });
-        }
-        Ok(())
+        let recovered_after_s = recovery.after_s.map(|after_s| after_s / storm.time_scale);
+        Ok(Some(SimulatedStorm {
+            height,
+            outage_s,
+            recovered: recovery.recovered,
+            recovered_after_s,
+        }))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Checkup, Limit, OtherTrigger, RealStorm};
+use super::{Checkup, Limit, RealStorm, SimulatedStorm};
 use crate::analysis::sentence;
 use crate::error::{Error, Exit};
 use crate::find::Standing;
@@ -146,8 +146,15 @@ impl Checkup {
                         ". That change is not enough if the server is as slow as it was at its worst",
                     ),
                 };
-                let failed = cure.other_trigger.filter(|other| other.recovered != Some(true));
-                let other = failed.map(|other| format!(". {}", other.words())).unwrap_or_default();
+                let other = cure.other_trigger.and_then(|other| {
+                    let outcome = match other.recovered {
+                        Some(true) => return None,
+                        Some(false) => "it still does not come back",
+                        None => "it is not clear whether it comes back",
+                    };
+                    Some(format!(". With that change, {outcome} from {}", other.trigger()))
+                });
+                let other = other.unwrap_or_default();
                 format!(
                     "It{often} comes back from {} with this change: {}{gateway}{unless}{other}",
                     self.trigger(),
@@ -205,14 +212,9 @@ impl Checkup {
     }
 }
 
-impl OtherTrigger {
-    pub fn words(self) -> String {
-        let outcome = match self.recovered {
-            Some(true) => "it also comes back",
-            Some(false) => "it still does not come back",
-            None => "it is not clear whether it comes back",
-        };
-        format!("With that change, {outcome} from {}", trigger_words(self.height, self.outage_s))
+impl SimulatedStorm {
+    pub fn trigger(self) -> String {
+        trigger_words(self.height, self.outage_s)
     }
 }
 
@@ -330,7 +332,12 @@ mod tests {
         let mut found = with_a_cure();
         let point = &mut found.tipping_point;
         (point.is_default_deadline, point.deadline_s) = (true, Some(600.0));
-        let other = OtherTrigger { height: None, outage_s: Some(300.0), recovered: Some(false) };
+        let other = SimulatedStorm {
+            height: None,
+            outage_s: Some(300.0),
+            recovered: Some(false),
+            recovered_after_s: None,
+        };
         found.cure.as_mut().unwrap().other_trigger = Some(other);
         let (verdict, _) = after(found, &[], None);
         assert!(

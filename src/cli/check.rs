@@ -114,8 +114,9 @@ pub fn outline(job: &Job, policies: usize) -> String {
     let total = length(workload).filter(|length| !length.is_zero()).map(|length| {
         let whole_seconds =
             (length.as_secs_f64() * (repeats.cold + repeats.warm) as f64).ceil() as u64;
-        let at_most = if workload.quick { "at most " } else { "" };
-        let length = format!("{at_most}{}", written(Duration::from_secs(whole_seconds)));
+        let when =
+            if workload.quick { "it stops once its verdict is clear, or else after " } else { "" };
+        let length = format!("{when}{}", written(Duration::from_secs(whole_seconds)));
         match policies {
             0 | 1 => format!("; {length} of load in all"),
             _ => format!("; {length} of load for each of {policies} policies"),

@@ -75,7 +75,8 @@ pub async fn find(
     let (path, workload_path) = (context.out.join(FILE), context.workload_path.clone());
     let settings = |policy: &Policy| {
         let files = (path.as_path(), workload_path.as_deref());
-        Stack { policy, workload, server: &simulator.profile, capacity, files }.settings()
+        Stack { policy, original: &own, workload, server: &simulator.profile, capacity, files }
+            .settings()
     };
     let mut candidates = candidates::all(&own, workload, capacity.enough_in_flight());
     if as_settings {

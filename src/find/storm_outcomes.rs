@@ -23,6 +23,8 @@ pub struct StormOutcomes {
     pub collapsed: u64,
     /// These repeats were cut short, or had too few calls to judge.
     pub unjudged: u64,
+    /// The slowest of the repeats that recovered did so this long after the last trigger.
+    pub recovered_after_s: Option<f64>,
     /// This share counts only the calls that arrived after the last trigger.
     pub timely_after: [u64; 2],
     pub timely: [u64; 2],
@@ -66,9 +68,15 @@ impl<'a> OutcomeCounter<'a> {
         let aftermath = Aftermath::new(milestones, self.triggers.surge, self.after_surge);
         let is_judged = |one: &Aftermath| is_whole && one.judged_calls().1 >= FEWEST_JUDGED_CALLS;
         let Some(aftermath) = aftermath.filter(is_judged) else { return unjudged };
-        let did = Recovery::judge(vec![aftermath]).recovered;
+        let Recovery { recovered: did, after_s, .. } = Recovery::judge(vec![aftermath]);
         let [recovered, collapsed] = [true, false].map(|verdict| u64::from(did == Some(verdict)));
-        StormOutcomes { repeats: 1, recovered, collapsed, ..self.outcomes }
+        StormOutcomes {
+            repeats: 1,
+            recovered,
+            collapsed,
+            recovered_after_s: after_s,
+            ..self.outcomes
+        }
     }
 }
 
@@ -148,6 +156,11 @@ impl Sum for StormOutcomes {
             recovered: sum.recovered + one.recovered,
             collapsed: sum.collapsed + one.collapsed,
             unjudged: sum.unjudged + one.unjudged,
+            recovered_after_s: sum
+                .recovered_after_s
+                .into_iter()
+                .chain(one.recovered_after_s)
+                .reduce(f64::max),
             timely_after: add(sum.timely_after, one.timely_after),
             timely: add(sum.timely, one.timely),
             delivered: add(sum.delivered, one.delivered),

@@ -5,10 +5,12 @@ use std::time::Duration;
 use super::found::settings;
 use super::page::{Block, NextStep, under};
 use crate::analysis::sentence;
-use crate::checkup::{Checkup, Cure, Limit, OverloadTest, RealStorm, Speed, TippingPoint, Users};
+use crate::checkup::{
+    Checkup, Cure, Limit, OverloadTest, RealStorm, SimulatedStorm, Speed, TippingPoint, Users,
+};
 use crate::find::Standing;
 use crate::record::ColdMethod;
-use crate::units::{about, count, counted, exactly, figure, lasting, time_ms, times};
+use crate::units::{about, at_most, count, counted, exactly, figure, lasting, time_ms, times};
 
 pub fn blocks(found: &Checkup) -> Vec<Block> {
     [Block::Verdict(found.verdict.clone())].into_iter().chain(details(found)).collect()
@@ -34,6 +36,7 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         surge(point),
         stall(point),
         meaning(point),
+        found.without_cure.and_then(without_cure),
         found.cure.as_ref().map(|own| cure(own, &found.trigger())),
         found.overload_test.map(overload_test),
     ];
@@ -173,9 +176,25 @@ fn meaning(point: &TippingPoint) -> Option<String> {
     ))
 }
 
+/// Says when the calls were on time again. It follows the words for a trigger.
+fn how_soon(after_s: Option<f64>) -> String {
+    match after_s {
+        None => String::new(),
+        Some(0.0) => ", as soon as that ended".to_owned(),
+        Some(after_s) => format!(", at most {} after that ended", at_most(after_s)),
+    }
+}
+
+fn without_cure(storm: SimulatedStorm) -> Option<String> {
+    let how_soon = how_soon(Some(storm.recovered_after_s?));
+    Some(format!("It came back from {}{how_soon}.", storm.trigger()))
+}
+
 fn cure(cure: &Cure, trigger: &str) -> String {
     let other = cure.other_trigger.filter(|other| other.recovered == Some(true));
-    let other = other.map(|other| format!(" {}.", other.words())).unwrap_or_default();
+    let other = other.map(|other| {
+        format!(" It also came back from {}{}.", other.trigger(), how_soon(other.recovered_after_s))
+    });
     let [with, without, delivered, delivered_without] = [
         cure.timely_after_pct,
         cure.timely_after_without_pct,
@@ -185,13 +204,15 @@ fn cure(cure: &Cure, trigger: &str) -> String {
     .map(|share| share.map_or("none".to_owned(), |pct| format!("{}%", pct.floor())));
     let slowest = cure.recovered_if_slowest.filter(|&runs| runs < cure.repeats);
     let slowest =
-        slowest.map(|runs| format!(", and in {runs} at the server's slowest")).unwrap_or_default();
+        slowest.map(|runs| format!(" ({runs} at the server's slowest)")).unwrap_or_default();
     format!(
-        "With the change below it came back from {trigger} in {} of {} simulated runs{slowest}. \
+        "With the change below, in {} of {} simulated runs{slowest} it came back from {trigger}{}. \
          Afterwards {with} of the calls were on time, against {without} without it. It answered \
-         {delivered} of all calls, against {delivered_without}.{other}",
+         {delivered} of all calls, against {delivered_without}.{}",
         count(cure.recovered),
-        count(cure.repeats)
+        count(cure.repeats),
+        how_soon(cure.recovered_after_s),
+        other.unwrap_or_default()
     )
 }
 

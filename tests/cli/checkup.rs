@@ -36,7 +36,7 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
         "Simulated: with these clients",
         "export it as KEY before each run",
         "users who pause",
-        "it also comes back from a stall of",
+        "It also came back from a stall of",
     ]);
     let found = sandbox.json("c/checkup.json");
     assert!(found["complete"] == true && number(&found["elapsed_s"]) < 150.0, "{found:#}");
@@ -64,6 +64,12 @@ fn a_checkup_finds_what_a_long_search_finds_and_its_files_and_commands_work() {
         sandbox.json(&format!("both/{arm}/summary.json"))["recovery"]["recovered"].take()
     };
     assert_eq!([recovered("clients"), recovered("policy")], [false, true]);
+
+    // The checkup gives the slowest of its runs, at full length.
+    let after_s = number(&sandbox.json("both/policy/summary.json")["recovery"]["after_s"]);
+    let full_s = after_s / number(&point["time_scale"]);
+    let promised_s = number(&found["cure"]["recovered_after_s"]);
+    assert!((full_s - promised_s).abs() < 60.0, "{full_s} for {promised_s}");
 
     if let Some(quick) = found["quick_command"].as_str() {
         let quick = quick.strip_prefix("stormgauge ").unwrap();

@@ -59,3 +59,21 @@ fn a_run_of_two_policies_leads_to_their_comparison() {
     let ran = sandbox.expect(0, &format!("run --simulate vllm {flags}"));
     sandbox.expect(0, &hint(&ran)).prints(&["backoff", "no-retry"]);
 }
+
+#[test]
+fn a_comparison_with_a_gain_and_a_loss_leads_to_the_gate() {
+    let sandbox = Sandbox::new();
+    let goals = "deadline = '5s'\ngate.limits = ['completed >= 99%']";
+    sandbox.workload(
+        "localhost:1",
+        &format!("{goals}\nphase = [{{ load = '200%', duration = '20s' }}]"),
+    );
+    sandbox.write("refuse.toml", "gateway = { max_in_flight = 4, max_queue = 0 }");
+    let policies = "--policy no-retry --policy refuse.toml";
+    let ran =
+        sandbox.expect(0, &format!("run w.toml --simulate llamacpp {policies} --out \"Bob's\""));
+    let compared = sandbox.expect(0, &hint(&ran)).stdout;
+    let gate = compared.lines().find_map(|line| line.trim().strip_prefix("stormgauge gate "));
+    let gate = gate.unwrap_or_else(|| panic!("no hint in {compared}"));
+    sandbox.expect(1, &format!("gate {gate}")).prints(&["1 of 1 limit missed"]);
+}

@@ -1,5 +1,6 @@
 //! Translates a tested policy into settings for the programs that its layers stand for.
 
+mod changes;
 mod clients;
 mod envoy;
 mod gaps;
@@ -40,12 +41,17 @@ pub struct Setting {
     pub text: String,
     /// Each sentence names a part of the tested policy that the tool cannot express.
     pub gaps: Vec<String>,
+    /// The layer differs from the one that the user has now.
+    #[serde(skip)]
+    pub is_changed: bool,
 }
 
 /// All that was tested together.
 pub struct Stack<'a> {
     /// The policy must not have the time scale applied.
     pub policy: &'a Policy,
+    /// This is the policy before the search changed it. It has the same layers.
+    pub original: &'a Policy,
     pub workload: &'a Workload,
     pub server: &'a ServerProfile,
     pub capacity: Capacity,
@@ -74,7 +80,7 @@ impl Translation {
 impl Setting {
     fn new(tool: &'static str, mut lines: Vec<String>, gaps: Vec<String>, mark: &str) -> Self {
         lines.extend(gaps.iter().map(|gap| comment(mark, &format!("Not as tested: {gap}"))));
-        Self { tool, layer: None, text: lines.join("\n"), gaps }
+        Self { tool, layer: None, text: lines.join("\n"), gaps, is_changed: false }
     }
 }
 
@@ -110,15 +116,21 @@ impl Stack<'_> {
             None => vec![own_code(layer)],
         };
         let streams = self.workload.classes.iter().any(|class| class.streams);
+        let change = changes::between(&self.original.layers[place], layer);
         let setting = |one: Translation| {
             let Translation { tool, mut lines, behaviour, gaps, comment_mark } = one;
+            lines.splice(..0, change.iter().map(|words| comment(comment_mark, words)));
             if layer.preset.is_none() && tool != OWN_CODE {
                 let guess = format!("Layer {} names no preset, so {tool} is a guess.", layer.name);
                 lines.insert(0, comment(comment_mark, &guess));
             }
             let gaps = [gaps::between(layer, &behaviour, streams), gaps].concat();
             let layer = Some(layer.name.clone());
-            Setting { layer, ..Setting::new(tool, lines, gaps, comment_mark) }
+            Setting {
+                layer,
+                is_changed: change.is_some(),
+                ..Setting::new(tool, lines, gaps, comment_mark)
+            }
         };
         translations.into_iter().map(setting).collect()
     }

@@ -2,6 +2,10 @@ use super::*;
 use crate::input::Node;
 
 fn settings(server: &str, streams: bool, policy: &str) -> Vec<Setting> {
+    changed(server, streams, [policy, policy])
+}
+
+fn changed(server: &str, streams: bool, [original, policy]: [&str; 2]) -> Vec<Setting> {
     let read = |text: &str| Node::from_toml(text, "t".as_ref()).unwrap();
     let workload = format!(
         "server.url = 'http://user:secret@h:81'\nprompts.builtin = true\n\
@@ -12,6 +16,7 @@ fn settings(server: &str, streams: bool, policy: &str) -> Vec<Setting> {
     });
     let stack = Stack {
         files: (FILE.as_ref(), None),
+        original: &Policy::read("p".to_owned(), &read(original)).unwrap(),
         policy: &Policy::read("p".to_owned(), &read(policy)).unwrap(),
         workload: &Workload::read(read(&workload)).unwrap(),
         server: &ServerProfile::read(&read(&format!("kind = '{server}'\nslots = 2"))).unwrap(),
@@ -45,6 +50,18 @@ fn each_layer_gets_its_own_values_and_only_the_stacks_tools_are_named() {
     assert_has(&all[2], &["num_retries: 1", "timeout: 90", "cancel_on_disconnect: true"]);
     assert_has(&all[3], &["OLLAMA_NUM_PARALLEL=2"]);
     assert!(all.iter().all(|setting| setting.gaps.is_empty()));
+}
+
+#[test]
+fn a_layer_that_changes_says_which_of_its_values_are_new() {
+    let layers = |keys| {
+        format!("retry = [{{ preset = 'openai-node' }}, {{ preset = 'langchain', {keys} }}]")
+    };
+    let [old, new] = ["attempts = 3", "attempts = 1, idle_timeout = '2m'"].map(layers);
+    let all = changed("vllm", true, [&old, &new]);
+    assert!(!all[0].is_changed && !all[0].text.contains("change"), "{}", all[0].text);
+    let words = "# The change here is no retries in place of 2 retries and a timeout of 2m in place of none.";
+    assert!(all[1].is_changed && all[1].text.starts_with(words), "{}", all[1].text);
 }
 
 #[test]
