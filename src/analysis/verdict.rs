@@ -106,11 +106,6 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     if stats.calls == 0 {
         return "no call was recorded".to_owned();
     }
-    // A quick storm's calls are mostly its backlog, so their shares would make any cure look failed.
-    if evidence.run.workload.quick {
-        let result = if summary.complete { "tests only whether" } else { "does not show whether" };
-        return format!("this is a quick storm, which {result} the server recovers");
-    }
     let noun = if evidence.run.header.has_own_load() {
         format!("{state} call")
     } else {
@@ -120,6 +115,14 @@ fn figures(summary: &Summary, evidence: &Evidence) -> String {
     let empty = stats.answers.map_or(0, |answers| answers.empty);
     if empty > 0 && stats.answered() == 0 {
         return format!("none of {} got an answer: {}", calls(stats.calls), emptiness(stats));
+    }
+    // A quick storm's calls are mostly its backlog, so their shares would make any cure look failed.
+    if evidence.run.workload.quick && stats.completed > 0 {
+        return match summary.complete {
+            true => "this was a quick storm, so trust only whether it recovered, and none of the figures",
+            false => "this quick storm ended before it had a verdict",
+        }
+        .to_owned();
     }
     let classes = &evidence.run.workload.classes;
     let shared = classes[0]

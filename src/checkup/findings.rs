@@ -144,7 +144,8 @@ pub struct Cure {
     /// With the cure, the server recovered in so many of so many simulated runs.
     pub recovered: u64,
     pub repeats: u64,
-    /// The slowest of those runs recovered this long after the trigger, at full length.
+    /// The last run to recover, here or on the slowest server, did so this long after the trigger, at
+    /// full length.
     pub recovered_after_s: Option<f64>,
     /// It recovered in so many of as many runs on the slowest server that the fit allows.
     pub recovered_if_slowest: Option<u64>,
@@ -166,8 +167,10 @@ pub struct Cure {
 pub struct SimulatedStorm {
     pub height: Option<f64>,
     pub outage_s: Option<f64>,
+    pub repeats: u64,
+    /// It is true if all runs recovered, and false if all collapsed.
     pub recovered: Option<bool>,
-    /// The slowest run recovered this long after the trigger, at full length.
+    /// The last run to recover did so this long after the trigger, at full length.
     pub recovered_after_s: Option<f64>,
 }
 

@@ -240,16 +240,16 @@ impl<'a> Examiner<'a> {
         let mut settings = proposal.settings;
         settings.retain(|setting| setting.tool == GATEWAY || setting.is_changed);
         let slowest = proposal.range.map(|[slowest, _]| slowest);
+        let after_s =
+            slowest.iter().chain([&best.outcomes]).filter_map(|runs| runs.recovered_after_s);
+        let recovered_after_s = after_s.reduce(f64::max).map(|after_s| after_s / storm.time_scale);
         let mut all_runs = [Some(best.outcomes), best.selection, slowest].into_iter().flatten();
         self.found.cure = (is_cure && !best.changes.is_empty()).then(|| Cure {
             changes: best.changes,
             adds_gateway,
             recovered: best.outcomes.recovered,
             repeats: best.outcomes.repeats,
-            recovered_after_s: best
-                .outcomes
-                .recovered_after_s
-                .map(|after_s| after_s / storm.time_scale),
+            recovered_after_s,
             recovered_if_slowest: slowest.map(|runs| runs.recovered),
             never_failed: all_runs.all(|runs| runs.recovered == runs.repeats),
             timely_after_pct: percent(best.outcomes.timely_after),
@@ -285,6 +285,7 @@ impl<'a> Examiner<'a> {
         Ok(Some(SimulatedStorm {
             height,
             outage_s,
+            repeats: SIMULATED_STORM_REPEATS,
             recovered: recovery.recovered,
             recovered_after_s,
         }))

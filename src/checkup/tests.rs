@@ -7,11 +7,11 @@ use serde_json::json;
 use super::*;
 
 /// It finishes about two calls a second.
-const SERVER: &str = "kind = 'llamacpp'\nslots = 1\nstep = '500ms'\nabandoned_queued = 'dropped'";
+const SERVER: &str = "kind = 'llamacpp'\nslots = 1\nstep = '500ms'";
 const TABLES: &str = "prompts.builtin = true\nsampling.max_tokens = 1";
 
 /// In its test, the real server took `slowness` times as long as was predicted.
-async fn predicted(slowness: f64) -> Checkup {
+async fn predicted(abandoned_queued: &str, slowness: f64) -> Checkup {
     let out = tempfile::tempdir().unwrap();
     let read = |text: &str| Node::from_toml(text, "t".as_ref()).unwrap();
     let server = read("server.url = 'http://h'");
@@ -54,7 +54,9 @@ async fn predicted(slowness: f64) -> Checkup {
         has_died: false,
         activity: "",
     };
-    let profile = ServerProfile::read(&read(SERVER)).unwrap();
+    let profile =
+        ServerProfile::read(&read(&format!("{SERVER}\nabandoned_queued = '{abandoned_queued}'")))
+            .unwrap();
     examiner.predict(&profile, serde_json::from_value(capacity).unwrap()).await.unwrap();
     found
 }
@@ -63,17 +65,25 @@ async fn predicted(slowness: f64) -> Checkup {
 async fn a_server_that_was_slower_than_predicted_holds_fewer_users_and_a_faster_one_no_more() {
     let mut counts = Vec::new();
     for slowness in [1.0, 2.0, 0.5] {
-        counts.push(predicted(slowness).await.users.unwrap().count.unwrap());
+        counts.push(predicted("dropped", slowness).await.users.unwrap().count.unwrap());
     }
     assert!(counts[1] * 10 < counts[0] * 6 && counts[2] == counts[0], "{counts:?}");
 }
 
 #[tokio::test]
-async fn a_server_that_nothing_tips_over_is_told_how_soon_it_recovers() {
-    let found = predicted(1.0).await;
+async fn a_server_that_nothing_tips_over_is_told_how_soon_it_recovers_at_full_length() {
+    let found = predicted("dropped", 1.0).await;
     assert_eq!([found.tipping_point.height, found.tipping_point.outage_s], [None, None]);
-    let after_s = found.without_cure.unwrap().recovered_after_s.unwrap();
-    // The surge leaves a wait of 100 s, the timeout. At 40% load, that falls to the deadline of 50 s in 83 s.
-    assert!((70.0..130.0).contains(&after_s), "{after_s}");
     assert!(found.tipping_point.time_scale < Some(0.6));
+    // The surge leaves a wait of 100 s, the timeout. At 40% load, that falls to the deadline in 83 s.
+    let after_s = found.without_cure.unwrap().recovered_after_s.unwrap();
+    assert!((70.0..130.0).contains(&after_s), "{after_s}");
+}
+
+#[tokio::test]
+async fn a_queue_that_is_kept_shorter_than_the_deadline_recovers_at_once() {
+    let found = predicted("kept", 1.0).await;
+    let cure = found.cure.unwrap();
+    assert_eq!(cure.changes, ["a wait of at most 37.5s in the gateway's queue"]);
+    assert!(cure.recovered_after_s == Some(0.0) && found.without_cure.is_none());
 }

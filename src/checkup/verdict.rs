@@ -335,6 +335,7 @@ mod tests {
         let other = SimulatedStorm {
             height: None,
             outage_s: Some(300.0),
+            repeats: 3,
             recovered: Some(false),
             recovered_after_s: None,
         };

@@ -182,3 +182,16 @@ impl Serialize for StormOutcomes {
         fields.serialize(serializer)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn repeats_together_recover_as_late_as_the_last_that_did() {
+        let repeat = |recovered_after_s| StormOutcomes { recovered_after_s, ..Default::default() };
+        let all: StormOutcomes =
+            [Some(3.0), None, Some(8.0), Some(0.0)].map(repeat).into_iter().sum();
+        assert_eq!(all.recovered_after_s, Some(8.0));
+    }
+}

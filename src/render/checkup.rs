@@ -36,7 +36,7 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         surge(point),
         stall(point),
         meaning(point),
-        found.without_cure.and_then(without_cure),
+        found.without_cure.map(without_cure),
         found.cure.as_ref().map(|own| cure(own, &found.trigger())),
         found.overload_test.map(overload_test),
     ];
@@ -176,24 +176,30 @@ fn meaning(point: &TippingPoint) -> Option<String> {
     ))
 }
 
-/// Says when the calls were on time again. It follows the words for a trigger.
-fn how_soon(after_s: Option<f64>) -> String {
-    match after_s {
-        None => String::new(),
-        Some(0.0) => ", as soon as that ended".to_owned(),
-        Some(after_s) => format!(", at most {} after that ended", at_most(after_s)),
+/// Says how long after the end of a trigger the calls met their deadline again.
+fn how_soon(after_s: f64) -> String {
+    if after_s == 0.0 { "at once".to_owned() } else { format!("within {}", at_most(after_s)) }
+}
+
+fn without_cure(storm: SimulatedStorm) -> String {
+    let (trigger, runs) = (storm.trigger(), counted(storm.repeats, "further simulated run"));
+    match (storm.recovered, storm.recovered_after_s) {
+        (Some(true), Some(after_s)) => format!(
+            "After {trigger}, new calls were on time again {} in all of {runs}.",
+            how_soon(after_s)
+        ),
+        (Some(false), _) => format!("It came back from {trigger} in none of {runs}."),
+        _ => format!("It did not clearly come back from {trigger} in every one of {runs}."),
     }
 }
 
-fn without_cure(storm: SimulatedStorm) -> Option<String> {
-    let how_soon = how_soon(Some(storm.recovered_after_s?));
-    Some(format!("It came back from {}{how_soon}.", storm.trigger()))
-}
-
 fn cure(cure: &Cure, trigger: &str) -> String {
-    let other = cure.other_trigger.filter(|other| other.recovered == Some(true));
-    let other = other.map(|other| {
-        format!(" It also came back from {}{}.", other.trigger(), how_soon(other.recovered_after_s))
+    let soon = cure
+        .recovered_after_s
+        .map(|after_s| format!(", and new calls were on time again {}", how_soon(after_s)));
+    let other = cure.other_trigger.and_then(|other| {
+        let soon = how_soon(other.recovered_after_s?);
+        Some(format!(" It also came back from {}, {soon}.", other.trigger()))
     });
     let [with, without, delivered, delivered_without] = [
         cure.timely_after_pct,
@@ -203,16 +209,16 @@ fn cure(cure: &Cure, trigger: &str) -> String {
     ]
     .map(|share| share.map_or("none".to_owned(), |pct| format!("{}%", pct.floor())));
     let slowest = cure.recovered_if_slowest.filter(|&runs| runs < cure.repeats);
-    let slowest =
-        slowest.map(|runs| format!(" ({runs} at the server's slowest)")).unwrap_or_default();
+    let slowest = slowest.map(|runs| {
+        format!(" On the slowest server that the fit allows, it came back in only {runs}.")
+    });
+    let [soon, slowest, other] = [soon, slowest, other].map(Option::unwrap_or_default);
     format!(
-        "With the change below, in {} of {} simulated runs{slowest} it came back from {trigger}{}. \
-         Afterwards {with} of the calls were on time, against {without} without it. It answered \
-         {delivered} of all calls, against {delivered_without}.{}",
+        "With the change below it came back from {trigger} in {} of {} simulated runs{soon}.{slowest} \
+         After the trouble, {with} of the calls were on time, against {without} without the change. It answered \
+         {delivered} of all calls, against {delivered_without}.{other}",
         count(cure.recovered),
-        count(cure.repeats),
-        how_soon(cure.recovered_after_s),
-        other.unwrap_or_default()
+        count(cure.repeats)
     )
 }
 

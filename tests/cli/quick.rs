@@ -27,10 +27,7 @@ fn a_quick_storm_gives_the_full_storms_verdicts_in_a_third_of_its_time() {
         );
         assert_eq!(summary["phases"]["before"]["calls"], 0);
         let verdict = summary["verdict"].as_str().unwrap();
-        assert!(
-            verdict.contains("quick storm, which tests only") && !verdict.contains('%'),
-            "{verdict}"
-        );
+        assert!(verdict.contains("this was a quick storm") && !verdict.contains('%'), "{verdict}");
         assert_says(warning(&summary, "quick_storm"), &["1 case in 20"]);
         total_s += length_s(&sandbox, &folder);
     }
@@ -39,7 +36,7 @@ fn a_quick_storm_gives_the_full_storms_verdicts_in_a_third_of_its_time() {
 
     // A storm that was cut off has lost the event that ends it.
     sandbox.shell("cp -r run/storm-admission cut; sed -i.old '$d' cut/events.jsonl");
-    sandbox.expect(0, "report cut").prints(&["does not show whether the server recovers"]);
+    sandbox.expect(0, "report cut").prints(&["ended before it had a verdict"]);
 
     let pair = "run/storm-admission --baseline run/storm-retry";
     sandbox.expect(0, &format!("gate {pair} --limit recovered"));

@@ -60,7 +60,7 @@ fn a_layer_that_changes_says_which_of_its_values_are_new() {
     let [old, new] = ["attempts = 3", "attempts = 1, idle_timeout = '2m'"].map(layers);
     let all = changed("vllm", true, [&old, &new]);
     assert!(!all[0].is_changed && !all[0].text.contains("change"), "{}", all[0].text);
-    let words = "# The change here is no retries in place of 2 retries and a timeout of 2m in place of none.";
+    let words = "# Changed: retries from 2 to 0; idle timeout from none to 2m. The other";
     assert!(all[1].is_changed && all[1].text.starts_with(words), "{}", all[1].text);
 }
 

@@ -23,7 +23,7 @@ use socket2::{Domain, Socket, Type};
 pub use captures::{capture, captured_routes};
 pub use http::{Reply, Request};
 pub use mock::{Mock, Setup};
-pub use sandbox::{Ran, Running, Sandbox};
+pub use sandbox::{Ran, Running, Sandbox, show_if_failing};
 
 /// These flags run a single warm repeat and save it in `run`.
 pub const ONCE: &str = "--cold 0 --warm 1 --out run";
@@ -64,8 +64,8 @@ pub fn dead_address() -> SocketAddr {
 pub fn free_port() -> u16 {
     // Linux gives out ports from 32768 by default, and macOS from 49152.
     const PORTS: Range<u32> = 20_000..32_000;
-    // The process id keeps two test runs on one machine apart.
-    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| (process::id() * 500).into());
+    // The process id usually keeps two test runs on one machine apart.
+    static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| (process::id() * 499).into());
     let next = |_| PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % PORTS.len() as u32;
     let mut ports = PORTS.map(next).map(|port| port as u16);
     ports.find(|&port| TcpListener::bind(("127.0.0.1", port)).is_ok()).unwrap()

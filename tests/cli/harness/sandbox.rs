@@ -133,14 +133,10 @@ impl Running {
     }
 
     pub fn stderr_so_far(&self) -> String {
-        // The child process shares this file's offset, so the read must not move it.
-        let mut bytes = vec![0; self.output[1].metadata().unwrap().len() as usize];
-        self.output[1].read_exact_at(&mut bytes, 0).unwrap();
-        String::from_utf8_lossy(&bytes).into_owned()
+        text_so_far(&self.output[1])
     }
 
-    /// Waits for something that this process must do. If it ends first, the test fails at once and
-    /// shows why.
+    /// Waits for something that this process must do. If it ends first, the test fails at once.
     #[track_caller]
     pub fn wait_until(&self, what: &str, mut is_so: impl FnMut() -> bool) {
         // NOWAIT leaves the exit status for `wait`.
@@ -148,10 +144,10 @@ impl Running {
         wait_until(what, || {
             let end = waitid(WaitId::Pid(Pid::from_child(&self.child)), options).unwrap();
             let is_done = is_so();
-            if let Some(end) = end.filter(|_| !is_done) {
-                let stderr = self.stderr_so_far();
-                panic!("waited until {what}, but the process ended: {end:?}\n{stderr}");
-            }
+            assert!(
+                is_done || end.is_none(),
+                "waited until {what}, but the process ended: {end:?}"
+            );
             is_done
         });
     }
@@ -177,6 +173,24 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let _ = self.child.kill().and_then(|()| self.child.wait());
+        show_if_failing(&self.output[1]);
+    }
+}
+
+fn text_so_far(log: &File) -> String {
+    // The child process shares this file's offset, so the read must not move it.
+    let mut bytes = vec![0; log.metadata().unwrap().len() as usize];
+    log.read_exact_at(&mut bytes, 0).unwrap();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+/// Prints the end of a process's standard error if the test is failing, because it often says why.
+pub fn show_if_failing(log: &File) {
+    if std::thread::panicking() {
+        let text = text_so_far(log);
+        let lines: Vec<_> = text.lines().collect();
+        let last = lines[lines.len().saturating_sub(20)..].join("\n");
+        eprintln!("The standard error of a process of this test ended with:\n{last}");
     }
 }
 

@@ -60,8 +60,9 @@ fn a_retry_that_attaches_in_mid_stream_gets_the_whole_answer_from_one_execution(
     sandbox.workload(&server.url, &format!("{sampling}\nphase = [{{ burst = 1 }}]"));
     sandbox.expect(0, "run w.toml --cold 0 --warm 1 --out alone");
     let alone = sandbox.lines("alone/calls.jsonl").remove(0);
-    // The timeout is a third of the answer's measured time, so it scales with the machine's speed.
-    let timeout_ms = number(&alone["figures"]["e2e_us"]) as u64 / 3000;
+    // The timeout is 40% of the answer's measured time, so it scales with the machine's speed. A third
+    // would put a retry at the very end of the stream.
+    let timeout_ms = number(&alone["figures"]["e2e_us"]) as u64 / 2500;
     let layer = format!("retry = [{{ attempts = 20, timeout = '{timeout_ms}ms' }}]");
     sandbox.write("p.toml", format!("{layer}\ngateway = {{ coalesce = true, cancel = '10s' }}"));
     let summary = sandbox.summary_of(&format!("run w.toml --policy p.toml {ONCE}"));

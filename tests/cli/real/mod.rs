@@ -13,6 +13,7 @@ mod traffic;
 mod vllm;
 
 use std::env;
+use std::fs::File;
 use std::io::{Read, Write};
 use std::net::TcpStream;
 use std::os::unix::process::CommandExt;
@@ -23,7 +24,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use rustix::process::{Pid, Signal, kill_process_group};
 use serde_json::{Value, json};
 
-use crate::harness::{Sandbox, free_port, number, wait_until};
+use crate::harness::{Sandbox, free_port, number, show_if_failing, wait_until};
 
 /// Returns the path of a file that `ci/setup.sh` has installed in its cache.
 fn installed(name: &str) -> String {
@@ -45,6 +46,7 @@ fn take_turn() -> MutexGuard<'static, ()> {
 struct Real {
     url: String,
     child: Child,
+    log: File,
     _turn: MutexGuard<'static, ()>,
 }
 
@@ -53,9 +55,10 @@ impl Real {
     fn start(command: impl FnOnce(u16) -> Command) -> Self {
         let (_turn, port) = (take_turn(), free_port());
         let mut command = command(port);
-        command.process_group(0).stdout(Stdio::null()).stderr(Stdio::null());
+        let log = tempfile::tempfile().unwrap();
+        command.process_group(0).stdout(Stdio::null()).stderr(log.try_clone().unwrap());
         let child = command.spawn().unwrap();
-        let mut server = Self { url: format!("http://127.0.0.1:{port}"), child, _turn };
+        let mut server = Self { url: format!("http://127.0.0.1:{port}"), child, log, _turn };
         wait_until("the server is ready", || {
             assert_eq!(server.child.try_wait().unwrap(), None, "{command:?} has ended");
             is_ready(port).unwrap_or(false)
@@ -72,6 +75,7 @@ impl Drop for Real {
     fn drop(&mut self) {
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         let _ = self.child.wait();
+        show_if_failing(&self.log);
     }
 }
 
