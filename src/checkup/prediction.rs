@@ -230,15 +230,11 @@ impl<'a> Examiner<'a> {
         let found = policy::find(context, Aim::Timely, Some(seeds), true).await?;
         let Answer::Proposal(proposal) = self.keep("cure", found)? else { return Ok(()) };
         let (best, is_cure) = (proposal.timely.clone(), proposal.file.is_some());
-        let [before, after] =
-            [CLIENTS_FILE, POLICY_FILE].map(|name| Policy::load(&self.request.out.join(name)));
-        let (before, after) = (before?, after?);
-        let adds_gateway = before.gateway.is_none() && after.gateway.is_some();
-
         self.found.clients_recover = proposal.original.recovers();
-
         let mut settings = proposal.settings;
         settings.retain(|setting| setting.tool == GATEWAY || setting.is_changed);
+        let adds_gateway = self.request.clients.gateway.is_none()
+            && settings.iter().any(|setting| setting.tool == GATEWAY);
         let slowest = proposal.range.map(|[slowest, _]| slowest);
         let after_s =
             slowest.iter().chain([&best.outcomes]).filter_map(|runs| runs.recovered_after_s);

@@ -30,9 +30,8 @@ async fn predicted(abandoned_queued: &str, slowness: f64) -> Checkup {
         out: out.path().to_owned(),
         savers: Savers {
             run: |folder| {
-                Run::open(folder)
-                    .and_then(|run| Ok((Summary::of(&run)?, run)))
-                    .map(|(summary, run)| (run, summary))
+                let run = Run::open(folder)?;
+                Summary::of(&run).map(|summary| (run, summary))
             },
             search: |_, _| Ok(()),
             fit: |_, _| Ok(()),
@@ -85,5 +84,6 @@ async fn a_queue_that_is_kept_shorter_than_the_deadline_recovers_at_once() {
     let found = predicted("kept", 1.0).await;
     let cure = found.cure.unwrap();
     assert_eq!(cure.changes, ["a wait of at most 37.5s in the gateway's queue"]);
+    assert!(cure.adds_gateway);
     assert!(cure.recovered_after_s == Some(0.0) && found.without_cure.is_none());
 }
