@@ -12,6 +12,9 @@ use crate::find::Standing;
 use crate::record::ColdMethod;
 use crate::units::{about, at_most, count, counted, exactly, figure, lasting, time_ms, times};
 
+/// A recovery is judged by the calls that follow this share of the time after the trigger.
+const UNJUDGED_SHARE: f64 = 0.75;
+
 pub fn blocks(found: &Checkup) -> Vec<Block> {
     [Block::Verdict(found.verdict.clone())].into_iter().chain(details(found)).collect()
 }
@@ -36,8 +39,8 @@ pub(super) fn details(found: &Checkup) -> Vec<Block> {
         surge(point),
         stall(point),
         meaning(point),
-        found.without_cure.map(without_cure),
-        found.cure.as_ref().map(|own| cure(own, &found.trigger())),
+        found.without_cure.map(|storm| without_cure(storm, point)),
+        found.cure.as_ref().map(|own| cure(own, &found.trigger(), point)),
         found.overload_test.map(overload_test),
     ];
     let facts = [
@@ -170,35 +173,42 @@ fn meaning(point: &TippingPoint) -> Option<String> {
     });
     Some(format!(
         "To come back means that within {}, 95% of the calls again meet a deadline of {}{source}.{}",
-        seconds(after_s * 0.75),
+        seconds(after_s * UNJUDGED_SHARE),
         exactly(deadline_s),
         scale.unwrap_or_default()
     ))
 }
 
-/// Says how long after the end of a trigger the calls met their deadline again.
-fn how_soon(after_s: f64) -> String {
-    if after_s == 0.0 { "at once".to_owned() } else { format!("within {}", at_most(after_s)) }
+/// Says how long after the end of a trigger the calls met their deadline again. A run may recover and
+/// still have a few late calls in a row in the time that it is judged by.
+fn how_soon(after_s: f64, point: &TippingPoint) -> String {
+    match after_s {
+        0.0 => "at once".to_owned(),
+        _ if point.after_s.is_some_and(|all_s| after_s > all_s * UNJUDGED_SHARE) => {
+            format!("except in short spells that recurred for up to {}", at_most(after_s))
+        }
+        _ => format!("within {}", at_most(after_s)),
+    }
 }
 
-fn without_cure(storm: SimulatedStorm) -> String {
+fn without_cure(storm: SimulatedStorm, point: &TippingPoint) -> String {
     let (trigger, runs) = (storm.trigger(), counted(storm.repeats, "further simulated run"));
     match (storm.recovered, storm.recovered_after_s) {
         (Some(true), Some(after_s)) => format!(
             "After {trigger}, new calls were on time again {} in all of {runs}.",
-            how_soon(after_s)
+            how_soon(after_s, point)
         ),
         (Some(false), _) => format!("It came back from {trigger} in none of {runs}."),
         _ => format!("It did not clearly come back from {trigger} in every one of {runs}."),
     }
 }
 
-fn cure(cure: &Cure, trigger: &str) -> String {
+fn cure(cure: &Cure, trigger: &str, point: &TippingPoint) -> String {
     let soon = cure
         .recovered_after_s
-        .map(|after_s| format!(", and new calls were on time again {}", how_soon(after_s)));
+        .map(|after_s| format!(", and new calls were on time again {}", how_soon(after_s, point)));
     let other = cure.other_trigger.and_then(|other| {
-        let soon = how_soon(other.recovered_after_s?);
+        let soon = how_soon(other.recovered_after_s?, point);
         Some(format!(" It also came back from {}, {soon}.", other.trigger()))
     });
     let [with, without, delivered, delivered_without] = [
@@ -238,4 +248,22 @@ fn check(found: &Checkup, storm: &RealStorm) -> String {
         None => "",
     };
     sentence(&(found.outcome(storm) + agreement), false)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_to_recover_never_contradicts_what_coming_back_means() {
+        let point = TippingPoint { after_s: Some(5400.0), ..TippingPoint::default() };
+        assert_eq!(
+            [0.0, 4050.0, 5250.0].map(|after_s| how_soon(after_s, &point)),
+            [
+                "at once",
+                "within 68 minutes",
+                "except in short spells that recurred for up to 88 minutes"
+            ]
+        );
+    }
 }
